@@ -1,0 +1,90 @@
+"""The CPU's answers to the hooks."""
+
+import os
+import platform
+import shutil
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels, Scheme, hookimpl
+from hwqat_cpu import memory, native
+
+
+@hookimpl
+def hwqat_backend_info() -> BackendInfo:
+    return BackendInfo(name="cpu", device_type="cpu", api_version=1, priority=10)
+
+
+@hookimpl
+def hwqat_probe() -> Probe:
+    return Probe(devices=(f"{_cpu_name()} ({torch.get_num_threads()} threads)",))
+
+
+@hookimpl
+def hwqat_capabilities() -> Capabilities:
+    features = torch.cpu.get_capabilities()
+    # Without these instructions bf16 is emulated, at a third of fp32's speed.
+    has_bf16 = features.get("avx512_bf16") or features.get("amx_bf16")
+    return Capabilities(
+        dtypes=("fp32", "bf16"),
+        fast_dtypes=("fp32", "bf16") if has_bf16 else ("fp32",),
+        compile_backend="inductor" if shutil.which(os.environ.get("CXX", "g++")) else None,
+    )
+
+
+@hookimpl
+def hwqat_activate() -> None:
+    memory.keep_freed_memory()
+
+
+@hookimpl
+def hwqat_memory_stats() -> MemoryStats:
+    return memory.stats()
+
+
+@hookimpl
+def hwqat_reset_peak_memory() -> None:
+    memory.reset_peak()
+
+
+@hookimpl
+def hwqat_fused_optimizer(optimizer: str) -> bool:
+    return optimizer in ("adamw", "adam", "sgd")
+
+
+@hookimpl
+def hwqat_dist_backend() -> str | None:
+    return "gloo" if torch.distributed.is_available() and torch.distributed.is_gloo_available() else None
+
+
+@hookimpl
+def hwqat_quant_kernels(scheme: Scheme, dtype: torch.dtype) -> QuantKernels | None:
+    if scheme.name not in ("w4a8", "w4a16", "w8a8"):
+        return None
+    try:
+        best = native.instruction_sets()[-1]
+    except OSError:
+        note = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
+        return QuantKernels(name="reference", note=note)
+    return native.kernels(scheme, dtype, best)
+
+
+@hookimpl
+def hwqat_matmul(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
+    # torch sends fp32 to MKL, which takes a slow path on AMD. The choice goes by name and not by a
+    # timing, because the two round differently and a run must be repeatable.
+    on_amd = "AMD" in _cpu_name() and torch.backends.mkldnn.is_available()
+    return _onednn_matmul if on_amd and dtype == torch.float32 else None
+
+
+def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.numel() == 0:
+        return a @ b
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return product
+
+
+def _cpu_name() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())

@@ -1,0 +1,89 @@
+"""Finding the installed backends, and choosing one for `--device`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import TYPE_CHECKING, Literal
+
+from hwqat.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from hwqat.backend.facade import Backend
+
+GROUP = "hwqat.backends"
+
+
+@dataclass(frozen=True)
+class Installed:
+    """An entry point, and what came of loading and probing it."""
+
+    name: str
+    status: Literal["available", "unavailable", "broken"]
+    backend: Backend | None = None
+    reason: str = ""
+    remedy: str = ""
+
+
+def discover(only: str | None = None) -> list[Installed]:
+    """Load and probe each backend by itself, so that a broken one costs the others nothing."""
+    # Of two with one name the first stands: hwqat's own, or else the first by package name.
+    points = sorted(entry_points(group=GROUP), key=lambda p: (p.name, _package(p) != "hwqat", _package(p)))
+    owners: dict[str, str] = {}
+    found = []
+    for point in points:
+        if only not in (None, point.name):
+            continue
+        if point.name in owners:
+            reason = f"{_package(point)} duplicates the name {point.name}, which {owners[point.name]} has"
+            found.append(Installed(point.name, "broken", reason=reason, remedy="Uninstall one of the two."))
+        else:
+            owners[point.name] = _package(point)
+            found.append(_load(point))
+    return found
+
+
+def select(device: str) -> Backend:
+    """The backend for `auto`, `NAME` or `NAME:INDEX`."""
+    from hwqat.backend.facade import Backend
+
+    if device == "auto":
+        usable = [one.backend for one in discover() if one.backend and one.status == "available"]
+        if not usable:
+            raise UserError("No backend is usable. `hwqat backends list` gives the reasons.")
+        return max(usable, key=lambda backend: backend.info.priority)
+    name, colon, index = device.partition(":")
+    found = discover(only=name)
+    if not found:
+        names = {"auto", *entry_points(group=GROUP).names}
+        raise UserError(f"--device {device}: no such backend is installed. {suggestion(name, names)}")
+    one = found[0]
+    if one.backend is None or one.status != "available":
+        raise UserError(f"--device {name} is {one.status}: {one.reason.rstrip('.')}.\n{one.remedy}".strip())
+    if not colon:
+        return one.backend
+    count = len(one.backend.probe.devices)
+    if not index.isdecimal() or int(index) >= count:
+        raise UserError(f"--device {device}: {name} has {count} device(s), numbered from 0.")
+    return Backend(one.backend.plugin, int(index))
+
+
+def _package(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
+def _load(point: EntryPoint) -> Installed:
+    from hwqat.backend.facade import Backend
+
+    try:
+        backend = Backend(point.load())
+        if backend.name != point.name:
+            raise ValueError(f"it calls itself {backend.name}, but its entry point is named {point.name}")
+        probe = backend.probe
+        if probe.devices:
+            return Installed(point.name, "available", backend)
+    except (Exception, SystemExit) as error:
+        reason = f"{type(error).__name__}: {error}"
+        return Installed(point.name, "broken", reason=reason, remedy=f"Mend or uninstall {_package(point)}.")
+    reason = probe.reason or "it found no device"
+    return Installed(point.name, "unavailable", backend, reason, probe.remedy or backend.info.install_hint)

@@ -1,0 +1,120 @@
+"""The typed face of one backend. Nothing else calls its hooks."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import pluggy
+import torch
+
+from hwqat.backend import defaults, hookspecs
+from hwqat.backend.answers import (
+    API_VERSION,
+    BackendInfo,
+    Capabilities,
+    Matmul,
+    MemoryStats,
+    Probe,
+    QuantKernels,
+)
+
+if TYPE_CHECKING:
+    from hwqat.quant.schemes import Scheme
+
+
+class Backend:
+    """One plugin and the defaults, in a manager of their own so that no other plugin can answer."""
+
+    def __init__(self, plugin: object, index: int = 0) -> None:
+        """Raises if `plugin` does not fit the hook specs."""
+        self.plugin = plugin
+        self.index = index
+        self._manager = pluggy.PluginManager("hwqat")
+        self._manager.add_hookspecs(hookspecs)
+        self._manager.register(defaults, "defaults")
+        self._manager.register(plugin, "backend")
+        self._manager.check_pending()
+        for required in ("hwqat_backend_info", "hwqat_probe"):
+            if not self.implements(required):
+                raise ValueError(f"it does not implement {required}")
+        self.info: BackendInfo = self._manager.hook.hwqat_backend_info()
+        if self.info.api_version != API_VERSION:
+            raise ValueError(
+                f"it is written for plugin API {self.info.api_version}, and this hwqat has API {API_VERSION}"
+            )
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @cached_property
+    def device(self) -> torch.device:
+        # Host tensors carry no index, and torch.device("cpu", 0) would not equal theirs.
+        host = torch.device("cpu")
+        return host if self.info.device_type == host.type else torch.device(self.info.device_type, self.index)
+
+    def implements(self, hook: str) -> bool:
+        """Whether the plugin itself answers `hook`."""
+        return any(caller.name == hook for caller in self._manager.get_hookcallers(self.plugin) or ())
+
+    @cached_property
+    def probe(self) -> Probe:
+        return cast(Probe, self._manager.hook.hwqat_probe())
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        return cast(Capabilities, self._manager.hook.hwqat_capabilities(device=self.device))
+
+    def memory_stats(self) -> MemoryStats:
+        """Memory calls raise on some drivers, which must not end a run."""
+        try:
+            return cast(MemoryStats, self._manager.hook.hwqat_memory_stats(device=self.device))
+        except Exception:
+            return MemoryStats()
+
+    def reset_peak_memory(self) -> None:
+        with suppress(Exception):
+            self._act("hwqat_reset_peak_memory")
+
+    def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
+        hook = self._manager.hook.hwqat_fused_optimizer
+        return bool(hook(optimizer=optimizer, dtype=dtype, device=self.device))
+
+    def dist_backend(self, cpu_offload: bool) -> str | None:
+        return cast("str | None", self._manager.hook.hwqat_dist_backend(cpu_offload=cpu_offload))
+
+    def quant_kernels(
+        self, scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype
+    ) -> QuantKernels | None:
+        kernels = self._manager.hook.hwqat_quant_kernels(
+            scheme=scheme, in_features=in_features, out_features=out_features, dtype=dtype, device=self.device
+        )
+        return cast("QuantKernels | None", kernels)
+
+    def matmul(self, dtype: torch.dtype) -> Matmul | None:
+        return cast("Matmul | None", self._manager.hook.hwqat_matmul(dtype=dtype, device=self.device))
+
+    def profiler_activities(self) -> list[Any]:
+        return list(self._manager.hook.hwqat_profiler_activities())
+
+    def profiler(self) -> Any:
+        return self._manager.hook.hwqat_profiler()
+
+    def activate(self) -> None:
+        self._act("hwqat_activate")
+
+    def synchronize(self) -> None:
+        self._act("hwqat_synchronize")
+
+    def rng_state(self) -> torch.Tensor:
+        return cast(torch.Tensor, self._manager.hook.hwqat_rng_state(device=self.device))
+
+    def set_rng_state(self, state: torch.Tensor) -> None:
+        self._act("hwqat_set_rng_state", state=state)
+
+    def _act(self, hook: str, **arguments: object) -> None:
+        """An action returns None, after which pluggy would go on and run the default as well."""
+        without = [defaults] if self.implements(hook) else []
+        self._manager.subset_hook_caller(hook, without)(device=self.device, **arguments)

@@ -1,0 +1,98 @@
+"""The questions that hwqat asks a backend.
+
+An implementation may leave out parameters that it does not need. No parameter has a default value,
+because pluggy 1.6 and 1.7 treat those differently.
+"""
+
+# mypy: disable-error-code="empty-body"
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+
+    from hwqat.backend.answers import BackendInfo, Capabilities, Matmul, MemoryStats, Probe, QuantKernels
+    from hwqat.quant.schemes import Scheme
+
+hookimpl = pluggy.HookimplMarker("hwqat")
+hookspec = pluggy.HookspecMarker("hwqat")(firstresult=True)
+
+
+@hookspec
+def hwqat_backend_info() -> BackendInfo:
+    """Name the backend, without importing the vendor's libraries. Required."""
+
+
+@hookspec
+def hwqat_probe() -> Probe:
+    """Look for devices. Import the vendor's libraries here, and no earlier. Required."""
+
+
+@hookspec
+def hwqat_capabilities(device: torch.device) -> Capabilities:
+    """Say what the device can do. Default: fp32 only."""
+
+
+@hookspec
+def hwqat_memory_stats(device: torch.device) -> MemoryStats:
+    """Report the device's memory. Default: nothing is reported."""
+
+
+@hookspec
+def hwqat_reset_peak_memory(device: torch.device) -> None:
+    """Bring the peaks of `hwqat_memory_stats` down to the present use. Default: nothing is done."""
+
+
+@hookspec
+def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype, device: torch.device) -> bool:
+    """Say whether torch's `adamw`, `adam` or `sgd` runs with `fused=True` at this dtype. Default: no."""
+
+
+@hookspec
+def hwqat_dist_backend(cpu_offload: bool) -> str | None:
+    """Name the process-group backend, for host tensors too under `cpu_offload`. Default: one device only."""
+
+
+@hookspec
+def hwqat_quant_kernels(
+    scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype, device: torch.device
+) -> QuantKernels | None:
+    """Offer kernels for a linear layer that computes in `dtype`. Default: the reference kernels."""
+
+
+@hookspec
+def hwqat_matmul(dtype: torch.dtype, device: torch.device) -> Matmul | None:
+    """Offer a faster `a @ b` for 2-D tensors, either of which may be transposed. Default: `torch.mm`."""
+
+
+@hookspec
+def hwqat_profiler_activities() -> list[Any]:
+    """List what to trace, in the terms of `hwqat_profiler`. Default: the CPU."""
+
+
+@hookspec
+def hwqat_profiler() -> Any:
+    """Give the module that has `profile` and `schedule`. Default: `torch.profiler`."""
+
+
+@hookspec
+def hwqat_activate(device: torch.device) -> None:
+    """Get the device ready for a run. Default: the torch device module's `set_device`."""
+
+
+@hookspec
+def hwqat_synchronize(device: torch.device) -> None:
+    """Wait for the device's queued work. Default: the torch device module's `synchronize`."""
+
+
+@hookspec
+def hwqat_rng_state(device: torch.device) -> torch.Tensor:
+    """Give the state of the device's random generator. Default: the torch device module's."""
+
+
+@hookspec
+def hwqat_set_rng_state(device: torch.device, state: torch.Tensor) -> None:
+    """Restore what `hwqat_rng_state` gave. Default: the torch device module's."""

@@ -1,0 +1,1 @@
+"""The command line. It imports torch only once a command needs it."""

@@ -1,0 +1,1 @@
+"""From files, data sets or the model's own writing to batches of tokens."""

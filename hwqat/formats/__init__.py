@@ -1,0 +1,1 @@
+"""What hwqat reads and writes: models, reports and the output folder."""

@@ -1,0 +1,1 @@
+"""Schemes, their reference arithmetic, and the layers that train and run them."""

@@ -1,0 +1,40 @@
+"""Progress and notes, which go to stderr so that stdout holds only results."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 15
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Show a bar, or in a log file a line now and then. Call the result with a status after each unit."""
+    console = Console(stderr=True)
+    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    started = printed = time.monotonic()
+    done = 0
+    with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+
+        def advance(status: str) -> None:
+            nonlocal done, printed
+            done += 1
+            now = time.monotonic()
+            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            status = f"{status}  {left} left".strip()
+            bar.update(task, completed=done, description=status)
+            if not console.is_terminal and (done == total or now - printed > SECONDS_BETWEEN_LINES):
+                printed = now
+                say(f"{title} {done}/{total}  {status}")
+
+        yield advance

@@ -1,0 +1,1 @@
+"""The built-in recipes, registered in the entry-point group `hwqat.recipes`."""
