@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -59,6 +59,14 @@ class MemoryStats:
     peak_active: int | None = None
     total: int | None = None
 
+    @classmethod
+    def from_torch(cls, stats: Mapping[str, int], total: int) -> MemoryStats:
+        """Read a torch device module's `memory_stats()`, which is empty until the device is first used."""
+        kinds = "allocated", "reserved", "active"
+        now = {kind: stats.get(f"{kind}_bytes.all.current", 0) for kind in kinds}
+        peaks = {f"peak_{kind}": stats.get(f"{kind}_bytes.all.peak", 0) for kind in kinds}
+        return cls(**now, **peaks, total=total)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -80,7 +88,8 @@ class Capabilities:
 class QuantKernels:
     """Faster ways to the reference's results, for one scheme, layer shape and compute dtype.
 
-    Each is optional. Inputs are contiguous, 2-D and on the device; outputs have the compute dtype.
+    Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must be left as they
+    are. Outputs have the compute dtype.
     """
 
     name: str

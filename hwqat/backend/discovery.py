@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Literal
 
+from hwqat.backend import extensions
 from hwqat.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from hwqat.backend.facade import Backend
 
 GROUP = "hwqat.backends"
+SIMULATIONS = "hwqat.simulations"  # by backend: a function that returns its plugin on a simulated device
+SIMULATE = "HWQAT_SIMULATE"  # the environment variable that names the backend to simulate
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ def discover(only: str | None = None) -> list[Installed]:
     """Load and probe each backend by itself, so that a broken one costs the others nothing."""
     # Of two with one name the first stands: hwqat's own, or else the first by package name.
     points = sorted(entry_points(group=GROUP), key=lambda p: (p.name, _package(p) != "hwqat", _package(p)))
+    stand_in = simulation(simulated()) if simulated() else None
     owners: dict[str, str] = {}
     found = []
     for point in points:
@@ -39,25 +44,40 @@ def discover(only: str | None = None) -> list[Installed]:
             found.append(Installed(point.name, "broken", reason=reason, remedy="Uninstall one of the two."))
         else:
             owners[point.name] = _package(point)
-            found.append(_load(point))
+            with extensions.only_probes_import_them():
+                found.append(_load(point, stand_in if point.name == simulated() else None))
     return found
+
+
+def find(name: str) -> Installed:
+    """The backend of this name, whether it works or not."""
+    if found := discover(only=name):
+        return found[0]
+    names = entry_points(group=GROUP).names
+    raise UserError(f"No backend named {name} is installed. {suggestion(name, names)}")
+
+
+def simulated() -> str:
+    """The name of the backend that this process simulates, if any."""
+    return os.environ.get(SIMULATE, "")
+
+
+def simulation(name: str) -> EntryPoint:
+    points = entry_points(group=SIMULATIONS)
+    if name not in points.names:
+        raise UserError(f"No simulation of {name} is installed. {suggestion(name, points.names)}")
+    return points[name]
 
 
 def select(device: str) -> Backend:
     """The backend for `auto`, `NAME` or `NAME:INDEX`."""
-    from hwqat.backend.facade import Backend
-
     if device == "auto":
         usable = [one.backend for one in discover() if one.backend and one.status == "available"]
         if not usable:
             raise UserError("No backend is usable. `hwqat backends list` gives the reasons.")
         return max(usable, key=lambda backend: backend.info.priority)
     name, colon, index = device.partition(":")
-    found = discover(only=name)
-    if not found:
-        names = {"auto", *entry_points(group=GROUP).names}
-        raise UserError(f"--device {device}: no such backend is installed. {suggestion(name, names)}")
-    one = found[0]
+    one = find(name)
     if one.backend is None or one.status != "available":
         raise UserError(f"--device {name} is {one.status}: {one.reason.rstrip('.')}.\n{one.remedy}".strip())
     if not colon:
@@ -65,18 +85,18 @@ def select(device: str) -> Backend:
     count = len(one.backend.probe.devices)
     if not index.isdecimal() or int(index) >= count:
         raise UserError(f"--device {device}: {name} has {count} device(s), numbered from 0.")
-    return Backend(one.backend.plugin, int(index))
+    return type(one.backend)(one.backend.plugin, int(index))
 
 
 def _package(point: EntryPoint) -> str:
     return point.dist.name if point.dist else point.module
 
 
-def _load(point: EntryPoint) -> Installed:
+def _load(point: EntryPoint, stand_in: EntryPoint | None) -> Installed:
     from hwqat.backend.facade import Backend
 
     try:
-        backend = Backend(point.load())
+        backend = Backend(stand_in.load()() if stand_in else point.load())
         if backend.name != point.name:
             raise ValueError(f"it calls itself {backend.name}, but its entry point is named {point.name}")
         probe = backend.probe

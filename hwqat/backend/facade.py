@@ -19,9 +19,12 @@ from hwqat.backend.answers import (
     Probe,
     QuantKernels,
 )
+from hwqat.errors import suggestion
 
 if TYPE_CHECKING:
     from hwqat.quant.schemes import Scheme
+
+HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("hwqat_"))
 
 
 class Backend:
@@ -35,7 +38,7 @@ class Backend:
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(defaults, "defaults")
         self._manager.register(plugin, "backend")
-        self._manager.check_pending()
+        self._check_hook_names()
         for required in ("hwqat_backend_info", "hwqat_probe"):
             if not self.implements(required):
                 raise ValueError(f"it does not implement {required}")
@@ -44,6 +47,16 @@ class Backend:
             raise ValueError(
                 f"it is written for plugin API {self.info.api_version}, and this hwqat has API {API_VERSION}"
             )
+
+    def _check_hook_names(self) -> None:
+        """A hook that is misspelt or unmarked would never be called, and its default would hide that."""
+        for name in dir(self.plugin):
+            if name.startswith("hwqat_") and callable(getattr(self.plugin, name)):
+                if name not in HOOKS:
+                    raise ValueError(f"{name} is not a hook. {suggestion(name, HOOKS)}")
+                if not self.implements(name):
+                    raise ValueError(f"{name} lacks the @hookimpl decorator")
+        self._manager.check_pending()
 
     @property
     def name(self) -> str:
@@ -67,10 +80,13 @@ class Backend:
     def capabilities(self) -> Capabilities:
         return cast(Capabilities, self._manager.hook.hwqat_capabilities(device=self.device))
 
+    def raw_memory_stats(self) -> MemoryStats:
+        return cast(MemoryStats, self._manager.hook.hwqat_memory_stats(device=self.device))
+
     def memory_stats(self) -> MemoryStats:
         """Memory calls raise on some drivers, which must not end a run."""
         try:
-            return cast(MemoryStats, self._manager.hook.hwqat_memory_stats(device=self.device))
+            return self.raw_memory_stats()
         except Exception:
             return MemoryStats()
 

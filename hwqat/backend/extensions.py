@@ -1,0 +1,28 @@
+"""Keeping a vendor's torch extension from breaking the backends that do not use it.
+
+torch imports every package in its `torch.backends` entry-point group, and transformers imports those
+that it can find. One that lacks its driver then fails the import, or ends the process. So only a
+backend's probe may import one, and those that no probe imported are made to look uninstalled.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+
+@contextmanager
+def only_probes_import_them() -> Iterator[None]:
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    packages = {point.module.partition(".")[0] for point in entry_points(group="torch.backends")}
+    modules: dict[str, Any] = sys.modules  # None there is Python's mark for a module that is absent
+    for package in packages:
+        if package in modules and modules[package] is None:
+            del modules[package]
+    try:
+        yield
+    finally:
+        for package in packages:
+            modules.setdefault(package, None)
