@@ -1,0 +1,26 @@
+"""`w8a8` layers on torch's int8 matmul."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hwqat.plugin import QuantizedWeight, Scheme, quantize_activations
+
+TOKEN_TILE = 32  # on CUDA, _int_mm refuses 16 rows or fewer
+
+
+def fits(scheme: Scheme, in_features: int, out_features: int) -> bool:
+    return scheme.name == "w8a8" and not scheme.group_size and in_features % 8 == out_features % 8 == 0
+
+
+def pack(weight: QuantizedWeight, scheme: Scheme) -> Callable[[Tensor], Tensor]:
+    codes, scales = weight.codes.contiguous().T, weight.scales.float().T
+
+    def linear(x: Tensor) -> Tensor:
+        tokens = quantize_activations(x, scheme)
+        sums = torch._int_mm(pad(tokens.codes, (0, 0, 0, -len(x) % TOKEN_TILE)), codes)[: len(x)]
+        return (sums * tokens.scales * scales).to(x.dtype)
+
+    return linear

@@ -1,0 +1,1 @@
+"""The backend for Huawei Ascend NPUs, through torch_npu."""

@@ -1,0 +1,148 @@
+"""A real torch device, in the PrivateUse1 slot, whose operators run on the host.
+
+It rests on torch's experimental support for Python backends. A process has one such slot, and
+nothing undoes the registration.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from hwqat_simulated.device_module import DeviceModule
+from hwqat_simulated.memory import HOST_KERNELS, Memory
+
+KEY = "PrivateUse1"
+# These only rewrite sizes and strides, so the host's kernels serve device tensors as they are.
+LAYOUT_OPS = (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
+)
+HOST_INDEX_OPS = ("index", "index_put_", "_index_put_impl_")  # hardware takes their indices from the host
+AUTOCAST_DOWN = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention")
+AUTOCAST_UP = ("cross_entropy_loss", "nll_loss", "kl_div", "layer_norm", "logsumexp")
+
+_registrations: list[torch.library.Library] = []  # a Library unregisters its kernels when it is freed
+
+
+class SimulatedDevice:
+    """Registers the device `device_type:0`. Mixing its tensors with the host's fails, and so does float64.
+
+    `product` is the device's name and `properties` join those of `get_device_properties`. The aten
+    operators in `missing_ops`, such as `_fused_adamw_`, raise as they would on a device without them.
+    """
+
+    def __init__(
+        self, device_type: str, product: str, *, missing_ops: Collection[str] = (), **properties: object
+    ) -> None:
+        self.module = DeviceModule(device_type, f"simulated {product}", properties)
+        _setup_privateuseone_for_python_backend(device_type, self.module)
+        self.device = torch.device(device_type, 0)
+        self._missing_ops = missing_ops
+        self._memory = self.module.memory = Memory(self.device)
+        self._memory.patch_storage_copies()
+        self._aten, self._any = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+        _registrations.extend((self._aten, self._any))
+        self._register_operators()
+        self._register_autocast()
+
+    def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Make a function of host tensors into one of device tensors, to stand in for a vendor's kernel."""
+        return partial(self._on_host, function)
+
+    def implement(self, operator: str, function: Callable[..., Any]) -> None:
+        """Run `function`, on host tensors, for the aten `operator` of this device."""
+        self._aten.impl(operator, self.kernel(function), KEY)
+
+    def _on_host(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        views: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the host's view
+
+        def lower(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                if not value.is_cpu:
+                    view = self._memory.host_view(value)
+                    views[id(view)] = value, view
+                    return view
+                if value.dim():  # hardware too accepts a host scalar
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, but found at least two devices, "
+                        f"{self.device} and cpu, in {function}"
+                    )
+            elif isinstance(value, list | tuple):
+                return [lower(item) for item in value]
+            elif isinstance(value, torch.device):
+                return torch.device("cpu")
+            return value
+
+        def lift(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)([lift(item) for item in value])
+            if not isinstance(value, Tensor):
+                return value
+            if value.dtype == torch.float64:
+                raise RuntimeError(f"{self.device} does not support float64, in {function}")
+            return views[id(value)][0] if id(value) in views else self._memory.to_device(value)
+
+        result = function(*lower(args), **{name: lower(value) for name, value in kwargs.items()})
+        for tensor, view in views.values():
+            if tensor.shape != view.shape:  # an out= argument was resized
+                self._memory.repoint(tensor, view)
+        return lift(result)
+
+    def _run_operator(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = operator.overloadpacket.__name__
+        if name in self._missing_ops:
+            raise NotImplementedError(f"aten::{name} is not implemented for {self.device.type}")
+        if name in HOST_INDEX_OPS:
+            indices = [index if index is None else index.to(self.device) for index in args[1]]
+            args = args[0], indices, *args[2:]
+        return self._on_host(operator, *args, **kwargs)
+
+    def _copy(self, source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+        source_view, target_view = (t if t.is_cpu else self._memory.host_view(t) for t in (source, target))
+        target_view.copy_(source_view)
+        return target
+
+    def _register_operators(self) -> None:
+        self._any.fallback(self._run_operator, KEY)
+        self._aten.impl("_copy_from", self._copy, KEY)
+        for name in LAYOUT_OPS:
+            self._aten.impl(name, partial(_operator(name).redispatch, HOST_KERNELS), KEY)
+        # A composite kernel wins over the fallback, and would take several trips to the host for one.
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        composites = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+        for qualified in torch._C._dispatch_get_all_op_names():
+            library, _, name = qualified.partition("::")
+            if library != "aten" or name in LAYOUT_OPS or not has_kernel(qualified, "CPU"):
+                continue
+            if any(has_kernel(qualified, key) for key in composites) and not _operator(name).is_view:
+                self._aten.impl(name, partial(self._run_operator, _operator(name)), KEY)
+        # Without this, Module.to makes new parameters and so unties tied weights.
+        for key in (KEY, f"Autograd{KEY}"):
+            self._aten.impl("_has_compatible_shallow_copy_type", _are_plain, key)
+
+    def _register_autocast(self) -> None:
+        self._any.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
+        for name in AUTOCAST_DOWN + AUTOCAST_UP:
+            self._aten.impl(name, partial(self._autocast, name), f"Autocast{KEY}")
+
+    def _autocast(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = torch.float32 if name in AUTOCAST_UP else torch.get_autocast_dtype(self.device.type)
+
+        def cast(value: Any) -> Any:
+            return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+        with torch.autocast(self.device.type, enabled=False):
+            return _operator(name)(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
+
+
+def _operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)

@@ -1,0 +1,102 @@
+"""The cuda and xpu plugins on the simulated device.
+
+torch reserves both names, so the devices are `simcuda` and `simxpu`, and each plugin is handed the
+simulated device's module in place of torch's. The Triton kernels run under Triton's interpreter.
+The matmuls keep the checks and packing of aten's CUDA kernels and of intel/torch-xpu-ops.
+"""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from hwqat_simulated.device import SimulatedDevice
+from hwqat_simulated.limits import nibbles, require
+from hwqat_simulated.overlay import simulate
+
+
+@cache
+def cuda() -> object:
+    from hwqat_cuda import plugin
+
+    device = SimulatedDevice("simcuda", "NVIDIA A100", major=8, minor=0)
+    device.implement("_convert_weight_to_int4pack", _cuda_int4pack)
+    device.implement("_weight_int4pack_mm", _cuda_int4_mm)
+    device.implement("_int_mm", _cuda_int8_mm)
+    _interpret_triton(device)
+    vars(plugin)["cuda"] = device.module
+    return simulate(plugin, device)
+
+
+@cache
+def xpu() -> object:
+    from hwqat_xpu import plugin
+
+    device = SimulatedDevice("simxpu", "Intel Arc A770", has_bfloat16_conversions=True, has_fp64=False)
+    device.implement("_convert_weight_to_int4pack", _xpu_int4pack)
+    device.implement("_weight_int4pack_mm_with_scales_and_zeros", _xpu_int4_mm)
+    _interpret_triton(device)
+    vars(plugin)["xpu"] = device.module
+    return simulate(plugin, device)
+
+
+def _interpret_triton(device: SimulatedDevice) -> None:
+    if find_spec("triton"):
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+        from hwqat_gpu import triton_kernel
+
+        triton_kernel.fake_quantize = device.kernel(triton_kernel.fake_quantize)
+
+
+def _require_byte_matrix(pairs: Tensor, inner_tiles: int) -> None:
+    require(pairs.dim() == 2 and pairs.dtype == torch.uint8, "the weight is 2-D uint8")
+    require(inner_tiles in (2, 4, 8), "innerKTiles is 2, 4 or 8")
+
+
+def _cuda_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
+    """The real shape. The order within it is the kernel's secret, and is not reproduced."""
+    _require_byte_matrix(pairs, inner_tiles)
+    rows, width = len(pairs), pairs.shape[1] * 2
+    require(pairs.is_contiguous(), "the weight is contiguous")
+    require(rows % 8 == width % (16 * inner_tiles) == 0, "the weight is made of whole tiles")
+    even_column_low = pairs >> 4 | pairs << 4
+    return even_column_low.view(torch.int32).reshape(rows // 8, -1, 32, inner_tiles // 2)
+
+
+def _cuda_int4_mm(x: Tensor, words: Tensor, group_size: int, scales_and_zeros: Tensor) -> Tensor:
+    require(x.dim() == 2 and x.dtype == torch.bfloat16 and x.is_contiguous(), "x is contiguous 2-D bf16")
+    require(words.dim() == 4 and words.dtype == torch.int32, "the weight is 4-D int32")
+    require(group_size in (32, 64, 128, 256), "the group size is 32, 64, 128 or 256")
+    rows, groups = len(words) * 8, x.shape[1] // group_size
+    require(scales_and_zeros.shape == (groups, rows, 2), "scales and zeros are (K / g, N, 2)")
+    require(
+        scales_and_zeros.dtype == x.dtype and scales_and_zeros.is_contiguous(), "they are contiguous bf16"
+    )
+    scales, zeros = scales_and_zeros.permute(2, 1, 0).unsqueeze(-1)
+    weight = (nibbles(words.reshape(rows, -1)).reshape(rows, groups, group_size) - 8) * scales + zeros
+    return torch.mm(x.float(), weight.flatten(1).float().T).to(x.dtype)
+
+
+def _cuda_int8_mm(a: Tensor, b: Tensor) -> Tensor:
+    require(len(a) > 16, "there are more than 16 rows")
+    require(b.shape[0] % 8 == b.shape[1] % 8 == 0, "K and N are multiples of 8")
+    return torch._int_mm(a, b)
+
+
+def _xpu_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
+    _require_byte_matrix(pairs, inner_tiles)
+    require(pairs.shape[1] % 4 == 0, "K is a multiple of 8")
+    return pairs.contiguous().view(torch.int32).clone()
+
+
+def _xpu_int4_mm(x: Tensor, words: Tensor, group_size: int, scales: Tensor, zeros: Tensor) -> Tensor:
+    require(x.dim() == 2 and x.is_floating_point() and x.is_contiguous(), "x is contiguous 2-D float")
+    require(words.dim() == 2 and words.dtype == torch.int32, "the weight is 2-D int32")
+    require(group_size > 1 and group_size % 32 == 0, "the group size is a multiple of 32")
+    shape = x.shape[1] // group_size, len(words)
+    require(scales.shape == zeros.shape == shape, "scales and zeros are (K / g, N)")
+    require(zeros.dtype == torch.int8, "zeros are int8")
+    codes = nibbles(words).reshape(len(words), -1, group_size) - zeros.T.unsqueeze(-1)
+    return (x.float() @ (codes * scales.T.unsqueeze(-1)).flatten(1).float().T).to(x.dtype)

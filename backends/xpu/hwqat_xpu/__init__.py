@@ -1,0 +1,1 @@
+"""The backend for Intel GPUs, on torch's own XPU support."""

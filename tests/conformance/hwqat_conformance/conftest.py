@@ -1,0 +1,34 @@
+"""The backend under test. A check that it cannot run is skipped, and shows as unsupported."""
+
+from pathlib import Path
+
+import pytest
+
+from hwqat.backend import discovery
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="cpu", help="The backend to check.")
+    parser.addoption("--shared", type=Path, help="A folder in which processes share the CPU's results.")
+
+
+def pytest_collectstart(collector):
+    # As in a run, the backend is loaded before anything imports torch.
+    if isinstance(collector, pytest.Session):
+        discovery.discover(only=collector.config.getoption("backend"))
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    backend = discovery.select(request.config.getoption("backend"))
+    backend.activate()
+    return backend
+
+
+@pytest.fixture(params=["fp32", "bf16"])
+def dtype(request, backend):
+    from hwqat.backend.plan import DTYPES
+
+    if request.param not in backend.capabilities.dtypes:
+        pytest.skip(f"the device has no {request.param}")
+    return DTYPES[request.param]
