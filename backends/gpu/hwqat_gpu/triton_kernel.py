@@ -19,8 +19,7 @@ def _clamp(x, low, high):
 
 @triton.jit
 def _nearest(x):
-    # Adding 1.5 * 2^23 rounds ties to even. The clamp keeps the sum in range, and keeps the
-    # compiler from fusing it with the caller's product, which would round once where torch rounds twice.
+    # Adding 1.5 * 2^23 rounds ties to even. The clamp keeps the sum in range.
     return (_clamp(x, -512.0, 512.0) + 12582912.0) - 12582912.0
 
 
@@ -87,6 +86,11 @@ def constants(size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype) 
     }
 
 
+def options(size: int) -> dict[str, int]:
+    # A fused multiply-add would round once where the reference rounds twice.
+    return {"num_warps": 8 if size <= TILE else 16, "enable_fp_fusion": False}
+
+
 def fake_quantize(
     x: Tensor,
     *,
@@ -102,5 +106,5 @@ def fake_quantize(
     out = torch.empty_like(x, dtype=dtype)
     fixed = constants(size, bits, asymmetric, scale_dtype)
     grid = (-(-groups // int(fixed["ROWS"])),)
-    fake_quantize_groups[grid](x, out, groups, **fixed, num_warps=8 if size <= TILE else 16)
+    fake_quantize_groups[grid](x, out, groups, **fixed, **options(size))
     return out

@@ -1,0 +1,88 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from hwqat.backend import discovery
+from hwqat.backend.plan import DTYPES, Plan
+from hwqat.plugin import QuantKernels
+from hwqat.quant import reference
+from hwqat.quant.schemes import SCHEMES
+from hwqat.quant.self_check import KERNELS, self_check
+
+
+def sound_kernels(scheme, dtype):
+    def packed(weight):
+        # Rounded at each stage, as vendors' kernels are.
+        matrix = replace(weight, scales=weight.scales.to(dtype)).dequantize(dtype)
+        return lambda x: reference.fake_quantize_activations(x, scheme, dtype) @ matrix.T
+
+    return QuantKernels(
+        name="mock",
+        fake_quantize_weight=partial(reference.fake_quantize_weight, scheme=scheme, dtype=dtype),
+        fake_quantize_activations=partial(reference.fake_quantize_activations, scheme=scheme, dtype=dtype),
+        packed_linear=packed,
+    )
+
+
+def checked(name, dtype, width=128, **faults):
+    """The kernels that survive, and the plan's notes. A fault maps a sound kernel to a faulty one."""
+    plan = Plan(discovery.select("cpu"), dtype)
+    offer = sound_kernels(SCHEMES[name], DTYPES[dtype])
+    offer = replace(offer, **{kernel: fault(getattr(offer, kernel)) for kernel, fault in faults.items()})
+    offer = self_check(offer, SCHEMES[name], 48, width, plan)
+    return {k for k in KERNELS if getattr(offer, k)}, [note for note in plan.notes if "self-check" in note]
+
+
+@pytest.mark.parametrize("width", [32, 576, 14336])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SCHEMES)
+def test_sound_kernels_pass(name, dtype, width):
+    assert checked(name, dtype, width) == (set(KERNELS), [])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_packed_kernel_whose_codes_are_off_by_one_is_dropped(name, dtype):
+    def off_by_one(pack):
+        return lambda weight: pack(replace(weight, codes=weight.codes.clamp(max=126) + 1))
+
+    left, notes = checked(name, dtype, packed_linear=off_by_one)
+    assert left == {"fake_quantize_weight", "fake_quantize_activations"}
+    assert "values differ" in notes[0]
+
+
+def raises(kernel):
+    def run(x):
+        raise RuntimeError("no kernel image\nfor this card")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (raises, "(RuntimeError: no kernel image)"),
+        (lambda kernel: lambda x: x.bfloat16(), "values differ"),
+        (lambda kernel: lambda x: kernel(x).float(), "wrong shape, dtype or device"),
+        (lambda kernel: lambda x: x.copy_(kernel(x)).bfloat16(), "changes its input"),
+        (lambda kernel: lambda x: kernel(x.bfloat16()), "values differ"),
+        (lambda kernel: lambda x: kernel(x) * (1 if x.dtype == torch.float32 else 2), "values differ"),
+        (lambda kernel: lambda x: kernel(x) / x.any(1, keepdim=True), "values differ"),
+    ],
+    ids=["raises", "identity", "dtype", "in place", "rounds fp32 first", "wrong on bf16", "NaN on zeros"],
+)
+@pytest.mark.parametrize("kernel", ["fake_quantize_weight", "fake_quantize_activations"])
+def test_a_faulty_training_kernel_is_dropped_with_its_reason(kernel, fault, reason):
+    left, notes = checked("w4a8", "bf16", **{kernel: fault})
+    assert left == set(KERNELS) - {kernel}
+    assert len(notes) == 1
+    assert reason in notes[0]
+
+
+def test_a_packed_kernel_that_refuses_one_token_is_dropped():
+    def needs_a_batch(pack):
+        return lambda weight: lambda x: (pack(weight) if len(x) > 16 else raises(None))(x)
+
+    assert "packed_linear" not in checked("w8a8", "fp32", packed_linear=needs_a_batch)[0]
