@@ -1,0 +1,263 @@
+"""The sections that recipes build their configs from. Each docstring is its key's documentation."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from hwqat.config.text import parse_yaml
+from hwqat.errors import UserError
+
+SELF = "self"
+
+
+def _listed(value: object) -> object:
+    """An override is text, so `[a, b]` has yet to become a list."""
+    return parse_yaml(value, value) if isinstance(value, str) and value.startswith("[") else value
+
+
+def _names(value: object) -> object:
+    value = _listed(value)
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return [] if value is None else value
+
+
+def _scheme_name(value: object) -> object:
+    return {"8da4w": "w4a8", "4w": "w4a16"}.get(value, value) if isinstance(value, str) else value
+
+
+def _not_yes_or_no(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_yes_or_no)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_names)]
+Sources = Annotated[Name | list[Name] | None, BeforeValidator(_listed)]
+SchemeName = Annotated[Literal["w4a8", "w4a16", "w8a8"], BeforeValidator(_scheme_name)]
+RowFormat = Literal["text", "chat", "alpaca", "prompt-response", "preference", "tokens"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class Columns(Section):
+    text: str | None = None
+    """The column that holds plain text."""
+    messages: str | None = None
+    """The column that holds a conversation."""
+    system: str | None = None
+    """The column that holds a system message."""
+    prompt: str | None = None
+    """The column that holds a prompt."""
+    response: str | None = None
+    """The column that holds the response to learn."""
+    instruction: str | None = None
+    """The column that holds an Alpaca instruction."""
+    input: str | None = None
+    """The column that holds its optional input."""
+    output: str | None = None
+    """The column that holds its output."""
+    chosen: str | None = None
+    """The column that holds the better response."""
+    rejected: str | None = None
+    """The column that holds the worse response."""
+    input_ids: str | None = None
+    """The column that holds token ids."""
+    labels: str | None = None
+    """The column that holds their unshifted labels."""
+
+
+class EvalData(Section):
+    eval: Sources = None
+    """Data to measure on: a file, a folder, a hub data set, `self`, or a list of these."""
+    format: Literal["auto"] | RowFormat = "auto"
+    """What a row holds. auto goes by its columns."""
+    columns: Columns = Columns()
+    """Your names for the columns, where they are not the usual ones."""
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a row at most. null: blocks of 256 for .txt and `self`, up to 2048 for other rows."""
+    train_on_input: bool = False
+    """Count the user's turns as well as the assistant's."""
+    max_eval_tokens: Positive | None = 4096
+    """Measure on about this many tokens, spread evenly over the data. null: on all."""
+
+
+class TrainData(EvalData):
+    train: Sources = None
+    """Data to train on, given like data.eval. Without data.eval, up to a tenth of it is held out."""
+    packed: bool = False
+    """Fill each row with several samples, which do not attend to each other."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch."""
+    self_rows: Positive | None = None
+    """Rows that the model writes for `self`. null: as many as train.steps reads, or else 128."""
+
+
+class Kernels(Section):
+    kernels: Literal["auto", "reference"] = "auto"
+    """auto takes the backend's kernels where they pass their self-check."""
+
+
+class Quantization(Kernels):
+    scheme: SchemeName | None = None
+    """w4a8 (or 8da4w), w4a16 (or 4w) or w8a8."""
+    group_size: Positive | None = None
+    """Weights that share a scale. null: 32 at 4 bits, and a whole row at 8."""
+    init: Literal["auto", "rtn"] = "auto"
+    """The first codes: rtn rounds to nearest, and auto takes the best that this release has."""
+    skip: Names = []
+    """Layers to leave in float: parts of names (`down_proj`, `layers.0`) or wildcard patterns."""
+
+    def require_scheme(self) -> str:
+        if self.scheme is None:
+            raise UserError("This recipe needs a quant.scheme.")
+        return self.scheme
+
+    @model_validator(mode="after")
+    def _needs_scheme(self) -> Self:
+        changed = self.model_dump(exclude_defaults=True)
+        if self.scheme is None and changed:
+            raise ValueError(f"quant.{next(iter(changed))} has no effect without a quant.scheme")
+        return self
+
+
+class TrainedQuantization(Quantization):
+    start_step: Count = 0
+    """Steps to train in float before quantization starts."""
+
+
+class Lora(Section):
+    rank: Positive = 16
+    """The adapters' rank."""
+    alpha: Annotated[float, Field(gt=0)] = 32
+    """An adapter is scaled by alpha / rank."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' input."""
+    targets: Names = []
+    """Layers to adapt, named as in quant.skip. Empty: every linear layer but the head."""
+    dora: bool = False
+    """Learn each row's length apart from its direction (DoRA)."""
+    quantize_base: bool = False
+    """Keep the frozen weights in 4 bits (QLoRA)."""
+
+
+class Train(Section):
+    steps: Positive | None = None
+    """Optimizer steps. When set it wins over train.epochs, and the data repeats as needed."""
+    epochs: Positive = 1
+    """Passes over the data."""
+    batch_size: Positive = 2
+    """Rows in a micro-batch, on each device."""
+    grad_accum: Positive = 1
+    """Micro-batches in a step."""
+    clip_grad_norm: Annotated[float, Field(gt=0)] | None = None
+    """Scale the gradients down to this norm."""
+    eval_every: Positive | None = None
+    """Log the held-out loss every so many steps, and after the last."""
+    master_weights: bool = True
+    """Keep fp32 weights under dtype=bf16. false trains in bf16 alone, with stochastic rounding."""
+    activation_checkpointing: bool = False
+    """Save memory by computing each block again in the backward pass."""
+    activation_offloading: bool = False
+    """Keep what the backward pass needs in host memory."""
+
+
+class Optimizer(Section):
+    name: Literal[
+        "adamw", "adam", "sgd", "adamw-8bit", "adamw-4bit", "adamw-fp8", "adam-8bit", "adam-4bit", "adam-fp8"
+    ] = "adamw"
+    """adamw, adam or sgd. The first two with -8bit, -4bit or -fp8 keep their state at that size."""
+    lr: Annotated[float, Field(ge=0)] | None = None
+    """The peak learning rate. null: one that suits the recipe and its objective."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """Applied to every trained parameter."""
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(_names)] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: Annotated[float, Field(gt=0)] = 1e-8
+    """Adam's epsilon."""
+    momentum: Fraction = 0.0
+    """SGD's momentum."""
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the learning rate falls to zero after the warm-up."""
+    warmup_steps: Count | None = None
+    """Steps over which the learning rate rises. null: a twentieth of the run."""
+    fused: bool = True
+    """Use the fused step where the backend has one."""
+    in_backward: bool = False
+    """Update each parameter as soon as its gradient is ready, so that gradients are never all held."""
+    cpu_offload: bool = False
+    """Keep gradients and optimizer state in host memory, and step there."""
+
+    @model_validator(mode="after")
+    def _fits_the_optimizer(self) -> Self:
+        foreign = {"betas", "eps"} if self.name == "sgd" else {"momentum"}
+        for key in self.model_dump(include=foreign, exclude_defaults=True):
+            raise ValueError(f"optimizer.{key} has no effect on {self.name}")
+        return self
+
+
+class Profiler(Section):
+    enabled: bool = False
+    """Write traces to profile/ in the output folder."""
+    wait_steps: Count = 1
+    """Steps to pass over in each cycle."""
+    warmup_steps: Count = 1
+    """Steps to trace and discard."""
+    active_steps: Positive = 2
+    """Steps to record."""
+    cycles: Positive = 1
+    """Traces to take."""
+    record_shapes: bool = False
+    """Record the shapes of each operator's inputs."""
+    profile_memory: bool = False
+    """Record allocations."""
+    with_stack: bool = False
+    """Record Python stacks."""
+
+
+class RunConfig(Section):
+    """What every recipe takes."""
+
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name, or a folder: a model's, an adapter's or an earlier run's."""
+    output_dir: Name | None = None
+    """Where the results go. null: outputs/RECIPE for a recipe that makes a model, else nowhere."""
+    seed: Annotated[Count, Field(lt=2**63)] = 0
+    """Fixes the data order, the initial adapters, dropout and sampling."""
+    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type to compute in. auto takes the backend's fastest safe one."""
+    trust_remote_code: bool = False
+    """Let the model run Python code of its own."""
+
+
+class InferenceConfig(RunConfig):
+    """What the recipes that only run a model take."""
+
+    adapter: Name | None = None
+    """A PEFT adapter to merge into the model."""
+    quant: Kernels = Kernels()
+
+
+class TrainingConfig(RunConfig):
+    """What every training recipe takes."""
+
+    compile: bool = False
+    """Compile each block, where the backend can."""
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_names)] = []
+    """Send the metrics to tensorboard or wandb as well."""
+    data: TrainData = TrainData()
+    train: Train = Train()
+    optimizer: Optimizer = Optimizer()
+    profiler: Profiler = Profiler()
