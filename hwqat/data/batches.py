@@ -1,0 +1,75 @@
+"""Samples to tensors, in an order that depends on nothing but the seed and the step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hwqat.data.samples import IGNORE, Corpus, Sample
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows padded on the right, where a causal model needs no mask."""
+
+    input_ids: Tensor
+    """(rows, length)"""
+    position_ids: Tensor | None
+    """(rows, length), for packed rows. From these transformers keeps their samples apart."""
+    supervised: Tensor
+    """(targets,): the flat index of each position whose next token is learnt."""
+    targets: Tensor
+    """(targets,): those next tokens."""
+    tokens: int
+    """Without the padding."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], device: torch.device, pairs: bool = False) -> "Batch":
+        """With `pairs`, the rows are every chosen response and then every rejected one."""
+        if pairs:
+            samples = [sample.parts()[side] for side in (0, 1) for sample in samples]
+        length = max(map(len, samples))
+        table = np.zeros((3, len(samples), length), np.int64)
+        table[1], table[2] = IGNORE, np.arange(length)
+        for row, sample in enumerate(samples):
+            table[:, row, : len(sample)] = sample.table
+        ids, labels, positions = torch.from_numpy(table)
+        following = labels.flatten().roll(-1)  # a row's first label is always ignored
+        supervised = (following != IGNORE).nonzero().flatten()
+        packed = bool((positions != torch.arange(length)).any())
+        return cls(
+            ids.to(device),
+            positions.to(device) if packed else None,
+            supervised.to(device),
+            following[supervised].to(device),
+            sum(map(len, samples)),
+        )
+
+
+def batches(samples: Sequence[Sample], size: int, device: torch.device, pairs: bool = False) -> list[Batch]:
+    return [Batch.of(samples[i : i + size], device, pairs) for i in range(0, len(samples), size)]
+
+
+class Order:
+    """The rows of each step. An epoch ends with a short step, so that every row is seen once in it."""
+
+    def __init__(self, corpus: Corpus, rows_per_step: int, seed: int, shuffle: bool) -> None:
+        self.steps_per_epoch = ceil(len(corpus) / rows_per_step)
+        self._corpus = corpus
+        self._rows_per_step = rows_per_step
+        self._seed = seed
+        self._shuffle = shuffle
+        self._epoch = -1
+        self._indexes = np.arange(len(corpus))
+
+    def rows(self, step: int) -> list[Sample]:
+        """`step` counts from 0."""
+        epoch, place = divmod(step, self.steps_per_epoch)
+        if self._shuffle and epoch != self._epoch:
+            self._epoch = epoch
+            self._indexes = np.random.default_rng([self._seed, epoch]).permutation(len(self._corpus))
+        start = place * self._rows_per_step
+        return [self._corpus[int(index)] for index in self._indexes[start : start + self._rows_per_step]]
