@@ -21,6 +21,9 @@ class QuantizedWeight:
     codes: Tensor
     scales: Tensor
 
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        return QuantizedWeight(self.codes.to(device), self.scales.to(device))
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         groups = self.codes.reshape(*self.scales.shape, -1).float()
         return (groups * self.scales.float().unsqueeze(-1)).flatten(1).to(dtype)

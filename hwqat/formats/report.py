@@ -1,0 +1,71 @@
+"""`report.json`. A field that does not apply to a run is left out of the file."""
+
+import builtins
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PlanRecord(Record):
+    decisions: dict[str, str]
+    notes: list[str]
+
+
+class Speed(Record):
+    tokens: int
+    seconds: float
+    tokens_per_second: float
+    steps: int | None = None
+    bytes_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class Layer(Record):
+    name: str
+    scheme: str
+    """A scheme's name, or the dtype of a float layer."""
+    parameters: int
+    bytes: int
+
+
+class Score(Record):
+    perplexity: float
+    kl: float | None = None
+    """From the float model, in nats a token."""
+    bytes: int
+
+
+class Quality(Record):
+    data: str
+    tokens: int
+    float: Score | None = None
+    ptq: Score | None = None
+    result: Score
+    recovered: builtins.float | Literal["undefined"] | None = None
+
+
+class Results(Record):
+    """What a recipe contributes."""
+
+    model: str | None = None
+    speed: Speed | None = None
+    quality: Quality | None = None
+    tasks: dict[str, dict[str, float]] | None = None
+    text: str | None = None
+    quantized_share: float | None = None
+    layers: list[Layer] | None = None
+
+
+class Heading(Record):
+    format_version: Literal[1] = 1
+    recipe: str
+    backend: str
+    plan: PlanRecord
+
+
+class Report(Results, Heading):
+    pass

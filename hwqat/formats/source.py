@@ -1,0 +1,185 @@
+"""A Hugging Face model as the user named it: its description at once, its weights when asked."""
+
+import copy
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from hwqat.backend.plan import Plan
+from hwqat.errors import UserError, first_few
+from hwqat.formats.compressed import loaded_weight, stored_scheme
+from hwqat.quant.dense import use_matmul
+from hwqat.quant.kernels import KernelChooser
+from hwqat.quant.packed import PackedLinear
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the libraries' progress bars and load reports; `ModelSource` raises on what matters in them."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class ModelSource:
+    def __init__(self, name: str, trust_remote_code: bool = False, adapter: str | None = None) -> None:
+        self.name = _locate(name)
+        self.adapter = adapter and _locate(adapter, "adapter")
+        self._trust = trust_remote_code
+        adapter_config = Path(self.name, "adapter_config.json")
+        with self._reading("config"):
+            if adapter_config.is_file() and not Path(self.name, "config.json").is_file():
+                self.adapter = self.name
+                self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
+            self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=trust_remote_code)
+        self.dtype: torch.dtype = self.config.dtype or torch.float32
+        self.scheme = stored_scheme(self.name, self.config, self.dtype)
+        text = self.config.get_text_config()
+        self.context: int | None = getattr(text, "max_position_embeddings", None)
+        skeleton = self.skeleton()
+        self.vocabulary: int = skeleton.get_input_embeddings().weight.shape[0]
+        self.parameters: int = skeleton.num_parameters()
+
+    def __str__(self) -> str:
+        adapter = f" with the adapter {self.adapter}" if self.adapter else ""
+        stored = self.scheme or str(self.dtype).removeprefix("torch.")
+        return f"{self.name}{adapter} ({self.parameters / 1e6:,.1f}M parameters, {stored})"
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        own = self.adapter and Path(self.adapter, "tokenizer_config.json").is_file()
+        with self._reading("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.adapter if own else self.name, trust_remote_code=self._trust
+            )
+        # Given only a config.json, transformers makes up a tokenizer of nothing but special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise UserError(f"{self.name} has no tokenizer. Copy tokenizer.json or tokenizer.model into it.")
+        return tokenizer
+
+    def skeleton(self) -> Any:
+        """The float model without weights, on the meta device."""
+        config = copy.deepcopy(self.config)
+        _forget_quantization(config)
+        with self._reading("config"), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=self._trust)
+
+    def frozen_dtype(self, plan: Plan) -> torch.dtype:
+        """For weights that are not trained: the compute dtype if that loses nothing."""
+        return plan.dtype if self.dtype == plan.dtype else torch.float32
+
+    def load_stored(self, dtype: torch.dtype) -> Any:
+        """On the host, exactly as transformers loads it for anyone."""
+        if not Path(self.name).is_dir():
+            self._download()
+        with self._reading("weights"), quiet():
+            model, info = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype,
+                trust_remote_code=self._trust,
+                weights_only=True,
+                output_loading_info=True,
+            )
+        if missing := sorted(info["missing_keys"]):
+            raise UserError(f"{self.name} lacks {len(missing)} of its weights ({first_few(missing)}).")
+        if self.scheme:  # or its first forward pass would expand every layer
+            model.hf_quantizer.compressor.remove_decompression_hook(model)
+        return model
+
+    def load_float(self, dtype: torch.dtype) -> Any:
+        """On the host, with any packed layers expanded and any adapter merged."""
+        model = self.load_stored(dtype)
+        if self.scheme:
+            for name, layer in list(model.named_modules()):
+                if weight := loaded_weight(layer, self.scheme):
+                    linear = nn.Linear(*reversed(weight.codes.shape), device="meta")
+                    linear.weight, linear.bias = nn.Parameter(weight.dequantize(dtype)), layer.bias
+                    model.set_submodule(name, linear)
+            _forget_quantization(model.config)
+            for attribute in ("hf_quantizer", "is_quantized", "quantization_method"):
+                vars(model).pop(attribute, None)
+        if self.adapter:
+            with self._reading(f"adapter {self.adapter}"):
+                model = PeftModel.from_pretrained(model, self.adapter, torch_device="cpu").merge_and_unload()
+            vars(model).pop("peft_config", None)
+        return model.requires_grad_(True)
+
+    def load_for_inference(self, plan: Plan, native: bool = True) -> Any:
+        """On the plan's device. Quantized layers stay packed, unless an adapter must be merged into them."""
+        dtype = self.frozen_dtype(plan)
+        if self.scheme and not self.adapter:
+            model, chooser = self.load_stored(dtype), KernelChooser(plan, self.scheme, native)
+            for name, layer in list(model.named_modules()):
+                if weight := loaded_weight(layer, self.scheme):
+                    kernels = chooser.choose(*weight.codes.shape)
+                    model.set_submodule(name, PackedLinear(weight.to(plan.device), layer.bias, kernels))
+        else:
+            model = self.load_float(dtype)
+        use_matmul(model, plan.matmul, plan.dtype)
+        return model.to(plan.device).eval().requires_grad_(False)
+
+    def _download(self) -> None:
+        """Fetch the usual weights file ahead of the quiet load, so that its progress shows."""
+        with self._reading("weights"):
+            find = transformers.utils.cached_file
+            if not find(self.name, "model.safetensors", _raise_exceptions_for_missing_entries=False) and (
+                index := find(
+                    self.name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False
+                )
+            ):
+                transformers.utils.hub.get_checkpoint_shard_files(self.name, index)
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # the libraries raise a dozen types for a damaged or foreign folder
+            cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+            if "trust_remote_code" in str(error):
+                cause = "it needs to run Python code of its own. If you trust it, set trust_remote_code=true."
+            elif "Unrecognized configuration class" in cause:
+                cause = f"{self.config.model_type} is not a causal language model."
+            elif "Weights only load failed" in cause:
+                cause = "its .bin file holds more than tensors, and hwqat never unpickles code."
+            raise UserError(f"Cannot read the {part} of {self.name}: {cause}") from error
+
+
+def weight_bytes(model: nn.Module) -> int:
+    packed = sum(module.packed_bytes for module in model.modules() if isinstance(module, PackedLinear))
+    return packed + sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _locate(name: str, inner: str = "model") -> str:
+    """A folder or a hub name. A run's output folder stands for the model in it."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        is_run = (path / inner).is_dir() and not (path / "config.json").exists()
+        return str(path / inner if is_run else path)
+    if path.exists():
+        raise UserError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
+        raise UserError(f"There is no {inner} folder {name}.")
+    return name
+
+
+def _forget_quantization(config: Any) -> None:
+    for entry in ("quantization_config", "hwqat"):
+        vars(config).pop(entry, None)

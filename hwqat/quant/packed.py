@@ -1,0 +1,71 @@
+"""Layers whose weights stay packed: for inference, and as the frozen base of QLoRA."""
+
+from typing import Any
+
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+from torch import Tensor, nn
+
+from hwqat.backend.answers import Matmul
+from hwqat.quant.dense import finish, rows
+from hwqat.quant.kernels import LayerKernels
+from hwqat.quant.reference import QuantizedWeight, quantize_weight
+from hwqat.quant.schemes import Scheme
+
+
+class PackedLinear(nn.Module):
+    """Inference only, on the device that `weight` is on."""
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None, kernels: LayerKernels) -> None:
+        super().__init__()
+        self.register_parameter("bias", bias)
+        self.packed_bytes = weight.codes.numel() * kernels.scheme.weight_bits // 8 + weight.scales.nbytes
+        self._dtype = kernels.dtype
+        self._product = kernels.pack(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias: Any = self.bias
+        return finish(self._product(rows(x).to(self._dtype)), x, bias)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "FrozenLinear") -> Tensor:
+        ctx.layer = layer
+        return layer.matmul(x, layer.expand(x.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.matmul(grad, ctx.layer.expand(grad.dtype)), None
+
+
+class FrozenLinear(nn.Module):
+    """Passes gradients to its input, and expands its weight only for the moment of each product."""
+
+    def __init__(self, layer: Any, scheme: Scheme, matmul: Matmul, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = layer.weight.shape
+        quantized = quantize_weight(layer.weight, scheme)
+        if layer.weight.is_meta:  # packing looks at values
+            words = quantized.codes[:, :: 32 // scheme.weight_bits].int()
+        else:
+            words = pack_to_int32(quantized.codes, scheme.weight_bits)
+        self.words = nn.Parameter(words, requires_grad=False)
+        self.scales = nn.Parameter(quantized.scales, requires_grad=False)
+        self.register_parameter("bias", layer.bias)
+        self.bits = scheme.weight_bits
+        self.matmul = matmul
+        self._dtype = dtype
+
+    def expand(self, dtype: torch.dtype) -> Tensor:
+        codes = unpack_from_int32(self.words, self.bits, torch.Size((self.out_features, self.in_features)))
+        return QuantizedWeight(codes, self.scales).dequantize(dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """For DoRA's norms, and for merging."""
+        return self.expand(torch.float32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias: Any = self.bias
+        return finish(_FrozenProduct.apply(rows(x).to(self._dtype), self), x, bias)
