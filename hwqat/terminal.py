@@ -1,5 +1,6 @@
 """Progress and notes, which go to stderr so that stdout holds only results."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,13 @@ SECONDS_BETWEEN_LINES = 15
 
 def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def hush_imports() -> None:
+    """transformers imports torchao, which warns of CUDA libraries and deprecations that hwqat never meets."""
+    noise = {"torchao": "Failed to load", "torch.utils._pytree": "is an Enum subclass"}
+    for name, words in noise.items():
+        logging.getLogger(name).addFilter(lambda record, words=words: words not in record.getMessage())  # type: ignore[misc]
 
 
 @contextmanager

@@ -1,0 +1,41 @@
+"""The short account of a report that a run ends with."""
+
+from hwqat.formats.report import Quality, Report, Speed
+from hwqat.terminal import say
+
+
+def print_summary(report: Report) -> None:
+    if report.quality:
+        print("\n".join(_quality(report.quality)))
+    for task, metrics in (report.tasks or {}).items():
+        print(f"{task}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+    if report.speed:
+        say(_speed(report.speed))
+    if report.model:
+        print(f"The model is in {report.model}")
+
+
+def _quality(quality: Quality) -> list[str]:
+    lines = [f"{'':<18}{'size':>12}{'perplexity':>12}{'' if quality.result.kl is None else 'KL':>9}".rstrip()]
+    for name, score in (
+        ("float", quality.float),
+        ("round-to-nearest", quality.ptq),
+        ("result", quality.result),
+    ):
+        if score:
+            kl = "" if score.kl is None else f"{score.kl:>9.4f}"
+            lines.append(f"{name:<18}{score.bytes / 1e6:>9.1f} MB{score.perplexity:>12.2f}{kl}")
+    if quality.recovered == "undefined":
+        lines.append("Recovered: undefined, because rounding lost nothing.")
+    elif quality.recovered is not None:
+        lines.append(f"Recovered {quality.recovered:.0%} of the KL that rounding cost.")
+    return [*lines, f"Measured on {quality.tokens:,} tokens of {quality.data}."]
+
+
+def _speed(speed: Speed) -> str:
+    parts = [f"{speed.tokens:,} tokens at {speed.tokens_per_second:,.1f} tokens/s"]
+    if speed.bytes_per_second:
+        parts.append(f"bandwidth {speed.bytes_per_second / 1e9:.1f} GB/s")
+    if speed.peak_memory_bytes:
+        parts.append(f"peak memory {speed.peak_memory_bytes / 1e9:.2f} GB")
+    return ", ".join(parts)

@@ -1,0 +1,104 @@
+"""How a run's model is made: a source, and the transforms that a recipe applies to it in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import Lora, Quantization
+from hwqat.errors import UserError
+from hwqat.formats.source import ModelSource
+from hwqat.quant.dense import use_matmul
+from hwqat.quant.kernels import KernelChooser
+from hwqat.quant.packed import FrozenLinear
+from hwqat.quant.qat import prepare_qat
+from hwqat.quant.schemes import make_scheme
+from hwqat.quant.selection import check_patterns, is_transposed, linear_layers, matches
+from hwqat.train.prediction import LanguageModel
+
+Transform = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: ModelSource
+    dtype: torch.dtype
+    """Of the weights as they are loaded."""
+    transforms: Sequence[Transform] = ()
+
+    def rehearse(self) -> Any:
+        """The model without weights. Whatever a transform refuses, it refuses here."""
+        return self.transform(self.source.skeleton().to(self.dtype))
+
+    def transform(self, model: Any) -> Any:
+        for transform in self.transforms:
+            transform(model)
+        return model
+
+    def build(self, plan: Plan) -> LanguageModel:
+        model = self.transform(self.source.load_float(self.dtype))
+        use_matmul(model, plan.matmul, plan.dtype)
+        return LanguageModel(model.to(plan.device), plan)
+
+
+def freeze(model: nn.Module) -> None:
+    model.requires_grad_(False).eval()
+
+
+def remove_dropout(model: nn.Module) -> None:
+    """For objectives that compare the model with itself, where dropout would be a difference."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def quantizing(config: Quantization, source: ModelSource, plan: Plan) -> Transform:
+    scheme = make_scheme(config.require_scheme(), config.group_size, source.dtype)
+    chooser = KernelChooser(plan, scheme, native=config.kernels == "auto")
+    plan.decisions["scheme"] = str(scheme)
+    return lambda model: prepare_qat(model, chooser, config.skip)
+
+
+def adapting(config: Lora, source: ModelSource, plan: Plan) -> Transform:
+    kind = ("Q" if config.quantize_base else "") + ("DoRA" if config.dora else "LoRA")
+
+    def add_adapters(model: Any) -> None:
+        layers = linear_layers(model)
+        check_patterns("lora.targets", config.targets, list(layers))
+        targets = [name for name in layers if matches(name, config.targets or ["*"])]
+        settings = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.rank,
+            lora_alpha=int(config.alpha) if config.alpha == int(config.alpha) else config.alpha,
+            lora_dropout=config.dropout,
+            target_modules=targets,
+            use_dora=config.dora,
+            fan_in_fan_out=any(is_transposed(layers[name]) for name in targets),
+        )
+        inject_adapter_in_model(settings, model)
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # peft gives adapters the dtype of the frozen weights
+                parameter.data = parameter.data.float()
+        if config.quantize_base:
+            _pack_base(model, source, plan)
+        plan.decisions["adapters"] = f"{kind} of rank {config.rank} on {len(targets)} layers"
+
+    return add_adapters
+
+
+def _pack_base(model: nn.Module, source: ModelSource, plan: Plan) -> None:
+    scheme = make_scheme("w4a16", scale_dtype=source.dtype)
+    for name, layer in linear_layers(model).items():
+        if is_transposed(layer) or layer.get_parameter("weight").shape[1] % (scheme.group_size or 1):
+            raise UserError(
+                f"lora.quantize_base needs plain linear layers whose width {scheme.group_size} divides, "
+                f"which {name.removesuffix('.base_layer')} is not."
+            )
+        model.set_submodule(name, FrozenLinear(layer, scheme, plan.matmul, plan.dtype))

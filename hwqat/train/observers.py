@@ -1,0 +1,107 @@
+"""Where each step's metrics go: `metrics.jsonl`, the progress bar, other loggers and the profiler."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hwqat.backend.facade import Backend
+from hwqat.config.schema import Profiler, TrainingConfig
+from hwqat.errors import UserError
+from hwqat.formats.output import Output
+from hwqat.terminal import progress
+
+Metrics = dict[str, Any]
+Observer = Callable[[Metrics], object]
+
+
+def check_observers(config: TrainingConfig, steps: int) -> None:
+    for name in config.loggers:
+        if find_spec(name) is None:
+            raise UserError(
+                f"loggers={name} needs the package {name}. Install hwqat with its `{name}` extra."
+            )
+    profiler = config.profiler
+    first_trace = profiler.wait_steps + profiler.warmup_steps + profiler.active_steps
+    if profiler.enabled and steps < first_trace:
+        raise UserError(
+            f"The profiler's wait_steps, warmup_steps and active_steps add up to {first_trace}, "
+            f"but the run has {steps} steps."
+        )
+
+
+@contextmanager
+def observing(config: TrainingConfig, steps: int, output: Output, backend: Backend) -> Iterator[Observer]:
+    with ExitStack() as stack:
+        observers = [stack.enter_context(_jsonl(output / "metrics.jsonl")), stack.enter_context(_bar(steps))]
+        if "tensorboard" in config.loggers:
+            observers.append(stack.enter_context(_tensorboard(output / "tensorboard")))
+        if "wandb" in config.loggers:
+            observers.append(stack.enter_context(_wandb(config)))
+        if config.profiler.enabled:
+            observers.append(stack.enter_context(_profiler(config.profiler, output / "profile", backend)))
+        yield lambda metrics: [observe(metrics) for observe in observers]
+
+
+@contextmanager
+def _jsonl(path: Path) -> Iterator[Observer]:
+    with path.open("w", encoding="utf-8") as file:
+        yield lambda metrics: print(json.dumps(metrics), file=file, flush=True)
+
+
+@contextmanager
+def _bar(steps: int) -> Iterator[Observer]:
+    with progress("Training", steps) as advance:
+        yield lambda metrics: advance(
+            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        )
+
+
+def _scalars(metrics: Metrics) -> Metrics:
+    return {name: value for name, value in metrics.items() if name != "step" and value is not None}
+
+
+@contextmanager
+def _tensorboard(folder: Path) -> Iterator[Observer]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder)) as writer:
+        yield lambda row: [
+            writer.add_scalar(name, value, row["step"]) for name, value in _scalars(row).items()
+        ]
+
+
+@contextmanager
+def _wandb(config: TrainingConfig) -> Iterator[Observer]:
+    """The project, the account and offline mode come from W&B's own environment variables."""
+    import wandb
+
+    try:
+        session = wandb.init(dir=config.output_dir, config=config.model_dump(mode="json"))
+    except wandb.Error as error:
+        raise UserError(f"Weights & Biases did not start: {error}") from error
+    with session:
+        yield lambda metrics: session.log(_scalars(metrics), step=metrics["step"])
+
+
+@contextmanager
+def _profiler(config: Profiler, folder: Path, backend: Backend) -> Iterator[Observer]:
+    folder.mkdir(exist_ok=True)
+    module, numbers = backend.profiler(), count(1)
+    with module.profile(
+        activities=backend.profiler_activities(),
+        schedule=module.schedule(
+            wait=config.wait_steps,
+            warmup=config.warmup_steps,
+            active=config.active_steps,
+            repeat=config.cycles,
+        ),
+        on_trace_ready=lambda done: done.export_chrome_trace(str(folder / f"trace_{next(numbers)}.json")),
+        record_shapes=config.record_shapes,
+        profile_memory=config.profile_memory,
+        with_stack=config.with_stack,
+    ) as profiler:
+        yield lambda metrics: profiler.step()

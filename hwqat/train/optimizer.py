@@ -1,0 +1,146 @@
+"""From gradients to new weights: after the backward pass or inside it, on the device or on the host."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import TrainingConfig
+from hwqat.errors import UserError
+from hwqat.train.torchao_optimizers import make_adam
+
+HOST = torch.device("cpu")
+TORCH_OPTIMIZERS: dict[str, Any] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "sgd": torch.optim.SGD,
+}
+
+
+class OptimizerPlan:
+    """How the config's optimizer runs on this backend. Refuses what cannot work."""
+
+    def __init__(self, config: TrainingConfig, dtype: torch.dtype, plan: Plan) -> None:
+        """`dtype` is that of the trained parameters."""
+        settings, backend = config.optimizer, plan.backend
+        self.settings = settings
+        self.clip = config.train.clip_grad_norm
+        self.pinned = backend.capabilities.pinned_memory
+        self.stochastic_rounding = dtype == torch.bfloat16
+        if settings.in_backward and (self.clip or config.train.grad_accum > 1):
+            key = "train.clip_grad_norm" if self.clip else "train.grad_accum"
+            raise UserError(
+                f"optimizer.in_backward uses each gradient at once, so it cannot work with {key}."
+            )
+        if self.stochastic_rounding and settings.name == "sgd":
+            raise UserError(
+                "train.master_weights=false needs stochastic rounding, which sgd lacks. Use adamw."
+            )
+        self.offload = settings.cpu_offload and plan.device != HOST
+        if settings.cpu_offload and not self.offload:
+            plan.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")
+
+        self.from_torchao = self.stochastic_rounding or settings.name not in TORCH_OPTIMIZERS
+        # torchao's step names no compile backend, and so gets inductor.
+        self.compiled = backend.capabilities.compile_backend == "inductor" and not self.offload
+        self.fused = settings.fused and not self.from_torchao
+        if self.fused and not self.offload and not backend.fused_optimizer(settings.name, dtype):
+            self.fused = False
+            plan.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
+        if self.from_torchao and not self.compiled:
+            plan.note(
+                f"The {settings.name} step cannot be compiled here, so it runs eagerly, which is slower."
+            )
+        traits = {
+            "fused": self.fused,
+            "bf16 weights with stochastic rounding": self.stochastic_rounding,
+            "in the backward pass": settings.in_backward,
+            "on the host": self.offload,
+        }
+        described = [settings.name, *(trait for trait, holds in traits.items() if holds)]
+        plan.decisions["optimizer"] = f"{', '.join(described)}, lr {settings.lr:g} ({settings.schedule})"
+
+    def make(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+        settings = self.settings
+        options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
+        if settings.name == "sgd":
+            options["momentum"] = settings.momentum
+        else:
+            options |= {"betas": settings.betas, "eps": settings.eps}
+        if self.from_torchao:
+            return make_adam(settings.name, parameters, self.stochastic_rounding, **options)
+        optimizer: torch.optim.Optimizer = TORCH_OPTIMIZERS[settings.name](
+            parameters, fused=self.fused or None, **options
+        )
+        return optimizer
+
+
+class Updater:
+    """Call `begin`, run the step's backward passes, then call `finish`."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], how: OptimizerPlan) -> None:
+        self._how = how
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        # What the optimizer updates for each parameter: the parameter itself, or its copy on the host.
+        self.stepped: dict[Tensor, Tensor] = {p: self._host_copy(p) if how.offload else p for p in trained}
+        self.optimizer = how.make(list(self.stepped.values()))
+        self._norms: list[Tensor] = []
+        hooked = trained if how.offload or how.settings.in_backward else []
+        self._hooks = [p.register_post_accumulate_grad_hook(self._gradient_is_ready) for p in hooked]
+
+    def close(self) -> None:
+        """Let go of the optimizer's state, which the parameters' hooks would keep alive."""
+        for hook in self._hooks:
+            hook.remove()
+        self.optimizer.state.clear()
+
+    def begin(self, lr: float) -> None:
+        self._norms = []
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+
+    def finish(self) -> float:
+        """Returns the gradients' norm before clipping."""
+        self._update()
+        return float(torch.linalg.vector_norm(torch.stack(self._norms)))
+
+    def _host_copy(self, parameter: Tensor) -> Tensor:
+        copy = parameter.detach().to(HOST)
+        return (copy.pin_memory() if self._how.pinned else copy).requires_grad_()
+
+    def _gradient_is_ready(self, parameter: Tensor) -> None:
+        if self._how.offload and parameter.grad is not None:
+            copy, grad = self.stepped[parameter], parameter.grad.to(HOST)
+            copy.grad = grad if copy.grad is None else copy.grad.add_(grad)
+            parameter.grad = None
+        if self._how.settings.in_backward:
+            self._update()
+
+    @torch.no_grad()
+    def _update(self) -> None:
+        """Step whatever has a gradient now."""
+        how = self._how
+        ready = {
+            parameter: stepped for parameter, stepped in self.stepped.items() if stepped.grad is not None
+        }
+        if not ready:
+            return
+        norm = nn.utils.get_total_norm(
+            [stepped.grad for stepped in ready.values() if stepped.grad is not None]
+        )
+        self._norms.append(norm.float())
+        if how.clip:
+            nn.utils.clip_grads_with_norm_(list(ready.values()), how.clip, norm)
+        with (
+            torch.compiler.set_stance("force_eager")
+            if how.from_torchao and not how.compiled
+            else nullcontext()
+        ):
+            self.optimizer.step()
+        for parameter, stepped in ready.items():
+            stepped.grad = None
+            if stepped is not parameter:
+                parameter.copy_(stepped)

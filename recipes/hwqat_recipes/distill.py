@@ -1,0 +1,49 @@
+"""Knowledge distillation from a separate teacher."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import Lora, Name, TrainedQuantization, TrainingConfig
+from hwqat.errors import UserError
+from hwqat.formats.source import ModelSource
+from hwqat.recipe import Recipe
+from hwqat.train.blueprint import Blueprint, freeze
+from hwqat.train.delivery import open_model
+from hwqat.train.job import TrainingJob, trained_model
+from hwqat.train.objectives import Distill
+
+
+class DistillConfig(TrainingConfig):
+    teacher: Name | None = None
+    """The model to learn from, given like `model`. The two must share a tokenizer."""
+    kd_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of the loss that is the KL from the teacher. The rest is the label loss."""
+    lora: Lora | None = None
+    """Set any key in it, such as lora.rank, to train adapters in place of every weight."""
+    quant: TrainedQuantization = TrainedQuantization()
+
+
+def prepare(config: DistillConfig, plan: Plan) -> TrainingJob:
+    if config.teacher is None:
+        raise UserError("This recipe needs a teacher. Set teacher to a hub name or a folder.")
+    student, teacher = open_model(config, plan), ModelSource(config.teacher, config.trust_remote_code)
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if differing := sum(theirs.get(token) != index for token, index in ours.items()):
+        raise UserError(
+            f"The model and the teacher must share a tokenizer, but {differing:,} of the {len(ours):,} "
+            f"tokens of {student.name} have another id, or none, in {teacher.name}."
+        )
+    student.context = min(filter(None, (student.context, teacher.context)), default=None)
+    model = trained_model(config, student, plan, config.lora, config.quant)
+    objective = Distill(Blueprint(teacher, plan.dtype, [freeze]), config.kd_ratio)
+    return TrainingJob(config, plan, model, objective, default_lr=3e-4 if config.lora else 2e-5)
+
+
+RECIPE = Recipe(
+    summary="Learn from a teacher model as well as from the data.",
+    config=DistillConfig,
+    prepare=prepare,
+    example=lambda assets: assets.training(assets.chat) | {"teacher": assets.teacher},
+)

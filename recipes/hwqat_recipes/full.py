@@ -1,0 +1,21 @@
+"""Plain fine-tuning of every weight."""
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import TrainingConfig
+from hwqat.recipe import Recipe
+from hwqat.train.delivery import open_model
+from hwqat.train.job import TrainingJob, trained_model
+from hwqat.train.objectives import Labels
+
+
+def prepare(config: TrainingConfig, plan: Plan) -> TrainingJob:
+    model = trained_model(config, open_model(config, plan), plan)
+    return TrainingJob(config, plan, model, Labels(), default_lr=2e-5)
+
+
+RECIPE = Recipe(
+    summary="Fine-tune every weight.",
+    config=TrainingConfig,
+    prepare=prepare,
+    example=lambda assets: assets.training(assets.chat),
+)

@@ -1,0 +1,116 @@
+"""Text from a prompt, streamed as it is written."""
+
+import time
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from transformers import TextStreamer
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import InferenceConfig, Name, Positive
+from hwqat.data.chat import render
+from hwqat.data.rows import BadRow
+from hwqat.errors import UserError
+from hwqat.formats.output import Output
+from hwqat.formats.report import Results, Speed
+from hwqat.formats.source import weight_bytes
+from hwqat.recipe import Recipe
+from hwqat.train.delivery import open_model
+
+
+class GenerateConfig(InferenceConfig):
+    prompt: Name = "Explain in two sentences why the sky is blue."
+    """The user's message, or for a model with no chat template the text to continue."""
+    system: str | None = None
+    """A system message."""
+    chat: bool = True
+    """false continues the prompt as it stands, even if the model has a chat template."""
+    max_new_tokens: Positive = 256
+    """Stop after so many tokens."""
+    temperature: Annotated[float, Field(ge=0)] = 0.0
+    """0 is greedy."""
+    top_k: Positive | None = None
+    """Sample among so many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that have this much probability together."""
+
+
+class GenerateJob:
+    def __init__(self, config: GenerateConfig, plan: Plan) -> None:
+        self.config = config
+        self._plan = plan
+        self._source = source = open_model(config, plan, config.adapter)
+        self._prompt = _prompt_tokens(config, source.tokenizer)
+        room = source.context - len(self._prompt) if source.context else config.max_new_tokens
+        if room < 1:
+            raise UserError(
+                f"The prompt has {len(self._prompt)} tokens; the model's context is {source.context}."
+            )
+        if room < config.max_new_tokens:
+            plan.note(f"The model's context leaves room for {room} new tokens.")
+        if not config.temperature and (config.top_k or config.top_p < 1):
+            plan.note("top_k and top_p do nothing at temperature 0, which is greedy.")
+        self._most = min(room, config.max_new_tokens)
+
+    def run(self, output: Output) -> Results:
+        config, plan, tokenizer = self.config, self._plan, self._source.tokenizer
+        model = self._source.load_for_inference(plan, config.quant.kernels == "auto")
+        prompt = torch.tensor([self._prompt], device=plan.device)
+        sampling = {"temperature": config.temperature, "top_k": config.top_k or 0, "top_p": config.top_p}
+        own_stops = model.generation_config.eos_token_id
+        stops = {tokenizer.eos_token_id, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {
+            None
+        }
+        torch.manual_seed(config.seed)
+        plan.backend.reset_peak_memory()
+        started = time.perf_counter()
+        with plan.autocast():
+            written = model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=self._most,
+                do_sample=config.temperature > 0,
+                **(sampling if config.temperature else {}),
+                use_cache=True,
+                eos_token_id=sorted(stops) or None,
+                pad_token_id=min(stops, default=None),
+                streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            )[0, len(self._prompt) :].tolist()
+        seconds = time.perf_counter() - started
+        speed = Speed(
+            tokens=len(written),
+            seconds=seconds,
+            tokens_per_second=len(written) / seconds,
+            bytes_per_second=weight_bytes(model) * len(written) / seconds,  # each token reads every weight
+            peak_memory_bytes=plan.backend.memory_stats().peak_allocated,
+        )
+        return Results(text=tokenizer.decode(written, skip_special_tokens=True), speed=speed)
+
+
+def _prompt_tokens(config: GenerateConfig, tokenizer: Any) -> list[int]:
+    if not (config.chat and tokenizer.chat_template):
+        if config.system is not None:
+            raise UserError("system needs a chat, but chat=false or the model has no chat template.")
+        return list(tokenizer(config.prompt)["input_ids"])
+    turns = {"system": config.system, "user": config.prompt}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    try:
+        text = render(tokenizer, messages, add_generation_prompt=True)
+    except BadRow as error:
+        raise UserError(f"Cannot write the prompt: {error}.") from error
+    return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+RECIPE = Recipe(
+    summary="Answer a prompt, with a float or quantized model or an adapter.",
+    config=GenerateConfig,
+    prepare=GenerateJob,
+    example=lambda assets: {
+        "model": assets.quantized,
+        "dtype": "fp32",
+        "prompt": "the cat",
+        "max_new_tokens": 4,
+    },
+    makes_model=False,
+)

@@ -1,0 +1,25 @@
+"""Fine-tuning through LoRA, DoRA or QLoRA adapters."""
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import Lora, TrainingConfig
+from hwqat.recipe import Recipe
+from hwqat.train.delivery import open_model
+from hwqat.train.job import TrainingJob, trained_model
+from hwqat.train.objectives import Labels
+
+
+class LoraConfig(TrainingConfig):
+    lora: Lora = Lora()
+
+
+def prepare(config: LoraConfig, plan: Plan) -> TrainingJob:
+    model = trained_model(config, open_model(config, plan), plan, config.lora)
+    return TrainingJob(config, plan, model, Labels(), default_lr=3e-4)
+
+
+RECIPE = Recipe(
+    summary="Fine-tune LoRA adapters, also as DoRA or over a 4-bit base (QLoRA).",
+    config=LoraConfig,
+    prepare=prepare,
+    example=lambda assets: assets.training(assets.chat),
+)

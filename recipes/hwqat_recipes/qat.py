@@ -1,0 +1,39 @@
+"""Quantization-aware training of every weight."""
+
+from typing import Literal
+
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import SELF, Lora, TrainData, TrainedQuantization, TrainingConfig
+from hwqat.data.splits import source_names
+from hwqat.recipe import Recipe
+from hwqat.train.blueprint import Blueprint, freeze
+from hwqat.train.delivery import open_model
+from hwqat.train.job import TrainingJob, trained_model
+from hwqat.train.objectives import Distill, Labels
+
+
+class QatConfig(TrainingConfig):
+    objective: Literal["auto", "labels", "distill"] = "auto"
+    """labels learns the data, distill stays like the float model. auto: distill on `self`, else labels."""
+    data: TrainData = TrainData(train=SELF)
+    quant: TrainedQuantization = TrainedQuantization(scheme="w4a8")
+
+
+def prepare(config: QatConfig, plan: Plan, lora: Lora | None = None) -> TrainingJob:
+    config.quant.require_scheme()
+    source = open_model(config, plan)
+    on_self = source_names(config.data.train) == [SELF]
+    if config.objective == "labels" or (config.objective == "auto" and not on_self):
+        model = trained_model(config, source, plan, lora, config.quant)
+        return TrainingJob(config, plan, model, Labels(), default_lr=3e-4 if lora else 2e-5)
+    model = trained_model(config, source, plan, lora, config.quant, dropout=False)
+    objective = Distill(Blueprint(source, plan.dtype, [freeze]))
+    return TrainingJob(config, plan, model, objective, default_lr=5e-4 if lora else 1e-4, claim_recovery=True)
+
+
+RECIPE = Recipe(
+    summary="Make a 4-bit model by quantization-aware training. Needs no data.",
+    config=QatConfig,
+    prepare=prepare,
+    example=lambda assets: assets.training(assets.text) | {"objective": "distill"},
+)
