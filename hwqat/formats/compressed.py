@@ -14,7 +14,7 @@ from hwqat.quant.schemes import SCHEMES, Scheme, make_scheme
 FORMAT_VERSION = 1
 
 
-def config_entries(scheme: Scheme, float_layers: Sequence[str], has_conv1d: bool) -> dict[str, Any]:
+def config_entries(scheme: Scheme, float_layers: Sequence[str], expand_on_load: bool) -> dict[str, Any]:
     """What `config.json` gains."""
     layout = "int-quantized" if scheme.weight_bits == 8 else "pack-quantized"
     weights = {"type": "int", "num_bits": scheme.weight_bits, "symmetric": True, "dynamic": False}
@@ -39,8 +39,8 @@ def config_entries(scheme: Scheme, float_layers: Sequence[str], has_conv1d: bool
         "config_groups": {"group_0": group},
         "ignore": list(float_layers),
     }
-    # transformers cannot keep a Conv1D packed, and without this flag gives it random weights.
-    extra = {"dequantize": True} if has_conv1d else {}
+    # transformers keeps only a plain Linear packed. Without this flag, a Conv1D gets random weights.
+    extra = {"dequantize": True} if expand_on_load else {}
     return {
         "quantization_config": quantization | extra,
         "hwqat": {"format_version": FORMAT_VERSION, "scheme": scheme.name, "group_size": scheme.group_size},

@@ -19,7 +19,6 @@ from hwqat.formats.source import ModelSource, quiet
 from hwqat.quant.qat import Adapter, QatLinear, merge
 from hwqat.quant.reference import QuantizedWeight, quantize_weight
 from hwqat.quant.schemes import Scheme
-from hwqat.quant.selection import is_transposed
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,9 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
         floats = [
             name for name, module in modules.items() if isinstance(module, nn.Linear) and name not in packed
         ]
-        entries |= compressed.config_entries(scheme, floats, any(is_transposed(modules[n]) for n in packed))
+        entries |= compressed.config_entries(
+            scheme, floats, any(type(modules[n]) is not nn.Linear for n in packed)
+        )
     with quiet():
         skeleton.save_pretrained(folder, state_dict=state)
         source.tokenizer.save_pretrained(folder)

@@ -94,11 +94,12 @@ class ModelSource:
                 dtype=dtype,
                 trust_remote_code=self._trust,
                 weights_only=True,
+                use_kernels=False,  # or it swaps in kernels from the hub, which no backend answers for
                 output_loading_info=True,
             )
         if missing := sorted(info["missing_keys"]):
             raise UserError(f"{self.name} lacks {len(missing)} of its weights ({first_few(missing)}).")
-        if self.scheme:  # or its first forward pass would expand every layer
+        if hasattr(model, "hf_quantizer"):  # or its first forward pass would expand every layer
             model.hf_quantizer.compressor.remove_decompression_hook(model)
         return model
 

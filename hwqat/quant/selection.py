@@ -59,10 +59,11 @@ def layers_to_quantize(model: nn.Module, scheme: Scheme, skip: Sequence[str]) ->
     chosen = {name: layer for name, layer in linear.items() if not matches(name, skip)}
     if not chosen:
         raise UserError("quant.skip leaves no linear layer to quantize.")
-    if scheme.activations and any(map(is_transposed, chosen.values())):
+    unusual = {type(layer).__name__ for layer in chosen.values() if type(layer) is not nn.Linear}
+    if scheme.activations and unusual:
         raise UserError(
-            f"This model has Conv1D layers, for which the saved format cannot hold the quantized activations "
-            f"of {scheme.name}. Use quant.scheme=w4a16."
+            f"This model has {unusual.pop()} layers, for which the saved format cannot hold the quantized "
+            f"activations of {scheme.name}. Use quant.scheme=w4a16."
         )
     _check_groups({name: layer.get_parameter("weight").shape[1] for name, layer in chosen.items()}, scheme)
     return chosen

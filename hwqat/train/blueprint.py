@@ -101,4 +101,8 @@ def _pack_base(model: nn.Module, source: ModelSource, plan: Plan) -> None:
                 f"lora.quantize_base needs plain linear layers whose width {scheme.group_size} divides, "
                 f"which {name.removesuffix('.base_layer')} is not."
             )
-        model.set_submodule(name, FrozenLinear(layer, scheme, plan.matmul, plan.dtype))
+        frozen = FrozenLinear(layer, scheme, plan.matmul, plan.dtype)
+        model.set_submodule(name, frozen)
+        parent = model.get_submodule(name.rpartition(".")[0])
+        for lengths in getattr(parent, "lora_magnitude_vector", {}).values():
+            lengths.weight.data = frozen.weight.norm(dim=1)  # DoRA starts from the rounded rows

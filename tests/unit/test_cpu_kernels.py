@@ -1,0 +1,91 @@
+"""Each instruction set's kernels against the reference, to the last bit."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from hwqat.quant import reference
+from hwqat.quant.schemes import make_scheme
+from hwqat_cpu import native, plugin
+
+each_instruction_set = pytest.mark.parametrize("isa", native.instruction_sets())
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+HUGE = 2.0**126
+
+
+@st.composite
+def matrices(draw, width, largest):
+    values = st.one_of(
+        st.just(0.0),
+        st.integers(-30, 30).map(lambda n: n / 2),  # ties
+        st.floats(-4, 4, width=32),
+        st.floats(-largest, largest, width=32),
+    )
+    matrix = draw(arrays("float32", (draw(st.integers(1, 19)), width), elements=values))
+    return torch.from_numpy(matrix).to(draw(DTYPES))
+
+
+@each_instruction_set
+@given(
+    st.data(),
+    st.sampled_from(["w4a16", "w8a8"]),
+    st.sampled_from([1, 3, 17, 32, 64, 300]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    DTYPES,
+)
+def test_weights_equal_the_reference(isa, data, name, group, scale_dtype, dtype):
+    scheme = make_scheme(name, group, scale_dtype)
+    weight = data.draw(
+        matrices(group * data.draw(st.integers(1, 3)), 6e4 if scale_dtype == torch.float16 else HUGE)
+    )
+    found = native.kernels(scheme, dtype, isa).fake_quantize_weight(weight)
+    assert torch.equal(found, reference.fake_quantize_weight(weight, scheme, dtype))
+
+
+@each_instruction_set
+@given(st.data(), st.sampled_from(["w4a8", "w8a8"]), st.integers(1, 70), DTYPES)
+def test_activations_equal_the_reference(isa, data, name, width, dtype):
+    scheme, x = make_scheme(name), data.draw(matrices(width, HUGE))
+    found = native.kernels(scheme, dtype, isa).fake_quantize_activations(x)
+    assert torch.equal(found, reference.fake_quantize_activations(x, scheme, dtype))
+
+
+@each_instruction_set
+def test_threads_share_out_a_large_matrix_without_gaps(isa):
+    scheme, x = make_scheme("w4a8"), torch.randn(301, 608, generator=torch.Generator().manual_seed(0))
+    kernels, threads = native.kernels(scheme, torch.float32, isa), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        weight, activations = kernels.fake_quantize_weight(x), kernels.fake_quantize_activations(x)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(weight, reference.fake_quantize_weight(x, scheme, torch.float32))
+    assert torch.equal(activations, reference.fake_quantize_activations(x, scheme, torch.float32))
+
+
+@each_instruction_set
+@pytest.mark.parametrize("bad", [float("nan"), -float("nan"), float("inf")])
+def test_a_value_that_is_not_finite_is_not_hidden(isa, bad):
+    kernels, x = native.kernels(make_scheme("w4a8"), torch.bfloat16, isa), torch.ones(2, 32)
+    x[0, 5] = bad
+    for kernel in kernels.fake_quantize_weight, kernels.fake_quantize_activations:
+        assert kernel(x).isfinite().all(-1).tolist() == [False, True]
+
+
+def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(native, "LIBRARY", tmp_path / "missing.so")
+    native._library.cache_clear()
+    plan = run("qat").report.plan
+    assert plan.decisions["kernels"] == "reference"
+    assert any("were not built" in note for note in plan.notes)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@given(st.integers(0, 9), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
+def test_onednn_multiplies_any_layout(m, k, n, flip_a, flip_b):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(m, k, generator=generator), torch.randn(k, n, generator=generator)
+    a, b = (x.T.contiguous().T if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
+    torch.testing.assert_close(plugin._onednn_matmul(a, b), a @ b)

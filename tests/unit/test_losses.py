@@ -1,0 +1,95 @@
+"""Chunked losses and their gradients, against transformers and plain autograd."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hwqat.backend.discovery import select
+from hwqat.backend.plan import Plan
+from hwqat.data.batches import Batch
+from hwqat.data.samples import Sample
+from hwqat.formats.source import ModelSource
+from hwqat.testing import make_model
+from hwqat.train import prediction
+from hwqat.train.losses import token_log_probs, token_loss
+from hwqat.train.prediction import LanguageModel
+
+IDS = torch.randint(2, 320, (2, 20), generator=torch.Generator().manual_seed(0))
+LABELS = IDS.masked_fill(torch.arange(20) < torch.tensor([[3], [9]]), -100)
+BATCH = Batch.of(list(map(Sample.of, IDS.tolist(), LABELS.tolist())), torch.device("cpu"))
+FAMILIES = {
+    "llama": {},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
+    "cohere": {"logit_scale": 0.3},
+    "phi": {"tie_word_embeddings": False},  # whose head has a bias
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 32},
+}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(prediction, "LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr(prediction, "MIN_TOKENS_AT_ONCE", 5)
+
+
+def load(folder):
+    return LanguageModel(ModelSource(folder).load_float(torch.float32).eval(), Plan(select("cpu"), "fp32"))
+
+
+@pytest.fixture(params=FAMILIES)
+def model(request, tmp_path):
+    return load(make_model(tmp_path, request.param, **FAMILIES[request.param]))
+
+
+def logits(model):
+    return model.module(IDS).logits[:, :-1][LABELS[:, 1:] >= 0]
+
+
+def assert_same(ours, theirs, model):
+    parameters = list(model.module.parameters())
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, parameters), torch.autograd.grad(theirs, parameters))
+
+
+def test_the_label_loss_is_transformers(model):
+    ours = token_loss(model.predict(BATCH), BATCH.targets)[0] / len(BATCH.targets)
+    assert_same(ours, model.module(IDS, labels=LABELS).loss, model)
+
+
+def test_log_probs_take_any_weights(model):
+    weights = torch.linspace(-0.1, 0.05, len(BATCH.targets))
+    theirs = -functional.cross_entropy(logits(model), BATCH.targets, reduction="none")
+    assert_same(token_log_probs(model.predict(BATCH), BATCH.targets) @ weights, theirs @ weights, model)
+
+
+def test_the_mix_with_a_teacher_of_other_sizes_follows_its_formula(assets):
+    model, teacher = load(assets.model), load(assets.teacher)
+    with torch.no_grad():
+        taught, log_p = teacher.predict(BATCH), logits(teacher)[:, :320].log_softmax(-1)
+    log_q = logits(model).log_softmax(-1)
+    kl = functional.kl_div(log_q, log_p, log_target=True, reduction="batchmean")
+    ours = token_loss(model.predict(BATCH), BATCH.targets, taught, 0.3)[0] / len(BATCH.targets)
+    assert_same(ours, 0.7 * functional.nll_loss(log_q, BATCH.targets) + 0.3 * kl, model)
+
+
+def test_no_more_than_a_chunk_of_logits_is_ever_made(assets):
+    model, rows = load(assets.model), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            if isinstance(out, torch.Tensor) and out.shape[-1:] == (320,) and not op.is_view:
+                rows.append(out.numel() // 320)
+            return out
+
+    with Watch():
+        token_loss(model.predict(BATCH), BATCH.targets, model.predict(BATCH), 1.0)[0].backward()
+    assert max(rows) == 5
+
+
+def test_a_packed_sample_is_predicted_as_it_is_alone(model):
+    first, second = Sample.of(IDS[0].tolist()), Sample.of(IDS[1, :7].tolist())
+    packed, alone = (Batch.of([row], torch.device("cpu")) for row in (Sample.join([first, second]), second))
+    assert packed.targets.tolist() == [*IDS[0, 1:], *IDS[1, 1:7]]
+    torch.testing.assert_close(model.predict(packed).hidden[19:], model.predict(alone).hidden)

@@ -1,0 +1,74 @@
+"""Low-bit state and stochastic rounding. The steps run eagerly, as on a backend that cannot compile."""
+
+import io
+
+import pytest
+import torch
+
+from hwqat.backend.discovery import select
+from hwqat.backend.plan import Plan
+from hwqat.config.schema import Optimizer, TrainingConfig
+from hwqat.plugin import Capabilities
+from hwqat.train.optimizer import OptimizerPlan, Updater
+
+# For each kind of state: its bytes for a parameter, and how far its path may stray from fp32's.
+LOW_BIT = {"8bit": (2.07, 0.05), "4bit": (1.08, 0.25), "fp8": (2.04, 0.05)}
+NAMES = [f"{family}-{state}" for family in ("adamw", "adam") for state in LOW_BIT]
+START, TARGET = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
+
+
+def updater(name, start):
+    backend = select("cpu")
+    backend.capabilities = Capabilities()
+    config, weight = (
+        TrainingConfig(optimizer=Optimizer(name=name, lr=0.01)),
+        torch.nn.Parameter(start.clone()),
+    )
+    return Updater([weight], OptimizerPlan(config, start.dtype, Plan(backend))), weight
+
+
+def descend(updater, weight, steps):
+    for step in steps:
+        updater.begin(0.01 / (1 + step / 10))
+        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(step))
+        (weight - TARGET + noise).square().sum().backward()
+        updater.finish()
+    return weight.detach()
+
+
+def state_tensors(optimizer):
+    moments = [value for state in optimizer.state.values() for key, value in state.items() if key != "step"]
+    return [getattr(moment, name) for moment in moments for name in moment.__tensor_flatten__()[0]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_low_bit_state_tracks_adamw_at_the_size_it_claims(name):
+    size, tolerance = LOW_BIT[name.partition("-")[2]]
+    low_bit, weight = updater(name, START)
+    ours, exact = descend(low_bit, weight, range(20)), descend(*updater("adamw", START), range(20))
+    assert 0 < (ours - exact).norm() / (exact - START).norm() < tolerance
+    tables = 2 * 256 * 4  # each moment's table of levels
+    assert sum(tensor.nbytes for tensor in state_tensors(low_bit.optimizer)) <= size * START.numel() + tables
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_low_bit_state_saves_and_loads_exactly(name):
+    first, weight = updater(name, START)
+    second, other = updater(name, descend(first, weight, range(3)))
+    file = io.BytesIO()
+    torch.save(first.optimizer.state_dict(), file)
+    second.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    before, after = (state_tensors(one.optimizer) for one in (first, second))
+    assert [(t.dtype, t.nbytes) for t in before] == [(t.dtype, t.nbytes) for t in after]
+    assert torch.equal(descend(first, weight, range(3, 6)), descend(second, other, range(3, 6)))
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "adamw-8bit"])
+def test_stochastic_rounding_is_unbiased(name):
+    torch.manual_seed(0)
+    pure, weight = updater(name, torch.full((512, 512), 1.5, dtype=torch.bfloat16))
+    pure.begin(1e-3)  # an eighth of bf16's spacing here, which rounding to nearest would lose
+    weight.sum().backward()
+    pure.finish()
+    assert weight.dtype == torch.bfloat16
+    assert 1.5 - weight.double().mean().item() == pytest.approx(1e-3, rel=0.02)
