@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test conformance lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
@@ -10,6 +10,10 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+conformance: $(VENV)/.installed-dev
+	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
+		--json outputs/conformance.json --junit outputs/conformance.xml $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

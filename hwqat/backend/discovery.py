@@ -44,7 +44,7 @@ def discover(only: str | None = None) -> list[Installed]:
             found.append(Installed(point.name, "broken", reason=reason, remedy="Uninstall one of the two."))
         else:
             owners[point.name] = _package(point)
-            with extensions.only_probes_import_them():
+            with extensions.visible():
                 found.append(_load(point, stand_in if point.name == simulated() else None))
     return found
 

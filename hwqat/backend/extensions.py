@@ -13,16 +13,26 @@ from importlib.metadata import entry_points
 from typing import Any
 
 
-@contextmanager
-def only_probes_import_them() -> Iterator[None]:
+def hide() -> None:
+    """Call this before anything imports torch. An extension that is already imported stays."""
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    packages = {point.module.partition(".")[0] for point in entry_points(group="torch.backends")}
     modules: dict[str, Any] = sys.modules  # None there is Python's mark for a module that is absent
-    for package in packages:
-        if package in modules and modules[package] is None:
-            del modules[package]
+    for package in _packages():
+        modules.setdefault(package, None)
+
+
+@contextmanager
+def visible() -> Iterator[None]:
+    """For the time of a probe."""
+    hide()
+    for package in _packages():
+        if sys.modules[package] is None:
+            del sys.modules[package]
     try:
         yield
     finally:
-        for package in packages:
-            modules.setdefault(package, None)
+        hide()
+
+
+def _packages() -> set[str]:
+    return {point.module.partition(".")[0] for point in entry_points(group="torch.backends")}

@@ -58,39 +58,12 @@ class SimulatedDevice:
         self._aten.impl(operator, self.kernel(function), KEY)
 
     def _on_host(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        views: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the host's view
-
-        def lower(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if not value.is_cpu:
-                    view = self._memory.host_view(value)
-                    views[id(view)] = value, view
-                    return view
-                if value.dim():  # hardware too accepts a host scalar
-                    raise RuntimeError(
-                        "Expected all tensors to be on the same device, but found at least two devices, "
-                        f"{self.device} and cpu, in {function}"
-                    )
-            elif isinstance(value, list | tuple):
-                return [lower(item) for item in value]
-            elif isinstance(value, torch.device):
-                return torch.device("cpu")
-            return value
-
-        def lift(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)([lift(item) for item in value])
-            if not isinstance(value, Tensor):
-                return value
-            if value.dtype == torch.float64:
-                raise RuntimeError(f"{self.device} does not support float64, in {function}")
-            return views[id(value)][0] if id(value) in views else self._memory.to_device(value)
-
-        result = function(*lower(args), **{name: lower(value) for name, value in kwargs.items()})
-        for tensor, view in views.values():
+        call = _HostCall(function, self._memory)
+        result = function(*call.lower(args), **{name: call.lower(value) for name, value in kwargs.items()})
+        for tensor, view in call.views.values():
             if tensor.shape != view.shape:  # an out= argument was resized
                 self._memory.repoint(tensor, view)
-        return lift(result)
+        return call.lift(result)
 
     def _run_operator(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__
@@ -99,6 +72,8 @@ class SimulatedDevice:
         if name in HOST_INDEX_OPS:
             indices = [index if index is None else index.to(self.device) for index in args[1]]
             args = args[0], indices, *args[2:]
+        if _takes_a_number_for_a_tensor(operator, args):
+            operator = operator.overloadpacket  # which picks the overload for scalars
         return self._on_host(operator, *args, **kwargs)
 
     def _copy(self, source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
@@ -139,9 +114,53 @@ class SimulatedDevice:
             return _operator(name)(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
 
 
+class _HostCall:
+    """Takes one call's arguments to the host and its results back, refusing what hardware refuses."""
+
+    def __init__(self, function: Callable[..., Any], memory: Memory) -> None:
+        self._function = function
+        self._memory = memory
+        self.views: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor and its view, by the view's id
+
+    def lower(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if not value.is_cpu:
+                view = self._memory.host_view(value)
+                self.views[id(view)] = value, view
+                return view
+            if value.dim():  # hardware too accepts a host scalar
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two devices, "
+                    f"{self._memory.device} and cpu, in {self._function}"
+                )
+        elif isinstance(value, (list, tuple)):
+            return [self.lower(item) for item in value]
+        elif isinstance(value, torch.device):
+            return torch.device("cpu")
+        return value
+
+    def lift(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return type(value)([self.lift(item) for item in value])
+        if not isinstance(value, Tensor):
+            return value
+        if value.dtype == torch.float64:
+            raise RuntimeError(f"{self._memory.device} does not support float64, in {self._function}")
+        return self.views[id(value)][0] if id(value) in self.views else self._memory.to_device(value)
+
+
 def _operator(name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _takes_a_number_for_a_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
+    """In `x % 2`, C++ wraps the 2 in a tensor, and unwraps it on the way to Python."""
+    return any(
+        isinstance(value, int | float)
+        and isinstance(operator._schema.arguments[index].type, torch.TensorType)
+        for index, value in enumerate(args)
+    )
 
 
 def _are_plain(*tensors: Tensor) -> bool:

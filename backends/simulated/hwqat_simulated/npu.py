@@ -31,7 +31,10 @@ def npu() -> object:
         npu_fusion_attention=_fusion_attention,
         distributed=SimpleNamespace(is_hccl_available=lambda: False),
         profiler=SimpleNamespace(
-            ProfilerActivity=ProfilerActivity, profile=Profile, schedule=torch.profiler.schedule
+            __name__="torch_npu.profiler",
+            ProfilerActivity=ProfilerActivity,
+            profile=Profile,
+            schedule=torch.profiler.schedule,
         ),
     )
     return simulate(plugin, device)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from hwqat.backend import discovery
 
@@ -32,3 +33,19 @@ def dtype(request, backend):
     if request.param not in backend.capabilities.dtypes:
         pytest.skip(f"the device has no {request.param}")
     return DTYPES[request.param]
+
+
+@pytest.fixture(scope="session")
+def shared(request, tmp_path_factory):
+    return request.config.getoption("shared") or tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def assets(backend, shared):
+    from hwqat.testing import Assets, make_assets
+
+    with FileLock(shared / "assets.lock"):
+        if not (shared / "assets.done").exists():
+            make_assets(shared / "assets")
+            (shared / "assets.done").touch()
+    return Assets.at(shared / "assets")

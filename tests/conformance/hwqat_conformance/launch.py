@@ -16,7 +16,7 @@ from hwqat.terminal import say
 from hwqat_conformance.results import Column, Result, Status, Target
 
 SUITE = Path(__file__).parent
-NOTHING_SELECTED = 5  # pytest's exit status
+BAD_USAGE, NOTHING_SELECTED = 4, 5  # pytest's exit statuses
 
 
 def targets(names: Sequence[str], simulate: Sequence[str]) -> list[Target]:
@@ -43,9 +43,10 @@ def _check(target: Target, keyword: str, workers: int, folder: Path) -> Column:
         return Column(target, (Result("backend", "available", "unavailable", target.absence),))
     say(f"Checking {target.label}")
     report = folder / f"{target.label}.xml"
-    # Even one worker keeps a kernel that crashes from taking the other checks with it.
     command = [sys.executable, "-m", "pytest", str(SUITE), "-c", str(SUITE / "pytest.ini"), "-k", keyword]
-    command += [f"--backend={target.name}", f"--shared={folder}", f"--junitxml={report}", f"-n={workers}"]
+    command += [f"--backend={target.name}", f"--shared={folder}", f"--junitxml={report}"]
+    # Even one worker keeps a kernel that crashes from taking the other checks with it.
+    command += ["-p", "xdist.plugin", f"-n={workers}", f"--basetemp={folder / target.label}"]
     environment = os.environ | {
         discovery.SIMULATE: target.name if target.simulated else "",
         "HF_HUB_OFFLINE": "1",
@@ -54,7 +55,7 @@ def _check(target: Target, keyword: str, workers: int, folder: Path) -> Column:
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     run = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-    if run.returncode == NOTHING_SELECTED:
+    if keyword and run.returncode in (BAD_USAGE, NOTHING_SELECTED):
         raise UserError(f"-k {keyword!r} selects no check.")
     results = (
         sorted(map(_result, ElementTree.parse(report).iter("testcase")), key=lambda r: r.check)

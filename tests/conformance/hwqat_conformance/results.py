@@ -25,7 +25,7 @@ class Target:
 @dataclass(frozen=True)
 class Result:
     group: str
-    """`hooks`, `kernels` or `recipes`: the test module."""
+    """The test module, such as `hooks` or `recipes`."""
     check: str
     """The test and its parameters, such as `recipe[qat]`."""
     status: Status

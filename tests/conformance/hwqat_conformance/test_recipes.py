@@ -1,0 +1,64 @@
+"""Every registered recipe's example, against the same run in fp32 on the CPU's reference kernels."""
+
+import json
+
+import pytest
+from filelock import FileLock
+
+import hwqat
+from hwqat.recipe import find_recipe, recipe_names
+
+EXACT = 1e-3  # relative, in fp32
+ROUNDED = 0.02  # in bf16, or with quantized activations, which amplify a difference in the last bit
+DRIFTED = 0.15  # once an update under QAT has flipped other codes than the reference's
+
+
+def outcome(name, device, config, folder):
+    """What a run gave that does not depend on its speed."""
+    report = hwqat.run(name, device, config | {"output_dir": str(folder)})
+    figures = {}
+    if (folder / "metrics.jsonl").exists():
+        for row in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
+            figures |= {f"{key} at step {row['step']}": row[key] for key in ("loss", "grad_norm")}
+    if report.quality:
+        figures["perplexity"] = report.quality.result.perplexity
+    return {
+        "figures": figures,
+        "text": report.text,
+        "plan": report.plan.decisions,
+        "notes": report.plan.notes,
+    }
+
+
+def on_the_cpu(name, config, plan, shared):
+    path = shared / f"{name}.json"
+    with FileLock(shared / f"{name}.lock"):
+        if not path.exists():
+            kernels = {"quant.kernels": "reference"} if "kernels" in plan else {}
+            path.write_text(json.dumps(outcome(name, "cpu", config | kernels, shared / name)))
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_recipe(backend, name, assets, shared, tmp_path):
+    config = find_recipe(name).example(assets) | {"dtype": "fp32"}
+    # bf16 is what dtype=auto gives users where it is fast, and what vendors' packed kernels take.
+    for dtype in dict.fromkeys(("fp32", *backend.capabilities.fast_dtypes)):
+        try:
+            result = outcome(name, backend.name, config | {"dtype": dtype}, tmp_path / dtype)
+        except hwqat.UserError as refusal:
+            outcome(name, "cpu", config, tmp_path / "cpu")  # raises if the example itself is at fault
+            if backend.name == "cpu":
+                raise
+            pytest.skip(str(refusal))
+        expected = on_the_cpu(name, config, result["plan"], shared)
+        assert expected["figures"] or expected["text"], "the example gives nothing to compare"
+        assert not [note for note in result["notes"] if "self-check" in note]
+        scheme = expected["plan"].get("scheme", "")
+        tolerance = EXACT if dtype == "fp32" and "a8" not in scheme else ROUNDED
+        drifts = scheme and "loss at step 1" in expected["figures"]
+        assert result["figures"].keys() == expected["figures"].keys()
+        for figure, value in expected["figures"].items():
+            allowed = DRIFTED if drifts and not figure.endswith("step 1") else tolerance
+            assert result["figures"][figure] == pytest.approx(value, rel=allowed), f"{figure}, in {dtype}"
+        assert result["text"] == expected["text"] or (result["text"] and tolerance != EXACT)

@@ -1,0 +1,137 @@
+"""A run survives a backend's gaps and faults, and the conformance suite does not excuse them."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from hwqat.plugin import QuantKernels, hookimpl
+from hwqat.quant import reference
+from hwqat.recipe import recipe_names
+from hwqat_cpu import plugin as cpu
+
+# The npu plugin on its stand-in, with one hook replaced.
+HEAD = """
+from dataclasses import replace
+from functools import cache
+import torch
+from hwqat.plugin import *
+from hwqat.quant import reference
+from hwqat_npu import plugin
+from hwqat_simulated.npu import npu
+
+@hookimpl
+def hwqat_backend_info():
+    return BackendInfo(name=__name__, device_type="npu", api_version=1)
+
+@cache
+def start():
+    vars(plugin).update({name: hook for name, hook in globals().items() if name.startswith("hwqat_")})
+    return npu()
+"""
+UNSIGNED_CODES = """
+@hookimpl
+def hwqat_quant_kernels(scheme, in_features, out_features, dtype):
+    import torch_npu
+    def pack(weight):
+        codes, scales = (weight.codes + 8).T, weight.scales.bfloat16().T
+        offset, size = torch.full_like(scales, {offset}), 32 if len(scales) > 1 else 0
+        matmul = torch_npu.npu_weight_quant_batchmatmul
+        return lambda x: matmul(x, codes, scales, offset, antiquant_group_size=size)
+    if (scheme.name, scheme.group_size, dtype) == ("w4a16", 32, torch.bfloat16) and out_features < 65536:
+        return QuantKernels(name="unsigned", packed_linear=pack)
+"""
+FAULTS = {
+    "sound": (UNSIGNED_CODES.format(offset=-8), None),
+    "flipped_offset": (UNSIGNED_CODES.format(offset=8), "kernel[bf16-w4a16-packed_linear]"),
+    "off_by_one": (
+        """
+@hookimpl
+def hwqat_quant_kernels(scheme, dtype):
+    def kernel(x):
+        weight = reference.quantize_weight(x, scheme)
+        return replace(weight, codes=weight.codes.clamp(min=-7)).dequantize(dtype)
+    if (scheme.name, dtype) == ("w4a16", torch.float32):
+        return QuantKernels(name="narrow", fake_quantize_weight=kernel)
+""",
+        "kernel[fp32-w4a16-fake_quantize_weight]",
+    ),
+    "false_fused": (
+        """
+def absent(*args, **kwargs):
+    raise NotImplementedError("aten::_fused_adamw_")
+torch._fused_adamw_ = absent
+
+@hookimpl
+def hwqat_fused_optimizer(dtype):
+    return dtype == torch.float32
+""",
+        "fused_optimizer_steps[fp32-adamw]",
+    ),
+    "stuck_peak": ("@hookimpl\ndef hwqat_reset_peak_memory(): pass", "memory_peak_holds_then_resets"),
+}
+
+
+def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
+    for name, (source, _) in FAULTS.items():
+        (tmp_path / f"{name}.py").write_text(HEAD + source)
+    (info := tmp_path / "wrong-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: wrong\nVersion: 1\n")
+    lines = ["[hwqat.backends]", *(f"{name} = {name}" for name in FAULTS)]
+    lines += ["[hwqat.simulations]", *(f"{name} = {name}:start" for name in FAULTS)]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+    command = [Path(sys.executable).with_name("hwqat"), "backends", "check", "--json", tmp_path / "out.json"]
+    command += [*(f"--simulate={name}" for name in FAULTS), "-k", "w4a16 or peak or (fused and adamw)"]
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert run.returncode == 1, run.stderr
+    failed = {
+        backend["name"]: [result["check"] for result in backend["results"] if result["status"] == "failed"]
+        for backend in json.loads((tmp_path / "out.json").read_text())["backends"]
+    }
+    assert failed == {name: [check] if check else [] for name, (_, check) in FAULTS.items()}, run.stdout
+
+
+def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch):
+    @hookimpl
+    def off_by_one(scheme, dtype):
+        def kernel(x):
+            weight = reference.quantize_weight(x, scheme)
+            return replace(weight, codes=weight.codes + 1).dequantize(dtype)
+
+        return QuantKernels(name="wrong", fake_quantize_weight=kernel)
+
+    right = run("qat", "quant.kernels=reference")
+    monkeypatch.setattr(cpu, "hwqat_quant_kernels", off_by_one)
+    caught = run("qat")
+    assert any("of wrong failed its self-check" in note for note in caught.report.plan.notes)
+    assert caught.losses == right.losses
+    torch.testing.assert_close(caught.weights, right.weights, rtol=0, atol=0)
+
+
+def test_without_fused_adamw_the_same_config_runs_and_says_so(run, monkeypatch, capsys):
+    expected = run("full").losses
+    assert "unfused one runs" not in capsys.readouterr().err
+    monkeypatch.delattr(cpu, "hwqat_fused_optimizer")
+    monkeypatch.delattr(torch, "_fused_adamw_")
+    assert run("full").losses == pytest.approx(expected, rel=1e-4)
+    assert capsys.readouterr().err.count("unfused one runs") == 1
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_every_recipe_finishes_when_memory_calls_raise(run, name, monkeypatch):
+    @hookimpl
+    def raises():
+        raise RuntimeError("the driver cannot report memory")
+
+    monkeypatch.setattr(cpu, "hwqat_memory_stats", raises)
+    monkeypatch.setattr(cpu, "hwqat_reset_peak_memory", raises)
+    report = run(name).report
+    assert report.quality or report.text
+    assert report.speed is None or report.speed.peak_memory_bytes is None

@@ -1,0 +1,89 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HWQAT = Path(sys.executable).with_name("hwqat")
+
+
+def call(*command, **environment):
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_qat_runs_through_the_npu_plugin_on_its_stand_in(assets, tmp_path):
+    settings = assets.training(assets.text) | {"dtype": "auto", "output_dir": tmp_path / "out"}
+    run = call(
+        HWQAT,
+        "run",
+        "qat",
+        "--device",
+        "npu",
+        *(f"{k}={v}" for k, v in settings.items()),
+        HWQAT_SIMULATE="npu",
+    )
+    assert run.returncode == 0, run.stderr
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    plan = report["plan"]["decisions"]
+    assert (report["backend"], plan["dtype"]) == ("npu", "bf16")
+    assert "simulated" in plan["device"]
+    assert "packed int4" in plan["kernels"]
+    assert "fused" in plan["optimizer"]
+    assert report["speed"]["peak_memory_bytes"] > 0
+
+
+def test_the_simulated_device_and_the_interpreted_triton_kernels():
+    pytest.importorskip("triton")
+    checks = Path(__file__).parent / "on_simulated_device/checks.py"
+    command = sys.executable, "-m", "pytest", "-q", "--noconftest", checks
+    run = call(*command, HWQAT_SIMULATE="cuda", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert run.returncode == 0, run.stdout
+
+
+def test_every_scheme_runs_beside_a_broken_torch_npu_and_without_triton(assets, tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    (info := tmp_path / "torch_npu-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: torch-npu\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    script = f"""
+import os, sys
+os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
+sys.modules.update(triton=None, bitsandbytes=None, mslk=None)
+import hwqat
+for scheme in "w4a8", "w4a16", "w8a8":
+    settings = {{"quant.scheme": scheme, "quant.kernels": "reference"}}
+    settings["output_dir"] = os.path.join({str(tmp_path)!r}, scheme)
+    hwqat.run("qat", "cpu", {assets.training(assets.text)!r} | settings)
+"""
+    run = call(sys.executable, "-c", script, PYTHONPATH=str(tmp_path))
+    assert run.returncode == 0, run.stderr
+    assert len(list(tmp_path.glob("w*/model/model.safetensors"))) == 3
+
+
+def test_a_new_plugin_installs_and_passes_with_the_tutorials_kernel(tmp_path, request):
+    project, site = tmp_path / "project", tmp_path / "site"
+    assert call(HWQAT, "backends", "new", "acme", "--dir", project).returncode == 0
+    tutorial = (request.config.rootpath / "docs/writing-a-backend.md").read_text()
+    with (project / "hwqat_acme/plugin.py").open("a") as plugin:
+        plugin.write(tutorial.split("```python")[-1].partition("```")[0])
+    options = "--no-deps", "--no-build-isolation", "--no-index", f"--target={site}"
+    install = call(sys.executable, "-m", "pip", "install", *options, project)
+    assert install.returncode == 0, install.stderr
+    command = (
+        HWQAT,
+        "backends",
+        "check",
+        "acme",
+        "--simulate=acme",
+        "-k",
+        "not recipe",
+        "--json",
+        tmp_path / "out.json",
+    )
+    run = call(*command, PYTHONPATH=str(site))
+    assert run.returncode == 0, run.stdout + run.stderr
+    for backend in json.loads((tmp_path / "out.json").read_text())["backends"]:
+        passed = {result["check"] for result in backend["results"] if result["status"] == "passed"}
+        assert {"kernel[bf16-w8a8-packed_linear]", "fused_optimizer_steps[fp32-adamw]"} <= passed
