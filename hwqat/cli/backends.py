@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from hwqat.backend import discovery
@@ -40,7 +40,7 @@ def list_backends(as_json: bool) -> None:
         ]
         click.echo(json.dumps(rows, indent=2))
         return
-    table = Table("Backend", "Status", "Details", box=None)
+    table = Table("Backend", "Status", Column("Details", overflow="fold"), box=None)
     for one in found:
         devices = one.backend.probe.devices if one.backend else ()
         table.add_row(one.name, one.status, Text("\n".join(devices or (one.reason, one.remedy)).strip()))
@@ -57,8 +57,7 @@ def show(name: str) -> None:
         raise SystemExit(2)
     from hwqat.cli.hook_answers import hook_answers
 
-    table = Table("Hook", "From", "Answer", box=None)
-    table.columns[0].no_wrap = True
+    table = Table(Column("Hook", no_wrap=True), "From", Column("Answer", overflow="fold"), box=None)
     for hook, answer in hook_answers(one.backend):
         table.add_row(hook, "plugin" if one.backend.implements(hook) else "default", Text(answer))
     Console().print(table)

@@ -23,11 +23,10 @@ def show(columns: Sequence[Column]) -> None:
             if result.status == "failed":
                 print(f"--- {column.target.label}: {result.check}\n{result.details}\n")
     table = Table("", *(column.target.label for column in columns), box=None)
-    table.columns[0].no_wrap = True
     rows = {(r.group, _row(r)) for column in columns if not column.target.absence for r in column.results}
     for _, row in sorted(rows) or [("", "all")]:
         table.add_row(Text(row), *(_cell(column, row) for column in columns))
-    Console().print(table)
+    Console(width=1000).print(table)  # a narrow terminal would cut the results short
     print()
     for column in columns:
         checks: dict[tuple[str, str], list[str]] = {}
