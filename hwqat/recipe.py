@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from hwqat.backend import extensions
 from hwqat.errors import UserError, suggestion
 from hwqat.terminal import hush_imports
 
@@ -47,6 +48,7 @@ def recipe_names() -> list[str]:
 
 
 def find_recipe(name: str) -> Recipe[Any]:
+    extensions.hide()
     hush_imports()
     for point in entry_points(group=GROUP, name=name):
         recipe: Recipe[Any] = point.load()

@@ -96,6 +96,9 @@ class QuantKernels:
     """For the plan."""
     fake_quantize_weight: TensorFunction | None = None
     """Quantize and dequantize an (out, in) weight of fp32 or the compute dtype."""
+    fake_quantize_on_grid: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    """The same on a calibrated grid, for a symmetric scheme: of a weight, and fp32 (out, groups) `steps` and
+    `scales`, give `clamp(round(weight * (1 / steps))) * scales`. Both may be negative."""
     fake_quantize_activations: TensorFunction | None = None
     """Quantize and dequantize (tokens, in) activations of fp32 or the compute dtype."""
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None = None

@@ -24,6 +24,7 @@ class LayerKernels:
     dtype: torch.dtype
     matmul: Matmul
     weight: TensorFunction
+    on_grid: Callable[[Tensor, Tensor, Tensor], Tensor]
     activations: TensorFunction
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None
 
@@ -62,6 +63,7 @@ class KernelChooser:
                 dtype,
                 self._plan.matmul,
                 native.fake_quantize_weight or self._bind(reference.fake_quantize_weight),
+                native.fake_quantize_on_grid or self._bind(reference.fake_quantize_on_grid),
                 native.fake_quantize_activations or self._bind(reference.fake_quantize_activations),
                 native.packed_linear,
             )
@@ -69,7 +71,7 @@ class KernelChooser:
             self._plan.decisions["kernels"] = ", ".join(sorted(self._names))
         return self._chosen[shape]
 
-    def _bind(self, function: Callable[..., Tensor]) -> TensorFunction:
+    def _bind(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return partial(function, scheme=self.scheme, dtype=self._plan.dtype)
 
     def _checked_offer(self, out_features: int, in_features: int) -> QuantKernels:

@@ -17,6 +17,7 @@ enum { PORTABLE, AVX2, AVX512 };
 struct job {
     const void *in;
     void *out;
+    const float *steps, *scales; /* if not null, a given grid: code = round(x / step), out = code * scale */
     int64_t groups, size;
     int32_t in_type, out_type, scale_type, bits, asymmetric;
 };
@@ -52,13 +53,12 @@ INLINE void store(void *out, int64_t i, int type, float x) {
     else ((float *)out)[i] = x;
 }
 
-/* Up to BLOCK groups, which stay in cache between finding their range and rounding them. */
-INLINE void block(const struct job *job, int64_t first, int count, int64_t size, int in_type, int out_type) {
+INLINE void find_grid(const struct job *job, int64_t first, int count, int64_t size, int in_type,
+                      float *restrict scale, float *restrict zero) {
     const void *restrict in = job->in;
-    void *restrict out = job->out;
     const int asymmetric = job->asymmetric, scale_type = job->scale_type;
     const float half = (float)(1 << (job->bits - 1)), steps = asymmetric ? 2 * half - 1 : half - 0.5f;
-    float span[BLOCK] = {0}, least[BLOCK] = {0}, scale[BLOCK], inverse[BLOCK], zero[BLOCK];
+    float span[BLOCK] = {0}, least[BLOCK] = {0};
 
     /* Floats of one sign order as their bits do, and integer maxima vectorize without fast math. */
     for (int g = 0; g < count; g++) {
@@ -83,10 +83,23 @@ INLINE void block(const struct job *job, int64_t first, int count, int64_t size,
     for (int g = 0; g < BLOCK; g++) scale[g] = at_least(span[g] / steps, MIN_SCALE);
     if (scale_type == BF16) for (int g = 0; g < BLOCK; g++) scale[g] = from_bits(round_to_bf16(scale[g]));
     if (scale_type == FP16) for (int g = 0; g < BLOCK; g++) scale[g] = round_to_fp16(scale[g]);
-    for (int g = 0; g < BLOCK; g++) inverse[g] = 1.f / scale[g], zero[g] = 0;
     if (asymmetric)
         for (int g = 0; g < BLOCK; g++) zero[g] = clamp(-half - nearest(least[g] / scale[g]), -half, half - 1);
+}
 
+/* Up to BLOCK groups, which stay in cache between finding their range and rounding them. */
+INLINE void block(const struct job *job, int64_t first, int count, int64_t size, int in_type, int out_type) {
+    const void *restrict in = job->in;
+    void *restrict out = job->out;
+    const float half = (float)(1 << (job->bits - 1));
+    float scale[BLOCK], inverse[BLOCK], zero[BLOCK] = {0};
+
+    if (job->steps) {
+        for (int g = 0; g < count; g++) scale[g] = job->scales[first + g], inverse[g] = 1.f / job->steps[first + g];
+    } else {
+        find_grid(job, first, count, size, in_type, scale, zero);
+        for (int g = 0; g < BLOCK; g++) inverse[g] = 1.f / scale[g];
+    }
     for (int g = 0; g < count; g++) {
         const int64_t start = (first + g) * size;
         const float low = -half - zero[g], high = half - 1 - zero[g], up = inverse[g], down = scale[g];

@@ -16,7 +16,7 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 class _Job(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("in", "out")),
+        *((name, ctypes.c_void_p) for name in ("in", "out", "steps", "scales")),
         *((name, ctypes.c_int64) for name in ("groups", "size")),
         *((name, ctypes.c_int32) for name in ("in_type", "out_type", "scale_type", "bits", "asymmetric")),
     )
@@ -40,14 +40,15 @@ def kernels(scheme: Scheme, dtype: torch.dtype, instruction_set: str) -> QuantKe
     activations = partial(run, bits=8, asymmetric=scheme.activations == "asymmetric")
     return QuantKernels(
         name=f"native {instruction_set}",
-        fake_quantize_weight=weight,
+        fake_quantize_weight=weight if scheme.scales == "range" else None,
+        fake_quantize_on_grid=weight,
         fake_quantize_activations=activations if scheme.activations else None,
     )
 
 
 def _fake_quantize(
     x: Tensor,
-    *,
+    *grid: Tensor,
     dtype: torch.dtype,
     isa: int,
     bits: int,
@@ -61,6 +62,12 @@ def _fake_quantize(
         raise ValueError(f"groups of {size} do not divide a width of {x.shape[-1]}")
     out = torch.empty_like(x, dtype=dtype)
     types = TYPES[x.dtype], TYPES[dtype], TYPES[scale_dtype]
-    job = _Job(x.data_ptr(), out.data_ptr(), x.numel() // size, size, *types, bits, asymmetric)
+    if any(
+        part.dtype != torch.float32 or not part.is_contiguous() or part.numel() * size != x.numel()
+        for part in grid
+    ):
+        raise ValueError("steps and scales should be contiguous fp32, with one value for each group")
+    steps, scales = (part.data_ptr() for part in grid) if grid else (None, None)
+    job = _Job(x.data_ptr(), out.data_ptr(), steps, scales, x.numel() // size, size, *types, bits, asymmetric)
     _library().hwqat_fake_quantize(ctypes.byref(job), isa, torch.get_num_threads())
     return out

@@ -61,7 +61,7 @@ def hwqat_dist_backend() -> str | None:
 
 @hookimpl
 def hwqat_quant_kernels(scheme: Scheme, dtype: torch.dtype) -> QuantKernels | None:
-    if scheme.name not in ("w4a8", "w4a16", "w8a8"):
+    if scheme.name not in ("w4a8", "w8a8", "w8a16", "w4a16", "w3a16", "w2a16", "q4_0", "q8_0"):
         return None
     try:
         best = native.instruction_sets()[-1]

@@ -1,0 +1,94 @@
+"""The reference workload, and a training step on it by hwqat and by its peers."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hwqat.backend.discovery import select
+from hwqat.terminal import hush_imports
+
+
+@dataclass(frozen=True)
+class Workload:
+    text: str
+    model: str
+    rows: int
+    length: int
+    device: str
+    rounds: int
+
+    @staticmethod
+    def parser(description: str | None) -> argparse.ArgumentParser:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("text", help="a .txt file to train on, such as WikiText-2")
+        parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+        parser.add_argument("--rows", type=int, default=2)
+        parser.add_argument("--length", type=int, default=256)
+        parser.add_argument("--device", default="auto")
+        parser.add_argument("--rounds", type=int, default=7)
+        return parser
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> "Workload":
+        return cls(*(getattr(arguments, name) for name in cls.__dataclass_fields__))
+
+    def hwqat(self, recipe: str, *overrides: str) -> Callable[[int], object]:
+        """The trainer's own step, with its data loading, gradient norm and metrics."""
+        backend = select(self.device)
+        from hwqat.backend.plan import Plan
+        from hwqat.config.loading import load_config
+        from hwqat.recipe import find_recipe
+
+        chosen = find_recipe(recipe)
+        settings = {
+            "model": self.model,
+            "data": {"train": self.text, "max_seq_len": self.length, "shuffle": False},
+            "train": {"batch_size": self.rows, "steps": self.rounds + 1},
+            "optimizer": {"lr": 2e-5, "schedule": "constant"},
+        }
+        config = load_config(chosen.config, settings, overrides)
+        backend.activate()
+        job: Any = chosen.prepare(config, Plan(backend, config.dtype))
+        step: Callable[[int], object] = job.make_trainer().step
+        return step
+
+    def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:
+        """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 is autocast over fp32 weights."""
+        backend = select(self.device)
+        hush_imports()
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        if keep_memory:
+            backend.activate()
+        weights = torch.bfloat16 if dtype == "bf16 weights" else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=weights, use_kernels=False)
+        model.to(backend.device).train()
+        if qat:
+            prepare_torchao(model)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        size = self.rows * self.length
+        text = Path(self.text).read_text(encoding="utf-8")[: 10 * size * (self.rounds + 1)]
+        ids = AutoTokenizer.from_pretrained(self.model)(text, return_tensors="pt", verbose=False).input_ids[0]
+
+        def step(number: int) -> None:
+            batch = ids[number * size : (number + 1) * size].view(self.rows, -1).to(backend.device)
+            with torch.autocast(backend.device.type, torch.bfloat16, enabled=dtype == "bf16"):
+                loss = model(batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+
+def prepare_torchao(model: Any, step: str = "prepare") -> None:
+    """torchao's w4a8 QAT with groups of 32, on every linear layer but the head."""
+    import torch
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+    from torchao.quantization.qat import QATConfig
+
+    base = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(32))
+    quantize_(model.base_model, QATConfig(base, step=step))
