@@ -17,7 +17,7 @@ from hwqat.formats import compressed
 from hwqat.formats.report import Layer
 from hwqat.formats.source import ModelSource, quiet
 from hwqat.quant.qat import Adapter, QatLinear, merge
-from hwqat.quant.reference import QuantizedWeight, quantize_weight
+from hwqat.quant.reference import QuantizedWeight
 from hwqat.quant.schemes import Scheme
 
 
@@ -124,7 +124,7 @@ def _final_tensors(
         if attribute == "weight" and layer is not module:
             tensor = _merged(tensor, module)
         if attribute == "weight" and isinstance(layer, QatLinear):
-            yield key, quantize_weight(tensor, layer.kernels.scheme)
+            yield key, layer.quantized(tensor)
         else:
             # Buffers such as routing biases stay in fp32 whatever the model's dtype.
             yield key, tensor.to(dtype) if isinstance(blank, nn.Parameter) else tensor

@@ -1,15 +1,16 @@
 """Layers that train through quantization: the forward pass rounds, and gradients pass straight through."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from hwqat.quant import reference
 from hwqat.quant.dense import dense, finish, rows
-from hwqat.quant.kernels import KernelChooser, LayerKernels
-from hwqat.quant.selection import is_transposed, layers_to_quantize
+from hwqat.quant.kernels import LayerKernels
+from hwqat.quant.reference import QuantizedWeight
+from hwqat.quant.selection import is_transposed
 
 
 class Adapter(NamedTuple):
@@ -38,55 +39,105 @@ class _QuantizedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layer: "QatLinear", x: Tensor, weight: Tensor, a: Tensor | None, b: Any, scaling: float
+        ctx: Any, layer: "QatLinear", x: Tensor, weight: Tensor, scales: Any, a: Any, b: Any, scaling: float
     ) -> Tensor:
         x = layer.kernels.activations(x)
         ctx.layer, ctx.scaling = layer, scaling
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, weight, a, b)
-        return layer.kernels.matmul(x, layer.rounded(weight, None if a is None else Adapter(a, b, scaling)).T)
+        rounded = layer.rounded(
+            merge(weight, None if a is None else Adapter(a, b, scaling), layer.transposed)
+        )
+        return layer.kernels.matmul(x, rounded if layer.transposed else rounded.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b = ctx.saved_tensors
         layer, matmul = ctx.layer, ctx.layer.kernels.matmul
+        _, for_x, for_weight, for_scales = ctx.needs_input_grad[:4]
         adapter = None if a is None else Adapter(a, b, ctx.scaling)
-        grad_x = grad_weight = grad_a = grad_b = None
-        if ctx.needs_input_grad[1]:
-            grad_x = matmul(grad, layer.rounded(weight, adapter))
-        if ctx.needs_input_grad[2]:
+        grad_x = grad_weight = grad_scales = grad_a = grad_b = None
+        if for_x or for_scales:
+            rounded = layer.rounded(merge(weight, adapter, layer.transposed))
+            grad_x = matmul(grad, rounded.T if layer.transposed else rounded) if for_x else None
+        if for_weight:
             grad_weight = matmul(x.T, grad) if layer.transposed else matmul(grad.T, x)
+        if for_scales:  # a weight is its code times its scale
+            sums = rounded.mul_(grad_weight).view(*layer.scales.shape, -1).sum(-1)
+            grad_scales = sums / layer.stored_scales()
         if adapter:
             grad_a = (grad @ b.to(grad.dtype)).T @ x * ctx.scaling
             grad_b = grad.T @ (x @ a.to(grad.dtype).T) * ctx.scaling
-        return None, grad_x, grad_weight, grad_a, grad_b, None
+        return None, grad_x, grad_weight, grad_scales, grad_a, grad_b, None
 
 
 class QatLinear(nn.Module):
-    """Stands in for a linear layer, with the same parameters under the same names."""
+    """Stands in for a linear layer, with the same parameters under the same names.
+
+    Without a grid, each pass takes the scales from the weight's range. With one, which calibration fills,
+    codes are taken in fixed `steps` and stand for multiples of `scales`. The two start equal, and are kept
+    apart so that a scale can be learnt without flipping its codes.
+    """
+
+    bias: nn.Parameter | None
+    steps: nn.Parameter | None
+    scales: nn.Parameter | None
+    zero_points: nn.Parameter | None
 
     def __init__(self, layer: Any, kernels: LayerKernels) -> None:
         super().__init__()
         self.weight: nn.Parameter = layer.weight
         self.register_parameter("bias", layer.bias)
+        for name in ("steps", "scales", "zero_points"):
+            self.register_parameter(name, None)
         self.transposed = is_transposed(layer)
         self.kernels = kernels
         self.enabled = True
+        self.positive_scales = False
 
-    def rounded(self, weight: Tensor, adapter: Adapter | None) -> Tensor:
-        """The (out, in) weight that the forward pass multiplies by."""
-        rounded = self.kernels.weight(merge(weight, adapter, self.transposed).contiguous())
-        return rounded.T if self.transposed else rounded
+    def add_grid(self, positive_scales: bool = False) -> None:
+        scheme, (height, width) = self.kernels.scheme, self.weight.shape
+        ones = torch.ones(height, width // (scheme.group_size or width), device=self.weight.device)
+        self.steps = nn.Parameter(ones, requires_grad=False)
+        # A scale with three bits or none after the point is too coarse to learn.
+        is_learnt = self.weight.requires_grad and scheme.scales in ("range", "ggml")
+        self.scales = nn.Parameter(ones.clone(), requires_grad=is_learnt)
+        self.zero_points = None if scheme.symmetric else nn.Parameter(ones.clone(), requires_grad=False)
+        self.positive_scales = positive_scales
+
+    def stored_scales(self) -> Tensor:
+        assert self.scales is not None
+        scales = self.scales.detach()
+        return reference.storable_scales(
+            scales.abs() if self.positive_scales else scales, self.kernels.scheme
+        )
+
+    def quantized(self, weight: Tensor) -> QuantizedWeight:
+        """The codes and scales that a pass over `weight`, with any adapter merged, stands for."""
+        if self.steps is None:
+            return reference.quantize_weight(weight, self.kernels.scheme)
+        zero_points = None if self.zero_points is None else self.zero_points.detach()
+        return reference.quantize_on_grid(
+            weight, self.kernels.scheme, self.steps.detach(), self.stored_scales(), zero_points
+        )
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        """Their product in the compute dtype, by the backend's kernels."""
+        if self.steps is None:
+            return self.kernels.weight(weight.contiguous())
+        if self.zero_points is not None:
+            return self.quantized(weight).dequantize(self.kernels.dtype)
+        return self.kernels.on_grid(weight.contiguous(), self.steps.detach(), self.stored_scales())
 
     # A compiler may reorder the arithmetic, and would then train other codes than the saved ones.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
-        bias: Any = self.bias
         if not self.enabled:
             weight = self.weight.T if self.transposed else self.weight
-            return dense(x, weight, bias, self.kernels.matmul, self.kernels.dtype)
-        return finish(
-            _QuantizedProduct.apply(self, rows(x), self.weight, *(adapter or (None, None, 0.0))), x, bias
+            return dense(x, weight, self.bias, self.kernels.matmul, self.kernels.dtype)
+        product = _QuantizedProduct.apply(
+            self, rows(x), self.weight, self.scales, *(adapter or (None, None, 0.0))
         )
+        return finish(product, x, self.bias)
 
 
 class QatLora(lora.Linear):  # type: ignore[misc]
@@ -96,14 +147,6 @@ class QatLora(lora.Linear):  # type: ignore[misc]
         if self.disable_adapters or not self.base_layer.enabled:
             return super().forward(x)
         return self.base_layer(x, Adapter.of(self))
-
-
-def prepare_qat(model: nn.Module, chooser: KernelChooser, skip: Sequence[str]) -> None:
-    for name, layer in layers_to_quantize(model, chooser.scheme, skip).items():
-        model.set_submodule(name, QatLinear(layer, chooser.choose(*layer.get_parameter("weight").shape)))
-        parent = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(parent, lora.Linear):
-            parent.__class__ = QatLora
 
 
 def set_quantization(model: nn.Module, enabled: bool) -> None:

@@ -15,7 +15,7 @@ from hwqat.formats.source import ModelSource
 from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import FrozenLinear
-from hwqat.quant.qat import prepare_qat
+from hwqat.quant.prepare import prepare_qat
 from hwqat.quant.schemes import make_scheme
 from hwqat.quant.selection import check_patterns, is_transposed, linear_layers, matches
 from hwqat.train.prediction import LanguageModel
