@@ -12,6 +12,14 @@ class RunError(Exception):
     """A run that was set up correctly failed. The command exits with status 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """SIGINT or SIGTERM ended the run. The command exits with status 128 + `signal`."""
+
+    def __init__(self, signal: int, message: str = "Stopped.") -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `word`, or else all of them."""
     names = sorted(choices)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from hwqat import place
 from hwqat.backend.discovery import select
+from hwqat.errors import UserError
+from hwqat.faults import explaining, stopping_at_once
 from hwqat.recipe import find_recipe
 from hwqat.terminal import say
 
 if TYPE_CHECKING:
+    from hwqat.backend.facade import Backend
     from hwqat.formats.report import Report
 
 
@@ -22,16 +27,20 @@ def run(
     overrides: Sequence[str] = (),
     dry_run: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
 ) -> Report:
     """Run a recipe as `hwqat run` does, and return its report.
 
     `config` is a mapping, with nested or dotted keys, or a YAML file; `overrides` are `KEY=VALUE`.
-    A dry run prints the plan and reports only that. Raises `UserError` or `RunError`.
+    A dry run prints the plan and reports only that. Raises `UserError` or `RunError`, and after SIGINT or
+    SIGTERM a `KeyboardInterrupt`. Under torchrun or srun, call it on every rank.
     """
-    backend = select(device)  # first, so that a vendor's package cannot break torch's import
+    backend = _select_for_rank(device)  # first, so that a vendor's package cannot break torch's import
 
+    from hwqat import ranks
     from hwqat.backend.plan import Plan
     from hwqat.config.loading import load_config
+    from hwqat.config.schema import TrainingConfig
     from hwqat.formats.output import Output
     from hwqat.formats.report import PlanRecord, Report, Results
 
@@ -39,22 +48,48 @@ def run(
     settings = load_config(chosen.config, config, overrides)
     if settings.output_dir is None and chosen.makes_model:
         settings = settings.model_copy(update={"output_dir": f"outputs/{recipe}"})
-    output = Output(settings, recipe, chosen.makes_model, overwrite)
+    if not isinstance(settings, TrainingConfig) and (resume or place.count() > 1):
+        lacks = "has nothing to --resume" if resume else f"runs on one rank, not {place.count()}"
+        raise UserError(f"{recipe} does not train, so it {lacks}.")
     backend.activate()
+    if place.count() > 1:
+        carrier = backend.dist_backend(settings.sharding.cpu_offload)
+        if carrier is None:
+            raise UserError(f"{backend.name} names no process-group backend here, so it runs on one rank.")
+        if not dry_run:
+            ranks.join(carrier)
+    output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
     plan = Plan(backend, settings.dtype)
-    job = chosen.prepare(settings, plan)
-    if output.folder:
-        plan.decisions["output"] = str(output.folder)
 
     def report(results: Results) -> Report:
         record = PlanRecord(decisions=plan.decisions, notes=plan.notes)
         return Report(recipe=recipe, backend=backend.name, plan=record, **dict(results))
 
-    if dry_run:
-        print(plan.show())
-        return report(Results())
-    with output.claim(job.config):
-        say(plan.show())
-        finished = report(job.run(output))
-        output.finish(finished)
+    with stopping_at_once(), explaining(output.explain_full_disk, output.way_on):
+        job = chosen.prepare(settings, plan)
+        if output.folder:
+            plan.decisions["output"] = str(output.folder)
+        with nullcontext() if dry_run else output.lock():
+            if resume:
+                job.resume(output)  # type: ignore[attr-defined]
+            if dry_run:
+                if place.is_lead():
+                    print(plan.show())
+                return report(Results())
+            output.begin(job.config)
+            say(plan.show())
+            finished = report(job.run(output))
+            output.finish(finished)
     return finished
+
+
+def _select_for_rank(device: str) -> Backend:
+    """Each rank of a machine takes the device with its number. Ranks on the host share it."""
+    backend = select(device)
+    if place.count() == 1 or backend.device.index is None:
+        return backend
+    if ":" in device:
+        raise UserError(f"--device {device} names one device for several ranks. Use --device {backend.name}.")
+    # Slurm may show each task only its own device.
+    alone = place.started_by_srun() and len(backend.probe.devices) == 1
+    return backend if alone else select(f"{backend.name}:{place.local_rank()}")

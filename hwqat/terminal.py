@@ -10,11 +10,14 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from hwqat.place import is_lead
+
 SECONDS_BETWEEN_LINES = 15
 
 
 def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    if is_lead():
+        print(line, file=sys.stderr, flush=True)
 
 
 def hush_imports() -> None:
@@ -25,20 +28,20 @@ def hush_imports() -> None:
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
+def progress(title: str, total: int, first: int = 0) -> Iterator[Callable[[str], None]]:
     """Show a bar, or in a log file a line now and then. Call the result with a status after each unit."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not is_lead())
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     started = printed = time.monotonic()
-    done = 0
+    done = first
     with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total)
+        task = bar.add_task("", total=total, completed=first)
 
         def advance(status: str) -> None:
             nonlocal done, printed
             done += 1
             now = time.monotonic()
-            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            left = timedelta(seconds=round((now - started) / (done - first) * (total - done)))
             status = f"{status}  {left} left".strip()
             bar.update(task, completed=done, description=status)
             if not console.is_terminal and (done == total or now - printed > SECONDS_BETWEEN_LINES):

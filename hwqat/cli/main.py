@@ -1,14 +1,18 @@
 """The `hwqat` command."""
 
+import os
+import signal
+import sys
 from typing import Any
 
 import click
 
 import hwqat
+from hwqat import place
 from hwqat.cli.backends import backends
+from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
 from hwqat.errors import RunError, UserError
 from hwqat.recipe import find_recipe, recipe_names
-from hwqat.terminal import say
 
 
 class _Commands(click.Group):
@@ -16,11 +20,21 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (UserError, RunError) as error:
-            say(f"Error: {error}")
+            _report(f"Error: {error}")
             ctx.exit(2 if isinstance(error, UserError) else 1)
-        except KeyboardInterrupt:
-            say("Stopped.")
-            ctx.exit(130)
+        except KeyboardInterrupt as stop:
+            _report(str(stop) or "Stopped.")
+            ctx.exit(128 + getattr(stop, "signal", signal.SIGINT))
+
+
+def _report(message: str) -> None:
+    """Once for all ranks, by the one that knows the cause."""
+    if place.count() > 1:
+        from hwqat.ranks import first_to_fail
+
+        if not first_to_fail():
+            return
+    print(message if place.is_lead() else f"{message} (rank {place.rank()})", file=sys.stderr, flush=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,11 +58,29 @@ main.add_command(backends)
 @click.option("--device", default="auto", metavar="auto|NAME[:INDEX]", help="See `hwqat backends list`.")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without loading weights.")
 @click.option("--overwrite", is_flag=True, help="Replace the results that are in output_dir.")
-def run(recipe: str, **options: Any) -> None:
+@click.option(
+    "--resume", is_flag=True, help="Continue from the newest checkpoint in output_dir, if it has one."
+)
+@launcher_options
+@click.pass_context
+def run(ctx: click.Context, recipe: str, overrides: tuple[str, ...], **options: Any) -> None:
     """Run a recipe. `hwqat recipes list` names them."""
+    flags = take_launcher_flags(options)
+    if flags and not options["dry_run"]:
+        given = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value}
+        arguments = [name if value is True else f"{name}={value}" for name, value in given.items()]
+        ctx.exit(launch(flags, ["run", *arguments, recipe, *overrides]))
+    if flags:  # a plan needs to know how many ranks there would be, but not the ranks themselves
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(planned_ranks(flags)))
+    follow_launcher()
+    report = hwqat.run(recipe, overrides=overrides, **options)
+
+    from hwqat import ranks
     from hwqat.cli.summary import print_summary
 
-    print_summary(hwqat.run(recipe, **options))
+    if place.is_lead():
+        print_summary(report)
+    ranks.leave()
 
 
 @main.group()

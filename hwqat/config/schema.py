@@ -166,6 +166,10 @@ class Train(Section):
     """Scale the gradients down to this norm."""
     eval_every: Positive | None = None
     """Log the held-out loss every so many steps, and after the last."""
+    save_every: Count | None = None
+    """Checkpoint every so many steps, and after the last. null: every 15 minutes. 0: only if stopped."""
+    keep_last: Positive = 2
+    """Checkpoints to keep. An old one goes only once the new one is whole."""
     master_weights: bool = True
     """Keep fp32 weights under dtype=bf16. false trains in bf16 alone, with stochastic rounding."""
     activation_checkpointing: bool = False
@@ -206,6 +210,13 @@ class Optimizer(Section):
         for key in self.model_dump(include=foreign, exclude_defaults=True):
             raise ValueError(f"optimizer.{key} has no effect on {self.name}")
         return self
+
+
+class Sharding(Section):
+    replicas: Positive = 1
+    """Copies of the model, each sharded over its share of the ranks (HSDP)."""
+    cpu_offload: bool = False
+    """Keep each rank's shard of the weights, gradients and optimizer state in host memory."""
 
 
 class Profiler(Section):
@@ -260,4 +271,5 @@ class TrainingConfig(RunConfig):
     data: TrainData = TrainData()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
+    sharding: Sharding = Sharding()
     profiler: Profiler = Profiler()

@@ -49,8 +49,9 @@ class Batch:
         )
 
 
-def batches(samples: Sequence[Sample], size: int, device: torch.device, pairs: bool = False) -> list[Batch]:
-    return [Batch.of(samples[i : i + size], device, pairs) for i in range(0, len(samples), size)]
+def deal(samples: Sequence[Sample], size: int, rank: int, ranks: int) -> list[Sequence[Sample]]:
+    """One rank's micro-batches. Each rank gets as many, so at the end of the rows some may be empty."""
+    return [samples[start + rank * size :][:size] for start in range(0, len(samples), size * ranks)]
 
 
 class Order:

@@ -1,6 +1,9 @@
 """A run's training and held-out data. Files are read while planning; `self` is written once weights are."""
 
-from itertools import groupby
+import zlib
+from collections.abc import Iterable
+from functools import cached_property, reduce
+from itertools import groupby, islice
 from typing import Any
 
 from hwqat.backend.plan import Plan
@@ -57,35 +60,58 @@ class Splits:
             ", ".join(described) or f"rows held out of {', '.join(s.name for s in train_sources)}"
         )
 
-        self._self_rows = (training.self_rows or SELF_ROWS) if SELF in train_names else 0
+        self.self_rows = (training.self_rows or SELF_ROWS) if SELF in train_names else 0
         length = tokenizing.block_length
         self._self_eval_rows = max(1, (limit or SELF_EVAL_TOKENS) // length) if SELF in eval_names else 0
-        if self._self_rows or self._self_eval_rows:
+        if self.self_rows or self._self_eval_rows:
             tokenizing.check_context(length)
         if len(self.train) or len(self.held_out):
             plan.decisions["sample"] = _marked((self.train or self.held_out)[0], tokenizing.tokenizer)
         if training.packed:
             self.train = Corpus(pack(self.train, tokenizing.row_length))
         if train_names:
-            tokens = self.train.tokens + self._self_rows * length
+            tokens = self.train.tokens + self.self_rows * length
             plan.decisions["data"] = f"{', '.join(train_names)}: {self.train_rows:,} rows, {tokens:,} tokens"
         plan.decisions["held out"] = f"{len(self.held_out) + self._self_eval_rows:,} rows: {self.description}"
 
     @property
     def train_rows(self) -> int:
         """Counting those that are still to be written."""
-        return len(self.train) + self._self_rows
+        return len(self.train) + self.self_rows
 
-    def write_self(self, float_model: Any, seed: int) -> None:
-        """Have the model write whatever `self` data the run needs."""
-        count, tokenizing = self._self_eval_rows + self._self_rows, self._tokenizing
+    @cached_property
+    def longest(self) -> int:
+        """Tokens in the longest training row. A preference pair is one row."""
+        written = self._tokenizing.block_length if self.self_rows else 0
+        return max(written, max(map(len, self.train), default=0))
+
+    def fingerprints(self) -> dict[str, int]:
+        """Of the tokens that were read from files, by the key that names them. Ask before `add_self`."""
+        return {"data.train": _checksum(self.train), "data.eval": _checksum(self.held_out)}
+
+    def write_self(self, float_model: Any, seed: int) -> Corpus:
+        """Have the model write whatever `self` data the run needs, and add it."""
+        count, tokenizing = self._self_eval_rows + self.self_rows, self._tokenizing
+        written = Corpus()
         if count:
-            written = write_samples(
-                float_model, tokenizing.tokenizer, count, tokenizing.block_length, seed, self._plan
+            written.extend(
+                write_samples(
+                    float_model, tokenizing.tokenizer, count, tokenizing.block_length, seed, self._plan
+                )
             )
-            for index, sample in enumerate(written):
-                (self.held_out if index < self._self_eval_rows else self.train).extend([sample])
-            self._self_rows = self._self_eval_rows = 0
+        self.add_self(written)
+        return written
+
+    def add_self(self, written: Iterable[Sample]) -> None:
+        """What `write_self` returned, in this run or in the one that it resumes."""
+        samples = iter(written)
+        self.held_out.extend(islice(samples, self._self_eval_rows))
+        self.train.extend(samples)
+        self.self_rows = self._self_eval_rows = 0
+
+
+def _checksum(corpus: Corpus) -> int:
+    return reduce(lambda crc, sample: zlib.crc32(sample.table.tobytes(), crc), corpus, 0)
 
 
 def _marked(sample: Sample, tokenizer: Any, most: int = 240) -> str:

@@ -12,10 +12,14 @@ from peft.tuners import lora
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from hwqat import ranks
 from hwqat.errors import RunError
 from hwqat.formats import compressed
 from hwqat.formats.report import Layer
+from hwqat.formats.shards import gathered, whole
 from hwqat.formats.source import ModelSource, quiet
+from hwqat.formats.weight_files import WeightFiles
+from hwqat.place import is_lead
 from hwqat.quant.qat import Adapter, QatLinear, merge
 from hwqat.quant.reference import QuantizedWeight
 from hwqat.quant.schemes import Scheme
@@ -32,9 +36,12 @@ class Saved:
 
 
 def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
-    """Merge the adapters, pack the QAT layers, and keep the rest in the source's dtype."""
+    """Merge the adapters, pack the QAT layers, and keep the rest in the source's dtype.
+
+    Every rank calls it, as it does each function here. The lead writes.
+    """
     skeleton, scheme = source.skeleton(), _scheme_of(model)
-    state: dict[str, Tensor] = {}
+    files = WeightFiles(skeleton, folder)
     layers: dict[str, Layer] = {}
     quantized = []
     for key, value in _final_tensors(model, skeleton, source.dtype):
@@ -47,7 +54,8 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
         else:
             tensors = {key: value.cpu().contiguous()}
             kind, count = str(value.dtype).removeprefix("torch."), value.numel()
-        state |= tensors
+        if is_lead():
+            files.add(tensors)
         before = layers.get(name, Layer(name=name, scheme=kind, parameters=0, bytes=0))
         size = before.bytes + sum(tensor.nbytes for tensor in tensors.values())
         layers[name] = before.model_copy(update={"parameters": before.parameters + count, "bytes": size})
@@ -62,15 +70,19 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
         entries |= compressed.config_entries(
             scheme, floats, any(type(modules[n]) is not nn.Linear for n in packed)
         )
-    with quiet():
-        skeleton.save_pretrained(folder, state_dict=state)
-        source.tokenizer.save_pretrained(folder)
-    # save_pretrained refuses generation configs that many published models have.
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    config = folder / "config.json"
-    config.write_text(
-        json.dumps(json.loads(config.read_bytes()) | entries, indent=2) + "\n", encoding="utf-8"
-    )
+
+    def complete() -> None:
+        files.close()
+        with quiet():
+            source.tokenizer.save_pretrained(folder)
+        # save_pretrained refuses generation configs that many published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+        config = folder / "config.json"
+        config.write_text(
+            json.dumps(json.loads(config.read_bytes()) | entries, indent=2) + "\n", encoding="utf-8"
+        )
+
+    ranks.on_lead(complete)
     return Saved(list(layers.values()), sum(quantized) / sum(layer.parameters for layer in layers.values()))
 
 
@@ -97,11 +109,16 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
     config = model.peft_config["default"]
     base = Path(source.name)
     config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else source.name
-    config.save_pretrained(folder)
+    config.target_modules = sorted(config.target_modules)  # a set's order differs from run to run
     state = get_peft_model_state_dict(model, save_embedding_layers=False)
-    tensors = {f"base_model.model.{key}": value.cpu().contiguous() for key, value in state.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    source.tokenizer.save_pretrained(folder)
+    tensors = {f"base_model.model.{key}": whole(value).cpu().contiguous() for key, value in state.items()}
+
+    def write() -> None:
+        config.save_pretrained(folder)
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        source.tokenizer.save_pretrained(folder)
+
+    ranks.on_lead(write)
 
 
 def _scheme_of(model: nn.Module) -> Scheme | None:
@@ -120,14 +137,16 @@ def _final_tensors(
         path, _, attribute = key.rpartition(".")
         module = model.get_submodule(path)
         layer = module.base_layer if isinstance(module, lora.Linear) else module
-        tensor = getattr(layer, attribute).detach()
-        if attribute == "weight" and layer is not module:
-            tensor = _merged(tensor, module)
-        if attribute == "weight" and isinstance(layer, QatLinear):
-            yield key, layer.quantized(tensor)
-        else:
-            # Buffers such as routing biases stay in fp32 whatever the model's dtype.
-            yield key, tensor.to(dtype) if isinstance(blank, nn.Parameter) else tensor
+        with gathered(module, recurse=layer is not module):
+            tensor = getattr(layer, attribute).detach()
+            if attribute == "weight" and layer is not module:
+                tensor = _merged(tensor, module)
+            if attribute == "weight" and isinstance(layer, QatLinear):
+                final: Tensor | QuantizedWeight = layer.quantized(tensor)
+            else:
+                # Buffers such as routing biases stay in fp32 whatever the model's dtype.
+                final = tensor.to(dtype) if isinstance(blank, nn.Parameter) else tensor
+        yield key, final
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
@@ -23,6 +24,8 @@ from hwqat.formats.compressed import loaded_weight, stored_scheme
 from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import PackedLinear
+
+FINGERPRINT_SAMPLES = 256
 
 
 @contextmanager
@@ -79,6 +82,22 @@ class ModelSource:
         _forget_quantization(config)
         with self._reading("config"), torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=self._trust)
+
+    def fingerprint(self) -> int:
+        """Tells these weights from others wherever they lie, by samples spread over their files."""
+        crc = 0
+        for name in filter(None, (self.name, self.adapter)):
+            folder = Path(name)
+            if not folder.is_dir():
+                self.load_stored(self.dtype)  # fetches them, in whichever files they come
+                config = "config.json" if name == self.name else "adapter_config.json"
+                folder = Path(transformers.utils.cached_file(name, config)).parent
+            for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
+                with path.open("rb") as file:
+                    for sample in range(FINGERPRINT_SAMPLES):
+                        file.seek(path.stat().st_size * sample // FINGERPRINT_SAMPLES)
+                        crc = zlib.crc32(file.read(4096), crc)
+        return crc
 
     def frozen_dtype(self, plan: Plan) -> torch.dtype:
         """For weights that are not trained: the compute dtype if that loses nothing."""

@@ -9,24 +9,26 @@ from hwqat.backend.answers import Matmul
 
 
 class _Product(torch.autograd.Function):
+    """Casts the weight in each pass. Autocast would keep every cast, and so a whole model on each rank."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, matmul: Matmul) -> Tensor:
         ctx.matmul = matmul
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return matmul(x, weight.T)
+        return matmul(x, weight.to(x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = ctx.matmul(grad, weight) if ctx.needs_input_grad[0] else None
+        grad_x = ctx.matmul(grad, weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None
         return grad_x, None if x is None else ctx.matmul(grad.T, x), None
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, matmul: Matmul, dtype: torch.dtype) -> Tensor:
     """`F.linear` in `dtype`, for x of (..., in) and a weight of (out, in)."""
-    if matmul is torch.mm:
+    if matmul is torch.mm and weight.dtype == dtype:
         return nn.functional.linear(x, weight, bias)
-    return finish(_Product.apply(rows(x).to(dtype), weight.to(dtype), matmul), x, bias)
+    return finish(_Product.apply(rows(x).to(dtype), weight, matmul), x, bias)
 
 
 def rows(x: Tensor) -> Tensor:
@@ -49,7 +51,7 @@ class FastLinear(nn.Linear):
 
 def use_matmul(model: nn.Module, matmul: Matmul, dtype: torch.dtype) -> None:
     """Route the model's plain linear layers through `matmul`. Adapters are too thin to gain from it."""
-    if matmul is torch.mm:
+    if matmul is torch.mm and dtype == torch.float32:
         return
     for name, module in model.named_modules():
         if type(module) is nn.Linear and ".lora_" not in name:

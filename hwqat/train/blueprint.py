@@ -19,6 +19,7 @@ from hwqat.quant.prepare import prepare_qat
 from hwqat.quant.schemes import make_scheme
 from hwqat.quant.selection import check_patterns, is_transposed, linear_layers, matches
 from hwqat.train.prediction import LanguageModel
+from hwqat.train.sharding import Sharding
 
 Transform = Callable[[Any], None]
 
@@ -39,10 +40,19 @@ class Blueprint:
             transform(model)
         return model
 
-    def build(self, plan: Plan) -> LanguageModel:
-        model = self.transform(self.source.load_float(self.dtype))
+    def build(
+        self, plan: Plan, sharding: Sharding | None = None, prepare: Transform = lambda model: None
+    ) -> LanguageModel:
+        """On the plan's device, or sharded. `prepare` comes last before either."""
+        # In the stored dtype the weights stay mapped from their files, so a rank reads only its own rows.
+        model = self.transform(self.source.load_float(self.source.dtype if sharding else self.dtype))
         use_matmul(model, plan.matmul, plan.dtype)
-        return LanguageModel(model.to(plan.device), plan)
+        prepare(model)
+        if sharding:
+            sharding.scatter(model, {name: p.dtype for name, p in self.rehearse().named_parameters()})
+        else:
+            model.to(plan.device)
+        return LanguageModel(model, plan)
 
 
 def freeze(model: nn.Module) -> None:
@@ -83,14 +93,25 @@ def adapting(config: Lora, source: ModelSource, plan: Plan) -> Transform:
             fan_in_fan_out=any(is_transposed(layers[name]) for name in targets),
         )
         inject_adapter_in_model(settings, model)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # peft gives adapters the dtype of the frozen weights
-                parameter.data = parameter.data.float()
+        for name in targets:
+            _start_in_fp32(model.get_submodule(name))
         if config.quantize_base:
             _pack_base(model, source, plan)
         plan.decisions["adapters"] = f"{kind} of rank {config.rank} on {len(targets)} layers"
 
     return add_adapters
+
+
+@torch.no_grad()
+def _start_in_fp32(layer: Any) -> None:
+    """peft rounds a new adapter to the frozen weight's dtype, on which the result must not depend."""
+    for parameter in layer.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    layer.reset_lora_parameters("default", True)
+    for magnitude in layer.lora_magnitude_vector.values():
+        weight = layer.base_layer.weight.float()
+        magnitude.weight.copy_(torch.linalg.vector_norm(weight, dim=0 if layer.fan_in_fan_out else 1))
 
 
 def _pack_base(model: nn.Module, source: ModelSource, plan: Plan) -> None:

@@ -1,10 +1,16 @@
 """Around the making of a model: measuring where it starts, then saving it and measuring what was saved."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from safetensors.torch import load_file, save_file
+
+from hwqat import ranks
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import EvalData, Quantization, RunConfig
+from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.errors import RunError, UserError
@@ -14,8 +20,10 @@ from hwqat.formats.saving import Saved, save_adapter, save_model, verify_model
 from hwqat.formats.source import ModelSource
 from hwqat.terminal import say
 from hwqat.train.blueprint import Blueprint, quantizing
-from hwqat.train.prediction import LanguageModel
+from hwqat.train.prediction import LanguageModel, Shaping
 from hwqat.train.quality import Yardstick
+from hwqat.train.sharding import Sharding
+from hwqat.train.stored_layers import load_sharded
 
 NO_GAP = 1e-7  # a KL that fp32 cannot tell from zero
 
@@ -40,8 +48,10 @@ class Delivery:
         data: Splits | None,
         quant: Quantization | None,
         plan: Plan,
+        sharding: Sharding | None = None,
     ) -> None:
-        """Without `data`, nothing is measured."""
+        """Without `data`, nothing is measured. Ranks all measure the same rows, and so keep in step."""
+        self._sharding = sharding
         self._config = config
         self._source = source
         self._data = data
@@ -54,6 +64,7 @@ class Delivery:
         self._yardstick: Yardstick | None = None
         self._float: Score | None = None
         self._ptq: Score | None = None
+        self._written = Corpus()
         if source.scheme:
             plan.note(f"{source.name} is already quantized; its weights are expanded to float first.")
 
@@ -62,8 +73,8 @@ class Delivery:
         if self._data is None:
             return
         source, plan = self._source, self._plan
-        model = Blueprint(source, source.frozen_dtype(plan)).build(plan)
-        self._data.write_self(model.module.eval(), self._config.seed)
+        model = Blueprint(source, source.frozen_dtype(plan)).build(plan, self._sharding)
+        self._written = self._data.write_self(model.module.eval(), self._config.seed)
         say("Measuring the float model")
         self._yardstick = Yardstick(self._data.held_out)
         self._float = self._yardstick.measure_float(model, source.parameters * source.dtype.itemsize)
@@ -87,15 +98,40 @@ class Delivery:
                     "If a layer is named, quant.skip leaves it in float."
                 ) from error
 
+    def store_baseline(self, folder: Path) -> dict[str, Any]:
+        """Write the `self` data and the float model's predictions. Returns the rest that `recall` needs."""
+        assert self._yardstick is not None
+        assert self._float is not None
+        tensors, shaping = self._yardstick.remembered()
+
+        def write() -> None:
+            save_file(tensors, folder / "float.safetensors")
+            with (folder / "self.jsonl").open("w") as file:
+                for sample in self._written:
+                    print(json.dumps({"input_ids": sample.table[0].tolist()}), file=file)
+
+        ranks.on_lead(write)
+        ptq = self._ptq and self._ptq.model_dump()
+        return {"float": self._float.model_dump(), "ptq": ptq, "shaping": asdict(shaping)}
+
+    def recall_baseline(self, folder: Path, record: dict[str, Any]) -> None:
+        """In place of `measure_float` and `measure_rounded`."""
+        assert self._data is not None
+        with (folder / "self.jsonl").open() as file:
+            self._data.add_self(Sample.of(json.loads(line)["input_ids"]) for line in file)
+        self._yardstick = Yardstick(self._data.held_out)
+        tensors = load_file(folder / "float.safetensors")
+        self._yardstick.recall(tensors, Shaping(**record["shaping"]), self._plan.matmul)
+        self._float, self._ptq = Score(**record["float"]), record["ptq"] and Score(**record["ptq"])
+
     def deliver(self, model: Any, output: Output, claim_recovery: bool = False) -> Results:
         say("Saving the model and loading it back")
         for name in ("adapter", "model") if hasattr(model, "peft_config") else ("model",):
-            with output.scratch(name) as folder:
+            with output.publishing(output / name) as folder:
                 if name == "adapter":
                     save_adapter(model, self._source, folder)
                 else:
                     saved = save_model(model, self._source, folder)
-                folder.rename(output / name)
         result = self._read_back(model, saved, output / "model")
         return Results(
             model=str(output / "model"),
@@ -109,8 +145,11 @@ class Delivery:
         verify_model(model, self._source, stored)
         if self._yardstick is None:
             return None
-        loaded = LanguageModel(stored.load_for_inference(self._plan, self._native), self._plan)
-        return self._yardstick.measure(loaded, saved.bytes)
+        if self._sharding:
+            loaded = load_sharded(stored, self._plan, self._sharding, self._native)
+        else:
+            loaded = stored.load_for_inference(self._plan, self._native)
+        return self._yardstick.measure(LanguageModel(loaded, self._plan), saved.bytes)
 
     def _quality(self, result: Score, claim_recovery: bool) -> Quality:
         assert self._data is not None

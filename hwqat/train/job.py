@@ -1,25 +1,34 @@
 """A training run from plan to report. A recipe gives it a model and an objective, and nothing else."""
 
+import gc
+from contextlib import suppress
+from functools import cached_property
 from math import ceil
 
 import torch
 
+from hwqat import place
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, Lora, TrainedQuantization, TrainingConfig
 from hwqat.data.batches import Batch, Order
 from hwqat.data.samples import Sample
-from hwqat.data.splits import source_names
+from hwqat.data.splits import SELF_ROWS, source_names
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Results
+from hwqat.formats.sealed import Damaged, seal, unseal
 from hwqat.formats.source import ModelSource
 from hwqat.train.blueprint import Blueprint, Transform, adapting, quantizing, remove_dropout
+from hwqat.train.checkpoints import Checkpoint, Checkpoints, Progress, newest_checkpoint
 from hwqat.train.delivery import Delivery, open_data
+from hwqat.train.identity import BATCH, Identity
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import check_observers, observing
 from hwqat.train.optimizer import OptimizerPlan, Updater
 from hwqat.train.prediction import LanguageModel
 from hwqat.train.savers import Savers
+from hwqat.train.sharding import Sharding, reshard
+from hwqat.train.snapshot import Snapshot, seed_rank
 from hwqat.train.trainer import Trainer
 
 
@@ -62,6 +71,7 @@ class TrainingJob:
         claim_recovery: bool = False,
     ) -> None:
         """Checks all it can without weights. `claim_recovery`: the run only imitates the float model."""
+        self._sizes_self_data = config.data.self_rows is None and SELF in source_names(config.data.train)
         self.config = config = _resolved(config, default_lr)
         quant = getattr(config, "quant", None)
         self._quant: TrainedQuantization | None = quant if quant and quant.scheme else None
@@ -72,57 +82,153 @@ class TrainingJob:
         _check_data(config, objective)
         plan.decisions["objective"] = str(objective)
 
+        self._sharding = Sharding.planned(config.sharding, plan)
         skeleton = LanguageModel(model.rehearse(), plan).module
         trained = [parameter for parameter in skeleton.parameters() if parameter.requires_grad]
+        self._trained_parameters = sum(parameter.numel() for parameter in trained)
         self._optimizer = OptimizerPlan(config, trained[0].dtype, plan)
         self._savers = Savers(config, skeleton, plan)
         self._data = open_data(config.data, model.source, plan, objective.pairs)
-        self._delivery = Delivery(config, model.source, self._data, self._quant, plan)
-
-        train = config.train
-        self._rows_per_step = train.batch_size * train.grad_accum
-        self._steps = train.steps or train.epochs * ceil(self._data.train_rows / self._rows_per_step)
+        self._delivery = Delivery(config, model.source, self._data, self._quant, plan, self._sharding)
+        self._resuming = False
+        self._resumed: Checkpoint | None = None
+        self._settle_length(config.train.batch_size * config.train.grad_accum * place.count())
         check_observers(config, self._steps)
-        plan.decisions["training"] = (
-            f"{self._steps:,} steps of {self._rows_per_step} rows, "
-            f"on {sum(parameter.numel() for parameter in trained) / 1e6:,.1f}M parameters"
-        )
         if self._quant and self._quant.start_step >= self._steps:
             plan.note(
                 f"quant.start_step={self._quant.start_step} is past the last step, so no step is quantized."
             )
 
+    def _settle_length(self, rows_per_step: int) -> None:
+        train = self.config.train
+        self._rows_per_step = rows_per_step
+        self._steps = train.steps or train.epochs * ceil(self._data.train_rows / rows_per_step)
+        self._plan.decisions["training"] = (
+            f"{self._steps:,} steps of {rows_per_step} rows, "
+            f"on {self._trained_parameters / 1e6:,.1f}M parameters"
+        )
+
+    def resume(self, output: Output) -> None:
+        """Plan to continue from the newest whole checkpoint. Refuses what would make it another run."""
+        plan = self._plan
+        self._resuming, self._resumed = True, newest_checkpoint(output, plan.note)
+        if self._resumed is None:
+            plan.decisions["resume"] = "there is no checkpoint yet, so the run starts from its first step"
+            return
+        then = self._resumed.run
+        if then.recipe != output.recipe:
+            raise UserError(
+                f"{output.folder} holds a run of {then.recipe}, which {output.recipe} cannot resume."
+            )
+        if self._sizes_self_data:  # the run keeps the text that it has, however long it becomes
+            rows = then.settings["data"]["self_rows"]
+            self._data.self_rows = rows or SELF_ROWS
+            data = self.config.data.model_copy(update={"self_rows": rows})
+            self.config = self.config.model_copy(update={"data": data})
+        changed = then.changed_settings(self._settled_config())
+        # On another number of ranks a step keeps its rows, and each rank accumulates more or fewer of them.
+        self._settle_length(self._rows_per_step if changed.keys() & set(BATCH) else then.rows_per_step)
+        now = self._identity(output)
+        if conflicts := then.conflicts(now, changed):
+            raise UserError(
+                "--resume cannot continue with changes that would alter the result:\n"
+                + "".join(f"  {line}\n" for line in conflicts)
+                + f"--config {output / 'config.yaml'} gives the run's own settings."
+            )
+        if self.config.optimizer.in_backward and now.rows_per_step > now.ranks * self.config.train.batch_size:
+            raise UserError(
+                f"optimizer.in_backward needs each step's {now.rows_per_step} rows in one pass. "
+                "Raise train.batch_size to hold them, or turn it off."
+            )
+        plan.decisions["resume"] = f"after step {self._resumed.progress.step:,}"
+        for line in then.consequences(now, changed):
+            plan.note(line)
+
     def run(self, output: Output) -> Results:
-        self._delivery.measure_float()
-        if self._quant:
-            self._delivery.measure_rounded(output)
-        trainer = self.make_trainer()
-        with observing(self.config, self._steps, output, self._plan.backend) as observe:
-            speed = trainer.run(observe)
+        identity, done = self._identity(output), self._resumed.progress if self._resumed else Progress()
+        self._take_baseline(output, identity)
+        trainer = self.make_trainer(Snapshot(output.checkpoint(done.step)) if self._resumed else None)
+        checkpoints = Checkpoints(output, self.config.train, identity, done.step)
+        with observing(self.config, range(done.step, self._steps), output, self._plan.backend) as observe:
+            speed = trainer.run(done, observe, checkpoints)
         model = trainer.model.module
         trainer.updater.close()
         del trainer  # the optimizer's state and the teacher make room for the model that is loaded back
+        gc.collect()
         return self._delivery.deliver(model, output, self._claim_recovery).model_copy(update={"speed": speed})
 
-    def make_trainer(self) -> Trainer:
+    def make_trainer(self, snapshot: Snapshot | None = None) -> Trainer:
         config, plan, companion = self.config, self._plan, self._objective.companion
+        gc.collect()  # a sharded model refers to itself, so the baseline's would stay on the device
         torch.manual_seed(config.seed)
-        model = self._model.build(plan)
-        if config.data.packed:
-            _check_packing(model)
-        self._savers.apply(model.module)
+        model = self._model.build(plan, self._sharding, self._savers.apply)
+        frozen = companion.build(plan, self._sharding) if companion else None
+        if snapshot:
+            snapshot.restore_model(model.module)
+        else:
+            self._prepare_weights(model)
+        updater = Updater(model.module.parameters(), self._optimizer)
+        seed_rank(config.seed, self._resumed.progress.step if self._resumed else 0)
+        if snapshot and self._resumed:
+            snapshot.restore_optimizer(model.module, updater)
+            if (self._resumed.run.ranks, self._resumed.run.backend) == (place.count(), plan.backend.name):
+                snapshot.restore_random(plan.backend)
         return Trainer(
             config=config,
             steps=self._steps,
             first_quantized_step=self._quant.start_step if self._quant else 0,
             model=model,
-            frozen=companion.build(plan) if companion else None,
+            frozen=frozen,
             objective=self._objective,
-            updater=Updater(model.module.parameters(), self._optimizer),
+            updater=updater,
             savers=self._savers,
             order=Order(self._data.train, self._rows_per_step, config.seed, config.data.shuffle),
             held_out=list(self._data.held_out) if config.train.eval_every else [],
+            rewrites_frozen=self._quant is not None,
         )
+
+    def _prepare_weights(self, model: LanguageModel) -> None:
+        """Once in a run: the model is built and sharded, and has no optimizer yet."""
+        if self.config.data.packed:
+            _check_packing(model)
+        reshard(model.module)
+
+    def _take_baseline(self, output: Output, identity: Identity) -> None:
+        """Write `self` data and measure the starting model, unless an earlier start of this run did."""
+        folder = output / ".baseline"
+        with suppress(Damaged):
+            record = unseal(folder) if self._resuming else None
+            if record and (then := Identity.model_validate(record["run"])).recipe == identity.recipe:
+                changed = then.changed_settings(self._settled_config())
+                if not then.conflicts(identity, changed):
+                    self._delivery.recall_baseline(folder, record)
+                    return
+        self._delivery.measure_float()
+        if self._quant:
+            self._delivery.measure_rounded(output)
+        with output.publishing(folder) as partial:
+            seal(partial, self._delivery.store_baseline(partial) | {"run": identity.model_dump(mode="json")})
+
+    def _settled_config(self) -> TrainingConfig:
+        return self.config.model_copy(update={"dtype": self._plan.decisions["dtype"]})
+
+    def _identity(self, output: Output) -> Identity:
+        return Identity(
+            recipe=output.recipe,
+            backend=self._plan.backend.name,
+            ranks=place.count(),
+            rows_per_step=self._rows_per_step,
+            steps=self._steps,
+            settings=self._settled_config().model_dump(mode="json"),
+            inputs=self._fingerprints,
+        )
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, int]:
+        sources = {"model": self._model.source}
+        if (companion := self._objective.companion) and companion.source is not self._model.source:
+            sources["teacher"] = companion.source
+        return {key: source.fingerprint() for key, source in sources.items()} | self._data.fingerprints()
 
 
 def _resolved(config: TrainingConfig, default_lr: float) -> TrainingConfig:
@@ -130,7 +236,8 @@ def _resolved(config: TrainingConfig, default_lr: float) -> TrainingConfig:
     if optimizer.lr is None:
         optimizer = optimizer.model_copy(update={"lr": default_lr})
     if data.self_rows is None and train.steps and SELF in source_names(data.train):
-        data = data.model_copy(update={"self_rows": train.steps * train.batch_size * train.grad_accum})
+        rows = train.steps * train.batch_size * train.grad_accum * place.count()
+        data = data.model_copy(update={"self_rows": rows})
     return config.model_copy(update={"optimizer": optimizer, "data": data})
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hwqat.backend.facade import Backend
 from hwqat.config.schema import Profiler, TrainingConfig
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
+from hwqat.place import is_lead
 from hwqat.terminal import progress
 
 Metrics = dict[str, Any]
@@ -34,11 +35,18 @@ def check_observers(config: TrainingConfig, steps: int) -> None:
 
 
 @contextmanager
-def observing(config: TrainingConfig, steps: int, output: Output, backend: Backend) -> Iterator[Observer]:
+def observing(config: TrainingConfig, steps: range, output: Output, backend: Backend) -> Iterator[Observer]:
+    """`steps` are those still to run, counted from 0. Only the lead observes."""
+    if not is_lead():
+        yield lambda metrics: None
+        return
     with ExitStack() as stack:
-        observers = [stack.enter_context(_jsonl(output / "metrics.jsonl")), stack.enter_context(_bar(steps))]
+        observers = [
+            stack.enter_context(_jsonl(output / "metrics.jsonl", steps.start)),
+            stack.enter_context(_bar(steps)),
+        ]
         if "tensorboard" in config.loggers:
-            observers.append(stack.enter_context(_tensorboard(output / "tensorboard")))
+            observers.append(stack.enter_context(_tensorboard(output / "tensorboard", steps.start)))
         if "wandb" in config.loggers:
             observers.append(stack.enter_context(_wandb(config)))
         if config.profiler.enabled:
@@ -47,14 +55,18 @@ def observing(config: TrainingConfig, steps: int, output: Output, backend: Backe
 
 
 @contextmanager
-def _jsonl(path: Path) -> Iterator[Observer]:
-    with path.open("w", encoding="utf-8") as file:
-        yield lambda metrics: print(json.dumps(metrics), file=file, flush=True)
+def _jsonl(path: Path, done: int) -> Iterator[Observer]:
+    """Rows past the checkpoint are dropped, and so is one that a kill cut short."""
+    with path.open("a+b", buffering=0) as file:
+        with path.open("rb") as rows:
+            kept = takewhile(lambda row: row.endswith(b"}\n") and json.loads(row)["step"] <= done, rows)
+            file.truncate(sum(map(len, kept)))
+        yield lambda metrics: file.write(json.dumps(metrics).encode() + b"\n")
 
 
 @contextmanager
-def _bar(steps: int) -> Iterator[Observer]:
-    with progress("Training", steps) as advance:
+def _bar(steps: range) -> Iterator[Observer]:
+    with progress("Training", steps.stop, steps.start) as advance:
         yield lambda metrics: advance(
             f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
         )
@@ -65,10 +77,10 @@ def _scalars(metrics: Metrics) -> Metrics:
 
 
 @contextmanager
-def _tensorboard(folder: Path) -> Iterator[Observer]:
+def _tensorboard(folder: Path, done: int) -> Iterator[Observer]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder)) as writer:
+    with SummaryWriter(str(folder), purge_step=done + 1) as writer:
         yield lambda row: [
             writer.add_scalar(name, value, row["step"]) for name, value in _scalars(row).items()
         ]

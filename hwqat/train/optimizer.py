@@ -1,15 +1,18 @@
 """From gradients to new weights: after the backward pass or inside it, on the device or on the host."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hwqat import ranks
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import TrainingConfig
 from hwqat.errors import UserError
+from hwqat.formats.shards import local
 from hwqat.train.torchao_optimizers import make_adam
 
 HOST = torch.device("cpu")
@@ -39,15 +42,22 @@ class OptimizerPlan:
             raise UserError(
                 "train.master_weights=false needs stochastic rounding, which sgd lacks. Use adamw."
             )
-        self.offload = settings.cpu_offload and plan.device != HOST
-        if settings.cpu_offload and not self.offload:
+        self.replicas = config.sharding.replicas
+        if self.stochastic_rounding and self.replicas > 1:
+            raise UserError(
+                "train.master_weights=false rounds at random, so sharding.replicas would drift apart. "
+                "Leave one of them out."
+            )
+        self.on_host = (settings.cpu_offload or config.sharding.cpu_offload) and plan.device != HOST
+        self.offload = self.on_host and not config.sharding.cpu_offload  # else the shards are there already
+        if settings.cpu_offload and not self.on_host:
             plan.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")
 
         self.from_torchao = self.stochastic_rounding or settings.name not in TORCH_OPTIMIZERS
         # torchao's step names no compile backend, and so gets inductor.
-        self.compiled = backend.capabilities.compile_backend == "inductor" and not self.offload
+        self.compiled = backend.capabilities.compile_backend == "inductor" and not self.on_host
         self.fused = settings.fused and not self.from_torchao
-        if self.fused and not self.offload and not backend.fused_optimizer(settings.name, dtype):
+        if self.fused and not self.on_host and not backend.fused_optimizer(settings.name, dtype):
             self.fused = False
             plan.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
         if self.from_torchao and not self.compiled:
@@ -58,7 +68,7 @@ class OptimizerPlan:
             "fused": self.fused,
             "bf16 weights with stochastic rounding": self.stochastic_rounding,
             "in the backward pass": settings.in_backward,
-            "on the host": self.offload,
+            "on the host": self.on_host,
         }
         described = [settings.name, *(trait for trait, holds in traits.items() if holds)]
         plan.decisions["optimizer"] = f"{', '.join(described)}, lr {settings.lr:g} ({settings.schedule})"
@@ -79,13 +89,18 @@ class OptimizerPlan:
 
 
 class Updater:
-    """Call `begin`, run the step's backward passes, then call `finish`."""
+    """Call `begin`, run the step's backward passes, then call `finish`.
+
+    The optimizer sees only plain tensors: of a sharded parameter, this rank's rows.
+    """
 
     def __init__(self, parameters: Iterable[nn.Parameter], how: OptimizerPlan) -> None:
-        self._how = how
+        self.how = how
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        # What the optimizer updates for each parameter: the parameter itself, or its copy on the host.
-        self.stepped: dict[Tensor, Tensor] = {p: self._host_copy(p) if how.offload else p for p in trained}
+        # What the optimizer updates for each parameter: its own memory, or its copy on the host.
+        self.stepped: dict[Tensor, Tensor] = {
+            p: self._host_copy(p) if how.offload else local(p) for p in trained
+        }
         self.optimizer = how.make(list(self.stepped.values()))
         self._norms: list[Tensor] = []
         hooked = trained if how.offload or how.settings.in_backward else []
@@ -104,43 +119,45 @@ class Updater:
 
     def finish(self) -> float:
         """Returns the gradients' norm before clipping."""
-        self._update()
-        return float(torch.linalg.vector_norm(torch.stack(self._norms)))
+        ready = self._take_gradients(self.stepped)
+        own = float(torch.linalg.vector_norm(torch.stack(self._norms)))
+        norm = math.sqrt(ranks.totals([own * own])[0] / self.how.replicas)
+        if self.how.clip:
+            stepped = [self.stepped[parameter] for parameter in ready]
+            nn.utils.clip_grads_with_norm_(stepped, self.how.clip, torch.tensor(norm))
+        self._update(ready)
+        return norm
 
     def _host_copy(self, parameter: Tensor) -> Tensor:
-        copy = parameter.detach().to(HOST)
-        return (copy.pin_memory() if self._how.pinned else copy).requires_grad_()
+        copy = local(parameter).detach().to(HOST)
+        return (copy.pin_memory() if self.how.pinned else copy).requires_grad_()
 
     def _gradient_is_ready(self, parameter: Tensor) -> None:
-        if self._how.offload and parameter.grad is not None:
-            copy, grad = self.stepped[parameter], parameter.grad.to(HOST)
+        if self.how.offload and parameter.grad is not None:
+            copy, grad = self.stepped[parameter], local(parameter.grad).to(HOST)
             copy.grad = grad if copy.grad is None else copy.grad.add_(grad)
             parameter.grad = None
-        if self._how.settings.in_backward:
-            self._update()
+        if self.how.settings.in_backward:
+            self._update(self._take_gradients([parameter]))
+
+    def _take_gradients(self, parameters: Collection[Tensor]) -> list[Tensor]:
+        """Hand the gradients to the optimizer and note their norm. Returns the parameters that had one."""
+        for parameter in parameters:
+            if self.stepped[parameter] is not parameter and parameter.grad is not None:
+                self.stepped[parameter].grad, parameter.grad = local(parameter.grad), None
+        grads = {p: grad for p in parameters if (grad := self.stepped[p].grad) is not None}
+        if grads:
+            self._norms.append(nn.utils.get_total_norm(list(grads.values())).float())
+        return list(grads)
 
     @torch.no_grad()
-    def _update(self) -> None:
-        """Step whatever has a gradient now."""
-        how = self._how
-        ready = {
-            parameter: stepped for parameter, stepped in self.stepped.items() if stepped.grad is not None
-        }
+    def _update(self, ready: list[Tensor]) -> None:
         if not ready:
             return
-        norm = nn.utils.get_total_norm(
-            [stepped.grad for stepped in ready.values() if stepped.grad is not None]
-        )
-        self._norms.append(norm.float())
-        if how.clip:
-            nn.utils.clip_grads_with_norm_(list(ready.values()), how.clip, norm)
-        with (
-            torch.compiler.set_stance("force_eager")
-            if how.from_torchao and not how.compiled
-            else nullcontext()
-        ):
+        eager = self.how.from_torchao and not self.how.compiled
+        with torch.compiler.set_stance("force_eager") if eager else nullcontext():
             self.optimizer.step()
-        for parameter, stepped in ready.items():
-            stepped.grad = None
-            if stepped is not parameter:
-                parameter.copy_(stepped)
+        for parameter in ready:
+            self.stepped[parameter].grad = None
+            if self.how.offload:
+                local(parameter).copy_(self.stepped[parameter])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ class Prediction:
     bias: Tensor | None
     shaping: Shaping
     matmul: Matmul
+
+    def with_head_on(self, device: torch.device) -> "Prediction":
+        """With a copy of the head, which outlives the model's own."""
+        bias = None if self.bias is None else self.bias.detach().to(device, copy=True)
+        return replace(self, weight=self.weight.detach().to(device, copy=True), bias=bias)
 
     def chunks(self) -> Iterator[slice]:
         size = max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(self.weight))

@@ -6,13 +6,15 @@ from dataclasses import replace
 from itertools import islice
 
 import torch
+from torch import Tensor
 
+from hwqat.backend.answers import Matmul
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
 from hwqat.errors import RunError
 from hwqat.formats.report import Score
 from hwqat.train.losses import token_loss
-from hwqat.train.prediction import LanguageModel, Prediction
+from hwqat.train.prediction import LanguageModel, Prediction, Shaping
 
 TOKENS_AT_ONCE = 1024
 
@@ -31,8 +33,8 @@ class Yardstick:
         for batch in self._batches(model):
             prediction = model.predict(batch)
             loss += float(token_loss(prediction, batch.targets)[0])
-            weight = self._float[0].weight if self._float else prediction.weight.to("cpu", copy=True)
-            self._float.append(replace(prediction, hidden=prediction.hidden.cpu(), weight=weight))
+            first = self._float[0] if self._float else prediction.with_head_on(torch.device("cpu"))
+            self._float.append(replace(first, hidden=prediction.hidden.cpu()))
         return self._score(loss, 0.0, size)
 
     @torch.no_grad()
@@ -40,16 +42,28 @@ class Yardstick:
         """With a KL, if the float model has been measured."""
         loss = kl = 0.0
         device = model.plan.device
-        head = self._float[0].weight.to(device) if self._float else None
+        head = self._float[0].with_head_on(device) if self._float else None
         for index, batch in enumerate(self._batches(model)):
             teacher = None
             if head is not None:
-                teacher = replace(
-                    self._float[index], hidden=self._float[index].hidden.to(device), weight=head
-                )
+                teacher = replace(head, hidden=self._float[index].hidden.to(device))
             _, batch_loss, batch_kl = token_loss(model.predict(batch), batch.targets, teacher)
             loss, kl = loss + float(batch_loss), kl + float(batch_kl)
         return self._score(loss, None if head is None else max(kl, 0.0) / self.tokens, size)
+
+    def remembered(self) -> tuple[dict[str, Tensor], Shaping]:
+        """What `measure_float` left, for `recall`."""
+        first = self._float[0]
+        tensors = {f"hidden.{index}": one.hidden for index, one in enumerate(self._float)}
+        bias = {} if first.bias is None else {"bias": first.bias}
+        return tensors | bias | {"weight": first.weight}, first.shaping
+
+    def recall(self, tensors: dict[str, Tensor], shaping: Shaping, matmul: Matmul) -> None:
+        count = sum(name.startswith("hidden.") for name in tensors)
+        self._float = [
+            Prediction(tensors[f"hidden.{index}"], tensors["weight"], tensors.get("bias"), shaping, matmul)
+            for index in range(count)
+        ]
 
     def _score(self, loss: float, kl: float | None, size: int) -> Score:
         if not math.isfinite(loss):

@@ -24,3 +24,25 @@ def make_adam(
     optimizer: Any = kind(parameters, bf16_stochastic_round=stochastic_rounding, **settings)
     optimizer.is_adamw = family == "adamw"  # it has no class for Adam with float state
     return optimizer  # type: ignore[no-any-return]
+
+
+def blank_state(optimizer: Any, parameter: Tensor, key: str) -> Tensor:
+    """The zeros that any optimizer's first step would make for `parameter`."""
+    if hasattr(optimizer, "_new_buffer"):
+        return optimizer._new_buffer(parameter, key == "exp_avg")  # type: ignore[no-any-return]
+    return torch.zeros_like(parameter)
+
+
+def state_parts(state: Any) -> dict[str, Tensor]:
+    """The plain tensors that hold a state, in its own memory."""
+    return {"codes": state.codes, "scale": state.scale} if hasattr(state, "codes") else {"values": state}
+
+
+def state_values(optimizer: Any, key: str, parts: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+    """The floats that `state_parts` stand for."""
+    if "values" in parts:
+        return parts["values"]
+    state = optimizer._subclass_zeros(torch.empty(shape), key == "exp_avg", optimizer.block_size)
+    for name, part in state_parts(state).items():
+        part.copy_(parts[name])
+    return state.dequantize()  # type: ignore[no-any-return]

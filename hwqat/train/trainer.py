@@ -5,22 +5,28 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from hwqat import place, ranks
 from hwqat.config.schema import TrainingConfig
-from hwqat.data.batches import Batch, Order, batches
+from hwqat.data.batches import Batch, Order, deal
 from hwqat.data.samples import Sample
-from hwqat.errors import RunError
+from hwqat.errors import RunError, Stopped
+from hwqat.faults import stopping_later
 from hwqat.formats.report import Speed
 from hwqat.quant.qat import set_quantization
+from hwqat.train.checkpoints import Checkpoints, Progress
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import Metrics, Observer
 from hwqat.train.optimizer import Updater
 from hwqat.train.prediction import LanguageModel
 from hwqat.train.savers import Savers
 from hwqat.train.schedule import learning_rate
+from hwqat.train.sharding import reshard
+from hwqat.train.snapshot import write_snapshot
 
 
 @dataclass(kw_only=True)
@@ -37,22 +43,41 @@ class Trainer:
     savers: Savers
     order: Order
     held_out: Sequence[Sample]
+    rewrites_frozen: bool
+    """Whether frozen weights may differ from the input model's, so that checkpoints must hold them."""
 
-    def run(self, observe: Observer) -> Speed:
-        every, tokens, seconds = self.config.train.eval_every, 0, 0.0
+    def run(self, done: Progress, observe: Observer, checkpoints: Checkpoints) -> Speed:
+        every, peak = self.config.train.eval_every, None
         self.model.plan.backend.reset_peak_memory()
-        for step in range(self.steps):
-            metrics = self.step(step)
-            if every and ((step + 1) % every == 0 or step + 1 == self.steps):
-                metrics |= self.validate()
-            observe(metrics)
-            tokens, seconds = tokens + metrics["tokens"], seconds + metrics["seconds"]
+        with stopping_later() as signals:
+            for step in range(done.step, self.steps):
+                metrics = self.step(step)
+                if every and ((step + 1) % every == 0 or step + 1 == self.steps):
+                    metrics |= self.validate()
+                observe(metrics)
+                peak = metrics["peak_memory_bytes"]
+                done = Progress(
+                    step=step + 1,
+                    tokens=done.tokens + metrics["tokens"],
+                    seconds=done.seconds + metrics["seconds"],
+                )
+                stop, due = ranks.largest([max(signals, default=0), checkpoints.is_due(done.step)])
+                if stop or due:
+                    folder = checkpoints.save(done, self._write)
+                    (stop,) = ranks.largest([max(signals, default=0)])
+                if stop:
+                    raise Stopped(
+                        int(stop),
+                        f"Stopped after step {done.step}, and saved {folder}. Continue with --resume.",
+                    )
+        if signals:  # it came too late for the last step to see it
+            raise Stopped(signals[0])
         return Speed(
             steps=self.steps,
-            tokens=tokens,
-            seconds=seconds,
-            tokens_per_second=tokens / seconds,
-            peak_memory_bytes=metrics["peak_memory_bytes"],
+            tokens=done.tokens,
+            seconds=done.seconds,
+            tokens_per_second=done.tokens / done.seconds,
+            peak_memory_bytes=peak,
         )
 
     def step(self, step: int) -> Metrics:
@@ -61,9 +86,9 @@ class Trainer:
         for model in filter(None, (self.model, self.frozen)):
             set_quantization(model.module, step >= self.first_quantized_step)
         lr = learning_rate(self.config.optimizer, step, self.steps)
-        window = self._batches(self.order.rows(step))
+        rows = self.order.rows(step)
         self.updater.begin(lr)
-        means = self._pass_over(window)
+        means = self._pass_over(rows)
         grad_norm = self.updater.finish()
         backend.synchronize()
         if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
@@ -72,7 +97,8 @@ class Trainer:
                 f"{grad_norm:g}, which is not finite.\n"
                 "Lower optimizer.lr, or set train.clip_grad_norm or dtype=fp32."
             )
-        tokens, seconds = sum(batch.tokens for batch in window), time.perf_counter() - started
+        (peak,) = ranks.largest([backend.memory_stats().peak_allocated or 0])
+        tokens, seconds = sum(map(len, rows)), time.perf_counter() - started
         return {
             "step": step + 1,
             **means,
@@ -81,26 +107,35 @@ class Trainer:
             "tokens": tokens,
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
-            "peak_memory_bytes": backend.memory_stats().peak_allocated,
+            "peak_memory_bytes": int(peak) or None,
         }
 
     @torch.no_grad()
     def validate(self) -> Metrics:
         self.model.module.eval()
-        return {f"val_{name}": mean for name, mean in self._pass_over(self._batches(self.held_out)).items()}
+        means = self._pass_over(self.held_out)
+        reshard(self.model.module)
+        return {f"val_{name}": mean for name, mean in means.items()}
 
-    def _batches(self, samples: Sequence[Sample]) -> list[Batch]:
-        return batches(samples, self.config.train.batch_size, self.model.plan.device, self.objective.pairs)
-
-    def _pass_over(self, window: list[Batch]) -> dict[str, float]:
-        """The objective's means. The weight is summed first, so gradients are one large batch's."""
-        weight = sum(map(self.objective.weight, window))
+    def _pass_over(self, rows: Sequence[Sample]) -> dict[str, float]:
+        """The objective's means over all ranks. The weight is summed first, so gradients are one batch's."""
+        dealt = deal(rows, self.config.train.batch_size, place.rank(), place.count())
+        # A rank that has run out of rows must still join each pass. It takes any row, and counts it as zero.
+        window = [
+            (Batch.of(some or rows[:1], self.model.plan.device, self.objective.pairs), int(bool(some)))
+            for some in dealt
+        ]
+        (weight,) = ranks.totals([sum(self.objective.weight(batch) * counts for batch, counts in window)])
         totals: dict[str, Tensor | float] = defaultdict(float)
-        for batch in window:
+        for batch, counts in window:
             with self.savers.forward_pass():
                 sums = self.objective(self.model, self.frozen, batch)
             if torch.is_grad_enabled():
-                (sums["loss"] / weight).backward()
+                (sums["loss"] * counts / weight).backward()
             for name, value in sums.items():
-                totals[name] += value.detach()
-        return {name: float(total) / weight for name, total in totals.items()}
+                totals[name] += value.detach() * counts
+        summed = ranks.totals([float(total) for total in totals.values()])
+        return {name: total / weight for name, total in zip(totals, summed, strict=True)}
+
+    def _write(self, folder: Path) -> None:
+        write_snapshot(folder, self.model.module, self.updater, self.model.plan.backend, self.rewrites_frozen)

@@ -1,0 +1,62 @@
+"""Tensors that may be sharded by rows over the ranks. On a plain tensor each function does nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, in the same memory."""
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+def local_rows(tensor: Tensor) -> range:
+    """Which rows those are. FSDP cuts as `torch.chunk` does, so the last ranks may get few or none."""
+    rows = range(len(torch.atleast_1d(local(tensor))))
+    if not isinstance(tensor, DTensor):
+        return rows
+    mesh = tensor.device_mesh
+    most = -(-len(tensor) // mesh.size(mesh.ndim - 1))
+    first = min(len(tensor), most * mesh.get_local_rank(mesh.ndim - 1))
+    return range(first, first + len(rows))
+
+
+@torch.no_grad()
+def whole(tensor: Tensor) -> Tensor:
+    """Gathered on the device, also if the shards are offloaded, since that is where training computes."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+@contextmanager
+def gathered(module: nn.Module, recurse: bool = True, write_back: bool = False) -> Iterator[None]:
+    """Inside, the parameters of `module` are whole on every rank.
+
+    With `write_back`, each rank keeps its rows of the changes made to them in place.
+    """
+    sharded = [
+        (owner, name, parameter)
+        for owner in (module.modules() if recurse else [module])
+        for name, parameter in owner.named_parameters(recurse=False)
+        if isinstance(parameter, DTensor)
+    ]
+    try:
+        for owner, name, parameter in sharded:
+            setattr(owner, name, nn.Parameter(whole(parameter), parameter.requires_grad))
+        yield
+        for owner, name, parameter in sharded if write_back else []:
+            keep_rows(parameter, getattr(owner, name))
+    finally:
+        for owner, name, parameter in sharded:
+            setattr(owner, name, parameter)
+
+
+@torch.no_grad()
+def keep_rows(sharded: Tensor, values: Tensor) -> None:
+    """Fill this rank's shard from the whole tensor, of which no other row is read."""
+    rows = local_rows(sharded)
+    if rows:
+        local(sharded).copy_(values[rows.start : rows.stop])

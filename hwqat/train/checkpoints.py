@@ -1,0 +1,85 @@
+"""`checkpoints/step_N/`: when one is written, which are kept, and which one a run resumes from."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from hwqat import ranks
+from hwqat.config.schema import Train
+from hwqat.errors import RunError, UserError
+from hwqat.formats.output import Output, remove
+from hwqat.formats.report import Record
+from hwqat.formats.sealed import Damaged, seal, unseal
+from hwqat.terminal import say
+from hwqat.train.identity import Identity
+
+SECONDS_BETWEEN_SAVES = 15 * 60
+
+
+class Progress(Record):
+    step: int = 0
+    """Steps done. With the seed and the rows a step, this is the place in the data too."""
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class Checkpoint(Record):
+    progress: Progress
+    run: Identity
+
+
+def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint | None:
+    """The newest that is whole. Raises if there are some, and all are damaged."""
+    faults = []
+    for step in reversed(ranks.on_lead(output.checkpoint_steps)):
+        try:
+            checkpoint = Checkpoint.model_validate(unseal(output.checkpoint(step)))
+        except Damaged as fault:
+            faults.append(str(fault))
+            continue
+        for line in faults:
+            note(f"{line}, so the checkpoint of step {step} is used.")
+        return checkpoint
+    if faults:
+        raise UserError(f"No checkpoint is whole: {'; '.join(faults)}.\nPass --overwrite to start again.")
+    return None
+
+
+class Checkpoints:
+    def __init__(self, output: Output, config: Train, run: Identity, resumed_step: int) -> None:
+        self._output = output
+        self._config = config
+        self._run = run
+        self._saved_at = time.monotonic()
+        ranks.on_lead(lambda: self._set_aside_after(resumed_step))
+
+    def is_due(self, step: int) -> bool:
+        """The ranks' clocks differ, so they have to agree on the answer."""
+        every = self._config.save_every
+        if every is None:
+            return step == self._run.steps or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        return every > 0 and (step == self._run.steps or step % every == 0)
+
+    def save(self, progress: Progress, write: Callable[[Path], None]) -> Path:
+        final = self._output.checkpoint(progress.step)
+        with self._output.publishing(final) as folder:
+            try:
+                write(folder)
+            except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
+                raise RunError(self._output.explain_failed_write(final, error)) from error
+            seal(folder, Checkpoint(progress=progress, run=self._run).model_dump(mode="json"))
+        ranks.on_lead(self._prune)
+        self._saved_at = time.monotonic()
+        return final
+
+    def _prune(self) -> None:
+        for step in self._output.checkpoint_steps()[: -self._config.keep_last]:
+            remove(self._output.checkpoint(step))
+
+    def _set_aside_after(self, resumed_step: int) -> None:
+        """Those were passed over as damaged, and must not count among the ones kept."""
+        for step in self._output.checkpoint_steps():
+            if step > resumed_step:
+                folder = self._output.checkpoint(step)
+                remove(aside := folder.with_suffix(".damaged"))
+                say(f"The damaged checkpoint is now {folder.rename(aside)}, and may be deleted.")
