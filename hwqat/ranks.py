@@ -4,7 +4,10 @@ Every rank must make the same calls in the same order.
 """
 
 import os
+import sys
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -95,9 +98,20 @@ def on_lead(work: Callable[[], Value]) -> Value:
     return result  # type: ignore[no-any-return]
 
 
-def first_to_fail() -> bool:
-    """True on one rank only: the one whose error is the cause. The others' repeat it or follow from it."""
-    try:
-        return _store is None or _store.add("failures", 1) == 1
-    except dist.DistError:  # the store went down with its host
-        return True
+def report_failure(message: str) -> None:
+    """Only the first rank to fail prints: the others' errors repeat its error, or follow from it."""
+    first = True
+    with suppress(dist.DistError):  # the store may have gone down with its host
+        first = _store is None or _store.add("failures", 1) == 1
+    if first:
+        print(message if place.is_lead() else f"[rank {place.rank()}] {message}", file=sys.stderr, flush=True)
+    # Without torchrun the store is the lead's, so that stays a moment for the others to ask.
+    deadline = time.monotonic() + 2
+    with suppress(dist.DistError):
+        while (
+            _store
+            and place.is_lead()
+            and _store.add("failures", 0) < place.count()
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.05)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from typing import Any
 
 import click
@@ -13,6 +12,7 @@ from hwqat.cli.backends import backends
 from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
 from hwqat.errors import RunError, UserError
 from hwqat.recipe import find_recipe, recipe_names
+from hwqat.terminal import say
 
 
 class _Commands(click.Group):
@@ -28,13 +28,12 @@ class _Commands(click.Group):
 
 
 def _report(message: str) -> None:
-    """Once for all ranks, by the one that knows the cause."""
-    if place.count() > 1:
-        from hwqat.ranks import first_to_fail
+    if place.count() == 1:
+        say(message)
+    else:
+        from hwqat.ranks import report_failure
 
-        if not first_to_fail():
-            return
-    print(message if place.is_lead() else f"{message} (rank {place.rank()})", file=sys.stderr, flush=True)
+        report_failure(message)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

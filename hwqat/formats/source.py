@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from compressed_tensors.offload import as_single_threaded
 from peft import PeftModel
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -107,7 +108,8 @@ class ModelSource:
         """On the host, exactly as transformers loads it for anyone."""
         if not Path(self.name).is_dir():
             self._download()
-        with self._reading("weights"), quiet():
+        # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
+        with self._reading("weights"), quiet(), as_single_threaded():
             model, info = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,

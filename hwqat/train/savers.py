@@ -44,7 +44,7 @@ class Savers:
 
     def apply(self, model: Any) -> None:
         if self._checkpointing:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         if self._compiler:
             for block in blocks(model):
                 block.compile(backend=self._compiler)

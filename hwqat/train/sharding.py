@@ -41,7 +41,11 @@ class Sharding:
                 )
             return None
         sharding = cls(config, plan)
-        layout = f"{config.replicas} replicas of " * (config.replicas > 1) + f"{sharding.shards} shard(s)"
+        layout = (
+            f"{config.replicas} replicas of " * (config.replicas > 1)
+            + f"{sharding.shards} shard"
+            + "s" * (sharding.shards > 1)
+        )
         carrier = plan.backend.dist_backend(config.cpu_offload)
         plan.decisions["ranks"] = (
             f"{count}: {layout}, over {carrier}" + ", kept on the host" * config.cpu_offload

@@ -1,0 +1,12 @@
+"""Imported by the fork server of `processes`, so that no forked run has to import torch again."""
+
+from importlib import import_module
+
+from hwqat.backend.extensions import hide
+from hwqat.recipe import find_recipe, recipe_names
+
+hide()
+for _name in recipe_names():
+    find_recipe(_name)
+for _module in "hwqat.cli.main", "torch.distributed.run", "transformers.models.llama.modeling_llama":
+    import_module(_module)
