@@ -21,7 +21,7 @@ from hwqat.errors import RunError, UserError
 PATIENCE = timedelta(hours=6)
 Value = TypeVar("Value")
 
-_store: dist.Store | None = None
+_store: Any = None
 _host_group: Any = None
 
 

@@ -62,7 +62,7 @@ main.add_command(backends)
 )
 @launcher_options
 @click.pass_context
-def run(ctx: click.Context, recipe: str, overrides: tuple[str, ...], **options: Any) -> None:
+def run(ctx: click.Context, /, recipe: str, overrides: tuple[str, ...], **options: Any) -> None:
     """Run a recipe. `hwqat recipes list` names them."""
     flags = take_launcher_flags(options)
     if flags and not options["dry_run"]:

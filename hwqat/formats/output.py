@@ -125,7 +125,7 @@ class Output:
         return ""
 
     def explain_full_disk(self, error: BaseException) -> str:
-        places = " or ".join(filter(None, (self.folder and str(self.folder), tempfile.gettempdir())))
+        places = " or ".join(filter(None, (str(self.folder or ""), tempfile.gettempdir())))
         return f"The disk is full: {error}\nFree some space for {places}. {self.way_on()}".strip()
 
     def explain_failed_write(self, final: Path, error: BaseException) -> str:

@@ -130,7 +130,7 @@ class ModelSource:
         if self.scheme:
             for name, layer in list(model.named_modules()):
                 if weight := loaded_weight(layer, self.scheme):
-                    linear = nn.Linear(*reversed(weight.codes.shape), device="meta")
+                    linear = nn.Linear(weight.codes.shape[1], weight.codes.shape[0], device="meta")
                     linear.weight, linear.bias = nn.Parameter(weight.dequantize(dtype)), layer.bias
                     model.set_submodule(name, linear)
             _forget_quantization(model.config)

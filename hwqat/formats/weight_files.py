@@ -37,7 +37,7 @@ class WeightFiles:
         if len(self._parts) == 1:
             self._parts[0].rename(self._folder / SINGLE)
             return
-        where = {}
+        where: dict[str, str] = {}
         for number, part in enumerate(self._parts, 1):
             path = part.rename(self._folder / f"model-{number:05}-of-{len(self._parts):05}.safetensors")
             with safe_open(path, "pt") as file:

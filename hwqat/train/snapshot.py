@@ -47,7 +47,7 @@ def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend,
     with _calling_dcp():
         # Without copying ahead, the writer needs nothing of a device but `cpu()`.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-        dcp.save(  # type: ignore[attr-defined]
+        dcp.save(
             {key: tensor.detach() for key, tensor in tensors.items()},
             storage_writer=writer,
             process_group=ranks.host_group(),
@@ -120,7 +120,7 @@ class Snapshot(dcp.FileSystemReader):
     def _fill(self, tensors: dict[str, Tensor]) -> None:
         with _calling_dcp():
             planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-            dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)  # type: ignore[attr-defined]
+            dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)
 
 
 def seed_rank(seed: int, step: int) -> None:
