@@ -12,12 +12,15 @@ def main() -> None:
     parser.add_argument(
         "--peers-keep-memory", action="store_true", help="give the peers hwqat's malloc settings"
     )
+    parser.add_argument(
+        "--init", choices=["rtn", "calibrated"], default="rtn", help="the latter learns scales too"
+    )
     arguments = parser.parse_args()
     work, dtype = Workload.of(arguments), arguments.dtype
     sides: dict[str, Side] = {
         "plain fine-tuning": partial(work.peer, dtype, False, arguments.peers_keep_memory),
         "torchao QAT": partial(work.peer, dtype, True, arguments.peers_keep_memory),
-        "hwqat qat": partial(work.hwqat, "qat", f"dtype={dtype}"),
+        "hwqat qat": partial(work.hwqat, "qat", f"dtype={dtype}", f"quant.init={arguments.init}"),
     }
     print_table(alternate(sides, work.rounds, work.device), "torchao QAT", work.device)
 

@@ -55,7 +55,7 @@ class Workload:
         return step
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:
-        """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 is autocast over fp32 weights."""
+        """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 keeps fp32 weights."""
         backend = select(self.device)
         hush_imports()
         import torch

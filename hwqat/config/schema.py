@@ -115,8 +115,12 @@ class Quantization(Kernels):
     """w4a8 (or 8da4w), w4a16 (or 4w) or w8a8."""
     group_size: Positive | None = None
     """Weights that share a scale. null: 32 at 4 bits, and a whole row at 8."""
-    init: Literal["auto", "rtn"] = "auto"
-    """The first codes: rtn rounds to nearest, and auto takes the best that this release has."""
+    init: Literal["auto", "rtn", "calibrated"] = "auto"
+    """The first codes: rtn rounds to nearest, calibrated fits them to data. auto calibrates where it can."""
+    calibration_tokens: Positive | None = None
+    """Tokens of data.train to calibrate on. null: 8192, or four for each input of the widest layer."""
+    positive_scales: bool = False
+    """Keep the scales positive and in bf16, which is all that ExecuTorch's XNNPACK takes."""
     skip: Names = []
     """Layers to leave in float: parts of names (`down_proj`, `layers.0`) or wildcard patterns."""
 

@@ -94,6 +94,11 @@ class QatLinear(nn.Module):
         self.enabled = True
         self.positive_scales = False
 
+    @property
+    def matrix(self) -> Tensor:
+        """The weight, seen as (out, in)."""
+        return self.weight.T if self.transposed else self.weight
+
     def add_grid(self, positive_scales: bool = False) -> None:
         scheme, (height, width) = self.kernels.scheme, self.weight.shape
         ones = torch.ones(height, width // (scheme.group_size or width), device=self.weight.device)
@@ -103,6 +108,12 @@ class QatLinear(nn.Module):
         self.scales = nn.Parameter(ones.clone(), requires_grad=is_learnt)
         self.zero_points = None if scheme.symmetric else nn.Parameter(ones.clone(), requires_grad=False)
         self.positive_scales = positive_scales
+
+    @torch.no_grad()
+    def set_grid(self, scales: Tensor, zero_points: Tensor | None) -> None:
+        for parameter, value in (self.steps, scales), (self.scales, scales), (self.zero_points, zero_points):
+            if parameter is not None and value is not None:
+                parameter.copy_(value)
 
     def stored_scales(self) -> Tensor:
         assert self.scales is not None
@@ -132,8 +143,7 @@ class QatLinear(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
         if not self.enabled:
-            weight = self.weight.T if self.transposed else self.weight
-            return dense(x, weight, self.bias, self.kernels.matmul, self.kernels.dtype)
+            return dense(x, self.matrix, self.bias, self.kernels.matmul, self.kernels.dtype)
         product = _QuantizedProduct.apply(
             self, rows(x), self.weight, self.scales, *(adapter or (None, None, 0.0))
         )

@@ -20,6 +20,7 @@ from hwqat.formats.saving import Saved, save_adapter, save_model, verify_model
 from hwqat.formats.source import ModelSource
 from hwqat.terminal import say
 from hwqat.train.blueprint import Blueprint, quantizing
+from hwqat.train.calibrating import is_calibrated
 from hwqat.train.prediction import LanguageModel, Shaping
 from hwqat.train.quality import Yardstick
 from hwqat.train.sharding import Sharding
@@ -126,7 +127,8 @@ class Delivery:
 
     def deliver(self, model: Any, output: Output, claim_recovery: bool = False) -> Results:
         say("Saving the model and loading it back")
-        for name in ("adapter", "model") if hasattr(model, "peft_config") else ("model",):
+        has_adapter = hasattr(model, "peft_config") and not is_calibrated(model)
+        for name in ("adapter", "model") if has_adapter else ("model",):
             with output.publishing(output / name) as folder:
                 if name == "adapter":
                     save_adapter(model, self._source, folder)

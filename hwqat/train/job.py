@@ -19,6 +19,7 @@ from hwqat.formats.report import Results
 from hwqat.formats.sealed import Damaged, seal, unseal
 from hwqat.formats.source import ModelSource
 from hwqat.train.blueprint import Blueprint, Transform, adapting, quantizing, remove_dropout
+from hwqat.train.calibrating import calibrate, initializing, is_calibrated, wanted_rows
 from hwqat.train.checkpoints import Checkpoint, Checkpoints, Progress, newest_checkpoint
 from hwqat.train.delivery import Delivery, open_data
 from hwqat.train.identity import BATCH, Identity
@@ -39,6 +40,7 @@ def trained_model(
     lora: Lora | None = None,
     quant: TrainedQuantization | None = None,
     dropout: bool = True,
+    calibration_obstacle: str | None = None,
 ) -> Blueprint:
     """The model to train: with adapters first, and quantization around them. `dropout` is the model's own."""
     if not config.train.master_weights and (lora or plan.dtype == torch.float32):
@@ -54,7 +56,7 @@ def trained_model(
                     f"lora.{key} has no meaning under quant.scheme, where the adapter is merged into the "
                     "weight before that is quantized. Leave it out."
                 )
-        transforms.append(quantizing(quant, source, plan))
+        transforms += [quantizing(quant, source, plan), *initializing(quant, plan, calibration_obstacle)]
     full_dtype = torch.float32 if config.train.master_weights else plan.dtype
     return Blueprint(source, source.frozen_dtype(plan) if lora else full_dtype, transforms)
 
@@ -72,9 +74,16 @@ class TrainingJob:
     ) -> None:
         """Checks all it can without weights. `claim_recovery`: the run only imitates the float model."""
         self._sizes_self_data = config.data.self_rows is None and SELF in source_names(config.data.train)
-        self.config = config = _resolved(config, default_lr)
         quant = getattr(config, "quant", None)
         self._quant: TrainedQuantization | None = quant if quant and quant.scheme else None
+        skeleton = LanguageModel(model.rehearse(), plan).module
+        least_rows = wanted_rows(skeleton, self._quant, config.data.max_seq_len) if self._quant else 0
+        self.config = config = _resolved(config, default_lr, least_rows)
+        if is_calibrated(skeleton) and hasattr(skeleton, "peft_config"):
+            plan.note(
+                "Calibration changes the frozen weights, so only the merged model is saved. "
+                "quant.init=rtn saves the adapter too."
+            )
         self._plan = plan
         self._model = model
         self._objective = objective
@@ -83,7 +92,6 @@ class TrainingJob:
         plan.decisions["objective"] = str(objective)
 
         self._sharding = Sharding.planned(config.sharding, plan)
-        skeleton = LanguageModel(model.rehearse(), plan).module
         trained = [parameter for parameter in skeleton.parameters() if parameter.requires_grad]
         self._trained_parameters = sum(parameter.numel() for parameter in trained)
         self._optimizer = OptimizerPlan(config, trained[0].dtype, plan)
@@ -192,6 +200,8 @@ class TrainingJob:
         if self.config.data.packed:
             _check_packing(model)
         reshard(model.module)
+        if self._quant and is_calibrated(model.module):
+            calibrate(model.module, self._model.source, self._data.train, self._quant, self._plan)
 
     def _take_baseline(self, output: Output, identity: Identity) -> None:
         """Write `self` data and measure the starting model, unless an earlier start of this run did."""
@@ -231,13 +241,13 @@ class TrainingJob:
         return {key: source.fingerprint() for key, source in sources.items()} | self._data.fingerprints()
 
 
-def _resolved(config: TrainingConfig, default_lr: float) -> TrainingConfig:
+def _resolved(config: TrainingConfig, default_lr: float, least_self_rows: int) -> TrainingConfig:
     optimizer, data, train = config.optimizer, config.data, config.train
     if optimizer.lr is None:
         optimizer = optimizer.model_copy(update={"lr": default_lr})
     if data.self_rows is None and train.steps and SELF in source_names(data.train):
         rows = train.steps * train.batch_size * train.grad_accum * place.count()
-        data = data.model_copy(update={"self_rows": rows})
+        data = data.model_copy(update={"self_rows": max(rows, least_self_rows)})
     return config.model_copy(update={"optimizer": optimizer, "data": data})
 
 

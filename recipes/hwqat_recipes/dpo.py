@@ -25,7 +25,16 @@ class DpoConfig(TrainingConfig):
 
 
 def prepare(config: DpoConfig, plan: Plan) -> TrainingJob:
-    model = trained_model(config, open_model(config, plan), plan, config.lora, config.quant, dropout=False)
+    obstacle = None if config.lora else "lora=null, whose reference is the uncalibrated model"
+    model = trained_model(
+        config,
+        open_model(config, plan),
+        plan,
+        config.lora,
+        config.quant,
+        dropout=False,
+        calibration_obstacle=obstacle,
+    )
     reference = None if config.lora else replace(model, transforms=[*model.transforms, freeze])
     objective = Preference(reference, config.beta, config.label_smoothing)
     return TrainingJob(config, plan, model, objective, default_lr=1e-4 if config.lora else 2e-6)

@@ -5,11 +5,17 @@ from typing import Literal
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, Lora, TrainData, TrainedQuantization, TrainingConfig
 from hwqat.data.splits import source_names
+from hwqat.quant.schemes import make_scheme
 from hwqat.recipe import Recipe
 from hwqat.train.blueprint import Blueprint, freeze
 from hwqat.train.delivery import open_model
 from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Distill, Labels
+
+# By bit width: the wider the steps between codes, the further a weight has to move to change its own.
+DISTILL_RATES = {4: 3e-5, 3: 8e-5, 2: 2.5e-4}
+RTN_FACTOR = 3  # plain rounding leaves more to mend
+LORA_FACTOR = 5
 
 
 class QatConfig(TrainingConfig):
@@ -20,7 +26,7 @@ class QatConfig(TrainingConfig):
 
 
 def prepare(config: QatConfig, plan: Plan, lora: Lora | None = None) -> TrainingJob:
-    config.quant.require_scheme()
+    bits = make_scheme(config.quant.require_scheme()).weight_bits
     source = open_model(config, plan)
     on_self = source_names(config.data.train) == [SELF]
     if config.objective == "labels" or (config.objective == "auto" and not on_self):
@@ -28,7 +34,10 @@ def prepare(config: QatConfig, plan: Plan, lora: Lora | None = None) -> Training
         return TrainingJob(config, plan, model, Labels(), default_lr=3e-4 if lora else 2e-5)
     model = trained_model(config, source, plan, lora, config.quant, dropout=False)
     objective = Distill(Blueprint(source, plan.dtype, [freeze]))
-    return TrainingJob(config, plan, model, objective, default_lr=5e-4 if lora else 1e-4, claim_recovery=True)
+    rate = DISTILL_RATES[min(bits, 4)] * (LORA_FACTOR if lora else 1)
+    if config.quant.init == "rtn" or config.quant.start_step:
+        rate *= RTN_FACTOR
+    return TrainingJob(config, plan, model, objective, default_lr=rate, claim_recovery=True)
 
 
 RECIPE = Recipe(

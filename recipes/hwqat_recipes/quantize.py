@@ -1,35 +1,60 @@
 """Quantization without training."""
 
 from hwqat.backend.plan import Plan
-from hwqat.config.schema import SELF, EvalData, Quantization, RunConfig
+from hwqat.config.schema import SELF, EvalData, Quantization, RunConfig, Sources, TrainData
+from hwqat.errors import UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Results
 from hwqat.recipe import Recipe
+from hwqat.train.blueprint import Blueprint, quantizing
+from hwqat.train.calibrating import calibrate, initializing, wanted_rows
 from hwqat.train.delivery import Delivery, open_data, open_model
 
 
+class QuantizeData(EvalData):
+    train: Sources = SELF
+    """Data to calibrate on, given like data.eval."""
+
+
 class QuantizeConfig(RunConfig):
-    data: EvalData = EvalData(eval=SELF)
-    """Only for measuring. With data.eval=null the float model never has to fit on the device."""
+    data: QuantizeData = QuantizeData(eval=SELF)
+    """With quant.init=rtn and data.eval=null, the float model never has to fit on the device."""
     quant: Quantization = Quantization(scheme="w4a8")
 
 
 class QuantizeJob:
     def __init__(self, config: QuantizeConfig, plan: Plan) -> None:
         self.config = config
-        config.quant.require_scheme()
-        source = open_model(config, plan)
-        data = open_data(config.data, source, plan) if config.data.eval else None
-        self._delivery = Delivery(config, source, data, config.quant, plan)
+        self._plan = plan
+        quant, source = config.quant, open_model(config, plan)
+        self._model = Blueprint(
+            source, source.dtype, [quantizing(quant, source, plan), *initializing(quant, plan)]
+        )
+        rows = wanted_rows(self._model.rehearse(), quant, config.data.max_seq_len)
+        data = TrainData(**dict(config.data), self_rows=rows or None)
+        if rows and not data.train:
+            raise UserError("Calibration needs data. Set data.train, or quant.init=rtn.")
+        if not rows:
+            if data.train not in (None, SELF):
+                plan.note("data.train is not read, because rounding to nearest needs no data.")
+            data = data.model_copy(update={"train": None})
+        self._data = open_data(data, source, plan) if data.train or data.eval else None
+        self._delivery = Delivery(config, source, self._data, quant, plan)
+        self._calibrates = rows > 0
 
     def run(self, output: Output) -> Results:
         self._delivery.measure_float()
-        return self._delivery.deliver(self._delivery.round_to_nearest(), output)
+        source = self._model.source
+        model = self._model.transform(source.load_float(source.dtype))
+        if self._data and self._calibrates:
+            self._delivery.measure_rounded(output)
+            calibrate(model, source, self._data.train, self.config.quant, self._plan)
+        return self._delivery.deliver(model, output, claim_recovery=self._calibrates)
 
 
 RECIPE = Recipe(
-    summary="Quantize a model without training, a layer at a time.",
+    summary="Quantize a model without training, a block at a time.",
     config=QuantizeConfig,
     prepare=QuantizeJob,
-    example=lambda assets: assets.measuring() | {"quant.scheme": "w8a8"},
+    example=lambda assets: assets.measuring() | {"quant.scheme": "w8a8", "data.train": assets.text},
 )

@@ -138,7 +138,10 @@ def test_each_group_size_is_the_one_trained_and_saved(run):
     found = {}
     for size in 32, 64:
         settings = f"quant.group_size={size}", "quant.scheme=w4a8", "quant.init=rtn"
-        still, rounded = run("qat", *settings, "optimizer.lr=0"), run("quantize", *settings)
+        still, rounded = (
+            run("qat", *settings, "optimizer.lr=0"),
+            run("quantize", *settings, "data.train=null"),
+        )
         torch.testing.assert_close(still.weights, rounded.weights, rtol=0, atol=0)
         assert still.weights["model.layers.0.mlp.up_proj.weight_scale"].shape == (128, 64 // size)
         found[size] = still.losses[0]

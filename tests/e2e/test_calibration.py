@@ -1,0 +1,82 @@
+"""`quant.init=calibrated`, through the recipes."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import hwqat
+from hwqat.quant import calibration
+from hwqat.testing import make_model
+from hwqat.train import calibrating
+
+FAMILIES = {"llama": {}, "gemma2": {"head_dim": 16}, "opt": {"ffn_dim": 128}, "gpt2": {}, "falcon": {}}
+
+
+@pytest.fixture
+def quantize(run, assets):
+    return lambda *overrides: run(
+        "quantize", f"data.train={assets.text}", "data.max_eval_tokens=480", *overrides
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_calibration_halves_the_kl_of_any_family(quantize, tmp_path, family):
+    model = make_model(tmp_path / "source", family, **FAMILIES[family])
+    quality = quantize(f"model={model}", "quant.scheme=w4a16").report.quality
+    assert quality.result.kl < 0.5 * quality.ptq.kl
+
+
+@pytest.mark.parametrize(("family", "folds"), [("llama", 3), ("gemma2", 3), ("opt", 4), ("gpt2", 2)])
+def test_smoothing_finds_its_places_and_leaves_the_function_alone(
+    quantize, tmp_path, monkeypatch, family, folds
+):
+    applied, fold = [], calibration.fold
+    monkeypatch.setattr(calibration, "fold", lambda *given: applied.append(fold(*given)) or applied[-1])
+    model = make_model(tmp_path / "source", family, **FAMILIES[family])
+    quality = quantize(f"model={model}", "quant.scheme=w8a16").report.quality
+    assert sum(factors is not None for factors in applied) == 2 * folds
+    assert quality.result.kl < 1e-3
+
+
+def test_smoothing_tames_an_outlier_channel(quantize, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path / "spiky"))
+    for block in model.model.layers:
+        block.post_attention_layernorm.weight.data[3] *= 200
+        for layer in block.mlp.gate_proj, block.mlp.up_proj:
+            layer.weight.data[:, 3] /= 200
+    model.save_pretrained(tmp_path / "spiky")
+    quality = quantize(f"model={tmp_path / 'spiky'}", "quant.scheme=w8a8").report.quality
+    assert quality.result.kl < 0.05 * quality.ptq.kl
+
+
+@pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
+def test_training_goes_on_from_the_calibrated_codes_and_scales(run, assets, recipe):
+    data = f"data.train={assets.text}", f"data.eval={assets.text}", "quant.scheme=w4a8"
+    still, calibrated = run(recipe, *data, "optimizer.lr=0"), run("quantize", *data)
+    torch.testing.assert_close(still.weights, calibrated.weights, rtol=0, atol=0)
+    assert (still.weights["model.layers.0.mlp.up_proj.weight_scale"] < 0).any()
+
+
+def test_positive_scales_stay_positive_through_training(run):
+    weights = run("qat", "quant.positive_scales=true", "optimizer.lr=0.1").weights
+    assert all((value > 0).all() for key, value in weights.items() if key.endswith("weight_scale"))
+
+
+def test_a_calibrated_lora_run_saves_no_adapter_and_the_plan_says_so(run):
+    calibrated, rounded = run("qat-lora"), run("qat-lora", "quant.init=rtn")
+    assert not (calibrated.folder / "adapter").exists()
+    assert any("only the merged model" in note for note in calibrated.report.plan.notes)
+    assert (rounded.folder / "adapter").exists()
+
+
+def test_a_delayed_start_means_plain_rounding(run):
+    assert run("qat", "quant.start_step=1", dry_run=True).report.plan.decisions["init"] == "round to nearest"
+    with pytest.raises(hwqat.UserError, match=r"quant\.start_step"):
+        run("qat", "quant.start_step=1", "quant.init=calibrated", dry_run=True)
+
+
+def test_a_model_whose_blocks_are_no_chain_still_gets_searched_scales(quantize, monkeypatch):
+    monkeypatch.setattr(calibrating, "hidden_of", lambda output: output + 0)
+    report = quantize("quant.scheme=w3a16").report
+    assert any("only searches the scales" in note for note in report.plan.notes)
+    assert report.quality.result.kl < report.quality.ptq.kl
