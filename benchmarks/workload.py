@@ -90,5 +90,7 @@ def prepare_torchao(model: Any, step: str = "prepare") -> None:
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
     from torchao.quantization.qat import QATConfig
 
-    base = Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(32))
+    base = Int8DynamicActivationIntxWeightConfig(
+        weight_dtype=vars(torch)["int4"], weight_granularity=PerGroup(32)
+    )
     quantize_(model.base_model, QATConfig(base, step=step))

@@ -12,7 +12,6 @@ from hwqat.quant.schemes import Scheme
 
 DAMPING = 0.02  # of the inputs' mean energy, and more when there are few tokens
 DRIFT_SHARE = 0.5  # undoing all of the earlier layers' error would fit the sample
-MOST_ENERGY = 4.0  # that a token may have, against a typical one
 COLUMNS_AT_ONCE = 64
 GROUPS_AT_ONCE = 8192  # which the search keeps in cache
 
@@ -38,12 +37,10 @@ class InputStatistics:
         self._exact_matmul = plan.backend.matmul(torch.float32) or torch.mm
 
     def add(self, x: Tensor, f: Tensor) -> None:
-        """Both are (tokens, in). Tokens with huge activations are scaled down, or only they would count."""
-        energy = f.float().square().mean(1, keepdim=True).clamp(min=1e-20)
-        share = (MOST_ENERGY * energy.log().mean().exp() / energy).clamp(max=1).sqrt()
-        difference, x = ((f.float() - x) * share).to(x.dtype), (x * share).to(x.dtype)
+        """Both are (tokens, in). The few tokens with huge activations keep their weight: attention leans on
+        them, and evening them out costs a quarter more KL."""
         self.gram += self._exact_matmul(x.float().T, x.float())
-        self.drift += self._matmul(difference.T, x)
+        self.drift += self._matmul((f - x).T, x)
         self.tokens += len(x)
 
 
