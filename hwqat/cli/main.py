@@ -70,7 +70,10 @@ def run(ctx: click.Context, /, recipe: str, overrides: tuple[str, ...], **option
         arguments = [name if value is True else f"{name}={value}" for name, value in given.items()]
         ctx.exit(launch(flags, ["run", *arguments, recipe, *overrides]))
     if flags:  # a plan needs to know how many ranks there would be, but not the ranks themselves
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(planned_ranks(flags)))
+        here = flags.get("nproc-per-node", "1")
+        os.environ.update(
+            RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(planned_ranks(flags)), LOCAL_WORLD_SIZE=here
+        )
     follow_launcher()
     report = hwqat.run(recipe, overrides=overrides, **options)
 

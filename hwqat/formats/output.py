@@ -129,11 +129,10 @@ class Output:
         return f"The disk is full: {error}\nFree some space for {places}. {self.way_on()}".strip()
 
     def explain_failed_write(self, final: Path, error: BaseException) -> str:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        free = shutil.disk_usage(self / ".").free
         return (
-            f"Cannot write {final}: {cause}\nIts disk had {free / 1e9:.1f} GB left. "
-            f"If that or a quota is the cause, free some space or lower train.keep_last. {self.way_on()}"
+            f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
+            f"The disk has {shutil.disk_usage(self / '.').free / 1e9:.1f} GB left. Free some space: it must hold "
+            f"one checkpoint more than train.keep_last. {self.way_on()}"
         ).strip()
 
     def _lock(self, held: ExitStack) -> None:

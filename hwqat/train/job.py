@@ -23,6 +23,7 @@ from hwqat.train.calibrating import calibrate, initializing, is_calibrated, want
 from hwqat.train.checkpoints import Checkpoint, Checkpoints, Progress, newest_checkpoint
 from hwqat.train.delivery import Delivery, open_data
 from hwqat.train.identity import BATCH, Identity
+from hwqat.train.memory import Estimate
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import check_observers, observing
 from hwqat.train.optimizer import OptimizerPlan, Updater
@@ -98,6 +99,8 @@ class TrainingJob:
         self._savers = Savers(config, skeleton, plan)
         self._data = open_data(config.data, model.source, plan, objective.pairs)
         self._delivery = Delivery(config, model.source, self._data, self._quant, plan, self._sharding)
+        teacher = objective.companion and objective.companion.rehearse()
+        Estimate(config, plan, skeleton, teacher, self._data.longest).write_in_plan()
         self._resuming = False
         self._resumed: Checkpoint | None = None
         self._settle_length(config.train.batch_size * config.train.grad_accum * place.count())
@@ -162,12 +165,12 @@ class TrainingJob:
         model = trainer.model.module
         trainer.updater.close()
         del trainer  # the optimizer's state and the teacher make room for the model that is loaded back
-        gc.collect()
+        self._free_models()
         return self._delivery.deliver(model, output, self._claim_recovery).model_copy(update={"speed": speed})
 
     def make_trainer(self, snapshot: Snapshot | None = None) -> Trainer:
         config, plan, companion = self.config, self._plan, self._objective.companion
-        gc.collect()  # a sharded model refers to itself, so the baseline's would stay on the device
+        self._free_models()
         torch.manual_seed(config.seed)
         model = self._model.build(plan, self._sharding, self._savers.apply)
         frozen = companion.build(plan, self._sharding) if companion else None
@@ -218,6 +221,11 @@ class TrainingJob:
             self._delivery.measure_rounded(output)
         with output.publishing(folder) as partial:
             seal(partial, self._delivery.store_baseline(partial) | {"run": identity.model_dump(mode="json")})
+
+    def _free_models(self) -> None:
+        """FSDP's hooks make a cycle, so a sharded model stays on the device until it is collected."""
+        if self._sharding:
+            gc.collect()
 
     def _settled_config(self) -> TrainingConfig:
         return self.config.model_copy(update={"dtype": self._plan.decisions["dtype"]})

@@ -76,6 +76,7 @@ class Sharding:
                 setattr(module, name, blanks[value])
         buffers = dict(model.named_buffers(remove_duplicate=False))
         self.shard(model)
+        model.to_empty(device=HOST if self.offload else self._plan.device)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer.to(self._plan.device))
@@ -83,7 +84,7 @@ class Sharding:
             keep_rows(parameter, values[name])
 
     def shard(self, model: Any) -> None:
-        """Give a model on the meta device its shards, which hold nothing yet."""
+        """Cut up a model that is on the meta device."""
         pinned = self._plan.backend.capabilities.pinned_memory
         policy = CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy()
         for module in (*blocks(model), model):
@@ -94,7 +95,6 @@ class Sharding:
             # The loss is already divided by the whole step's weight, so the ranks' gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        model.to_empty(device=HOST if self.offload else self._plan.device)
 
 
 def reshard(model: nn.Module) -> None:

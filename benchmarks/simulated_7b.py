@@ -1,0 +1,102 @@
+"""One step of Llama-2-7B on 8 ranks, simulated: torch's fake process group, and tensors without data.
+
+It shows that the model is built, sharded and stepped, and counts the bytes of one rank's live tensors. It
+knows nothing of time, or of an allocator's and a driver's overhead.
+
+python benchmarks/simulated_7b.py [KEY=VALUE ...]
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig
+
+from hwqat.backend.discovery import select
+from hwqat.backend.plan import Plan
+from hwqat.config.loading import load_config
+from hwqat.data.batches import Batch
+from hwqat.data.samples import Sample
+from hwqat.formats.shards import local
+from hwqat.formats.source import ModelSource
+from hwqat.quant.dense import use_matmul
+from hwqat.train.job import trained_model
+from hwqat.train.memory import Estimate
+from hwqat.train.objectives import Labels
+from hwqat.train.optimizer import OptimizerPlan, Updater
+from hwqat.train.prediction import LanguageModel, Shaping
+from hwqat.train.savers import Savers
+from hwqat.train.sharding import Sharding
+from hwqat_recipes.qat import QatConfig
+
+RANKS = 8
+LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
+SETTINGS = {
+    "dtype": "bf16",
+    "data.max_seq_len": 2048,
+    "optimizer.lr": 2e-5,
+    "quant.init": "rtn",
+    "quant.kernels": "reference",  # a native kernel would read the data that is not there
+}
+
+
+class EveryNumberIsOne(TorchDispatchMode):
+    """Fake tensors hold no values, but a step reads its gradient norm."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return 1.0 if func is torch.ops.aten._local_scalar_dense.default else func(*args, **kwargs or {})
+
+
+def simulate(overrides: Sequence[str] = (), blocks: int = 32) -> dict[str, float]:
+    with TemporaryDirectory() as folder, patch.dict(os.environ, RANK="0", WORLD_SIZE=str(RANKS)):
+        LlamaConfig(**LLAMA_2_7B, num_hidden_layers=blocks, dtype="float16").save_pretrained(folder)
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+        try:
+            return _step(load_config(QatConfig, SETTINGS, overrides), ModelSource(folder))
+        finally:
+            torch.distributed.destroy_process_group()
+
+
+def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
+    plan, length = Plan(select("cpu"), config.dtype), config.data.max_seq_len or 0
+    model = trained_model(config, source, plan, quant=config.quant).rehearse()
+    estimate = Estimate(config, plan, model, None, length)
+    parts = estimate.parts(estimate.chosen)
+    use_matmul(model, plan.matmul, plan.dtype)
+    Savers(config, model, plan).apply(model)
+    Sharding(config.sharding, plan).shard(model)
+    batch = Batch.of([Sample.of([1] * length)] * config.train.batch_size, plan.device)
+    with FakeTensorMode(allow_non_fake_inputs=True), EveryNumberIsOne():
+        model.to_empty(device=plan.device)
+        language_model = LanguageModel(model.train(), plan)
+        language_model.shaping = Shaping()
+        updater = Updater(model.parameters(), OptimizerPlan(config, torch.float32, plan))
+        tracker = MemTracker()
+        tracker.track_external(*map(local, model.parameters()))
+        with tracker:
+            for _ in range(2):  # the optimizer has its state from the second on
+                tracker.reset_mod_stats()
+                updater.begin(2e-5)
+                Labels()(language_model, None, batch)["loss"].backward()
+                updater.finish()
+    return {
+        "parameters": source.parameters,
+        "parameters held": sum(local(parameter).numel() for parameter in model.parameters()),
+        "parameters stepped": sum(tensor.numel() for tensor in updater.optimizer.state),
+        "peak bytes": tracker.get_tracker_snapshot("peak")[plan.device]["Total"],
+        "estimated bytes": sum(parts.values()) - parts["the process"],
+    }
+
+
+if __name__ == "__main__":
+    print(f"Simulated, for one of {RANKS} ranks, in billions:")
+    for name, value in simulate(sys.argv[1:]).items():
+        print(f"{value / 1e9:>8.2f}  {name}")
