@@ -64,4 +64,5 @@ def test_blocks_of_llama_2_7b_are_sharded_and_stepped_on_8_simulated_ranks():
     simulate = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/simulated_7b.py"))["simulate"]
     found = simulate(blocks=3)  # the script itself takes all 32
     assert found["parameters held"] == found["parameters stepped"] == found["parameters"] / 8
-    assert found["estimated bytes"] == pytest.approx(found["peak bytes"], rel=0.2)
+    # The estimate adds the loss's peak to a block's, which do not coincide. With few blocks that shows.
+    assert found["peak bytes"] < found["estimated bytes"] < 1.4 * found["peak bytes"]

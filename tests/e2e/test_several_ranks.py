@@ -117,6 +117,15 @@ def test_options_give_one_devices_result(run, arguments, tmp_path, recipe, setti
     assert_same_run(one.folder, tmp_path / "ranks", 1e-3)
 
 
+@pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
+def test_calibration_finds_one_devices_grid(run, arguments, tmp_path, recipe):
+    common = "quant.scheme=w4a16", "quant.init=calibrated", "train.steps=1", "optimizer.lr=0"
+    one = run(recipe, *common, "train.batch_size=2")
+    complete(arguments(recipe, *common, "train.batch_size=1"), ranks=2)
+    torch.testing.assert_close(weights(tmp_path / "ranks"), one.weights, atol=1e-6, rtol=0)
+    assert column(tmp_path / "ranks", "loss") == pytest.approx(one.losses, rel=1e-4)
+
+
 def test_replicas_of_shards_started_by_srun(run, arguments, tmp_path):
     one = run("full", "train.batch_size=4", "train.clip_grad_norm=1")
     more = "train.batch_size=1", "train.clip_grad_norm=1", "sharding.replicas=2"
