@@ -16,12 +16,13 @@ class BuildKernels(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         package = Path(self.root, "backends/cpu/hwqat_cpu")
         library = package / "libkernels.so"
+        library.unlink(missing_ok=True)  # one from older sources must not outlive a failed build
         compiler = shlex.split(os.environ.get("CC", "cc"))
         failure: Exception | None = None
         for threading in (["-fopenmp"], []):  # Apple's clang has no OpenMP
             try:
                 subprocess.run(
-                    [*compiler, *FLAGS, *threading, package / "kernels.c", "-o", library], check=True
+                    [*compiler, *FLAGS, *threading, *sorted(package.glob("*.c")), "-o", library], check=True
                 )
             except (OSError, subprocess.CalledProcessError) as error:
                 failure = error

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hwqat.plugin import QuantizedWeight, QuantKernels
 from hwqat.quant import reference
 from hwqat.quant.schemes import make_scheme
-from hwqat_cpu import native, plugin
+from hwqat.quant.self_check import Trial
+from hwqat_cpu import native, packed, plugin
 
 each_instruction_set = pytest.mark.parametrize("isa", native.instruction_sets())
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
@@ -74,9 +76,41 @@ def test_a_value_that_is_not_finite_is_not_hidden(isa, bad):
         assert kernel(x).isfinite().all(-1).tolist() == [False, True]
 
 
+@each_instruction_set
+@given(st.data(), st.sampled_from(["w2a16", "w3a16", "w4a8", "w8a8"]), st.sampled_from([3, 32, 300]), DTYPES)
+def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dtype):
+    scheme, weight = make_scheme(name, group), data.draw(matrices(2 * group, HUGE))
+    grid = torch.randn(2, len(weight), 2, generator=torch.Generator().manual_seed(0))
+    found = native.kernels(scheme, dtype, isa).fake_quantize_on_grid(weight, *grid)
+    assert torch.equal(found, reference.fake_quantize_on_grid(weight, *grid, scheme, dtype))
+
+
+@each_instruction_set
+@given(
+    st.sampled_from(["w4a8", "w8a8", "w4a16", "w2a16", "w8a16"]),
+    st.sampled_from([8, 32, 72]),
+    st.tuples(st.integers(1, 50), st.integers(1, 4), st.integers(1, 30)),
+    DTYPES,
+)
+def test_packed_layers_equal_the_reference(isa, name, group, sizes, dtype):
+    scheme, (rows, groups, tokens) = make_scheme(name, group), sizes
+    offer = QuantKernels(name=isa, packed_linear=packed.packer(scheme, groups * group, dtype, isa, torch.mm))
+    trial = Trial(scheme, rows, groups * group, dtype, torch.device("cpu"), tokens)
+    assert trial.fault(offer, "packed_linear") is None
+
+
+@each_instruction_set
+@pytest.mark.parametrize("code", [-128, 127])
+def test_the_largest_integer_sums_do_not_saturate(isa, code):
+    weight = QuantizedWeight(torch.full((1, 4096), code, dtype=torch.int8), torch.ones(1, 1))
+    layer = packed.packer(make_scheme("w8a8"), 4096, torch.float32, isa, torch.mm)(weight)
+    assert layer(torch.full((1, 4096), -127.5)).item() == 4096 * code * -128
+    assert layer(torch.full((1, 4096), float("nan"))).isnan().all()
+
+
 def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkeypatch, tmp_path):
     monkeypatch.setattr(native, "LIBRARY", tmp_path / "missing.so")
-    native._library.cache_clear()
+    native.library.cache_clear()
     plan = run("qat").report.plan
     assert plan.decisions["kernels"] == "reference"
     assert any("were not built" in note for note in plan.notes)

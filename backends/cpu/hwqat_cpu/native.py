@@ -1,4 +1,4 @@
-"""The compiled kernels of `kernels.c`, on tensors."""
+"""The compiled kernels of `fake_quantize.c`, on tensors, and the library that holds all the C."""
 
 import ctypes
 from functools import cache, partial
@@ -23,13 +23,13 @@ class _Job(ctypes.Structure):
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     return ctypes.CDLL(str(LIBRARY))
 
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this CPU runs, the best last. Raises OSError if the library was not built."""
-    return INSTRUCTION_SETS[: _library().hwqat_best_isa() + 1]
+    return INSTRUCTION_SETS[: library().hwqat_best_isa() + 1]
 
 
 def kernels(scheme: Scheme, dtype: torch.dtype, instruction_set: str) -> QuantKernels:
@@ -69,5 +69,5 @@ def _fake_quantize(
         raise ValueError("steps and scales should be contiguous fp32, with one value for each group")
     steps, scales = (part.data_ptr() for part in grid) if grid else (None, None)
     job = _Job(x.data_ptr(), out.data_ptr(), steps, scales, x.numel() // size, size, *types, bits, asymmetric)
-    _library().hwqat_fake_quantize(ctypes.byref(job), isa, torch.get_num_threads())
+    library().hwqat_fake_quantize(ctypes.byref(job), isa, torch.get_num_threads())
     return out

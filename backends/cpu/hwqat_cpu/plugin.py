@@ -4,12 +4,13 @@ import os
 import platform
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels, Scheme, hookimpl
-from hwqat_cpu import memory, native
+from hwqat_cpu import memory, native, packed
 
 
 @hookimpl
@@ -60,7 +61,7 @@ def hwqat_dist_backend() -> str | None:
 
 
 @hookimpl
-def hwqat_quant_kernels(scheme: Scheme, dtype: torch.dtype) -> QuantKernels | None:
+def hwqat_quant_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype) -> QuantKernels | None:
     if scheme.name not in ("w4a8", "w8a8", "w8a16", "w4a16", "w3a16", "w2a16", "q4_0", "q8_0"):
         return None
     try:
@@ -68,7 +69,10 @@ def hwqat_quant_kernels(scheme: Scheme, dtype: torch.dtype) -> QuantKernels | No
     except OSError:
         note = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
         return QuantKernels(name="reference", note=note)
-    return native.kernels(scheme, dtype, best)
+    return replace(
+        native.kernels(scheme, dtype, best),
+        packed_linear=packed.packer(scheme, in_features, dtype, best, hwqat_matmul(dtype) or torch.mm),
+    )
 
 
 @hookimpl
