@@ -9,6 +9,7 @@ import click
 import hwqat
 from hwqat import place
 from hwqat.cli.backends import backends
+from hwqat.cli.export import export
 from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
 from hwqat.errors import RunError, UserError
 from hwqat.recipe import find_recipe, recipe_names
@@ -46,6 +47,7 @@ def main() -> None:
 
 
 main.add_command(backends)
+main.add_command(export)
 
 
 @main.command()

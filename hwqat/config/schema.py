@@ -1,11 +1,11 @@
 """The sections that recipes build their configs from. Each docstring is its key's documentation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hwqat.config.text import parse_yaml
-from hwqat.errors import UserError
+from hwqat.errors import UserError, suggestion
 
 SELF = "self"
 
@@ -26,6 +26,15 @@ def _scheme_name(value: object) -> object:
     return {"8da4w": "w4a8", "4w": "w4a16"}.get(value, value) if isinstance(value, str) else value
 
 
+def _layer_scheme(entry: str) -> str:
+    pattern, _, written = (part.strip() for part in entry.rpartition("="))
+    if not pattern:
+        raise ValueError(f"{entry} should be PATTERN=SCHEME, as in down_proj=w8a16")
+    if (name := str(_scheme_name(written))) not in get_args(KnownScheme):
+        raise ValueError(f"{name} is no scheme. {suggestion(name, get_args(KnownScheme))}")
+    return f"{pattern}={name}"
+
+
 def _not_yes_or_no(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
@@ -38,7 +47,10 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sources = Annotated[Name | list[Name] | None, BeforeValidator(_listed)]
-SchemeName = Annotated[Literal["w4a8", "w4a16", "w8a8"], BeforeValidator(_scheme_name)]
+KnownScheme = Literal[
+    "w4a8", "w4a16", "w3a16", "w2a16", "w8a8", "w8a16", "q4_0", "q8_0", "fp8", "nvfp4", "mxfp4"
+]
+SchemeName = Annotated[KnownScheme, BeforeValidator(_scheme_name)]
 RowFormat = Literal["text", "chat", "alpaca", "prompt-response", "preference", "tokens"]
 
 
@@ -112,9 +124,15 @@ class Kernels(Section):
 
 class Quantization(Kernels):
     scheme: SchemeName | None = None
-    """w4a8 (or 8da4w), w4a16 (or 4w) or w8a8."""
+    """w4a8 (or 8da4w), w4a16 (or 4w), w3a16, w2a16, w8a8, w8a16, q4_0, q8_0, fp8, nvfp4 or mxfp4."""
     group_size: Positive | None = None
-    """Weights that share a scale. null: 32 at 4 bits, and a whole row at 8."""
+    """Weights that share a scale. null: 32 up to 4 bits, and a whole row at 8."""
+    symmetric: bool = True
+    """false gives each group of weights a zero point as well."""
+    layers: Annotated[list[Annotated[str, AfterValidator(_layer_scheme)]], BeforeValidator(_names)] = []
+    """Other schemes for some layers, as in `down_proj=w8a16`. Of two patterns that match, the later wins."""
+    embedding: Literal["auto", "float", "int8", "int4"] = "auto"
+    """The embedding and the head. auto: int8 under q4_0 and q8_0, else float."""
     init: Literal["auto", "rtn", "calibrated"] = "auto"
     """The first codes: rtn rounds to nearest, calibrated fits them to data. auto calibrates where it can."""
     calibration_tokens: Positive | None = None
@@ -128,6 +146,9 @@ class Quantization(Kernels):
         if self.scheme is None:
             raise UserError("This recipe needs a quant.scheme.")
         return self.scheme
+
+    def layer_schemes(self) -> list[tuple[str, str]]:
+        return [(pattern, name) for pattern, _, name in (entry.rpartition("=") for entry in self.layers)]
 
     @model_validator(mode="after")
     def _needs_scheme(self) -> Self:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from hwqat import ranks
 from hwqat.errors import RunError
 from hwqat.formats import compressed
+from hwqat.formats.compressed import Coded, Role
 from hwqat.formats.report import Layer
 from hwqat.formats.shards import gathered, whole
 from hwqat.formats.source import ModelSource, quiet
 from hwqat.formats.weight_files import WeightFiles
 from hwqat.place import is_lead
+from hwqat.quant.experts import stored_matrices
 from hwqat.quant.qat import Adapter, QatLinear, merge
-from hwqat.quant.reference import QuantizedWeight
+from hwqat.quant.reference import quantize_weight
 from hwqat.quant.schemes import Scheme
+from hwqat.quant.shadow import Shadowed
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,16 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
 
     Every rank calls it, as it does each function here. The lead writes.
     """
-    skeleton, scheme = source.skeleton(), _scheme_of(model)
+    skeleton, kinds = source.skeleton(), _quantized_weights(model)
+    dtype = compressed.load_dtype({scheme for scheme, _ in kinds.values()}, source.dtype)
     files = WeightFiles(skeleton, folder)
     layers: dict[str, Layer] = {}
     quantized = []
     for key, value in _final_tensors(model, skeleton, source.dtype):
         name = key.rpartition(".")[0] or key
-        if isinstance(value, QuantizedWeight):
-            assert scheme is not None
-            tensors = {f"{name}.{part}": t for part, t in compressed.layer_tensors(value, scheme).items()}
-            kind, count = scheme.name, value.codes.numel()
+        if isinstance(value, Coded):
+            tensors = _stored_tensors(key, value, model, skeleton, dtype)
+            kind, count = value.scheme.name, value.weight.codes.numel()
             quantized.append(count)
         else:
             tensors = {key: value.cpu().contiguous()}
@@ -60,16 +63,17 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
         size = before.bytes + sum(tensor.nbytes for tensor in tensors.values())
         layers[name] = before.model_copy(update={"parameters": before.parameters + count, "bytes": size})
 
-    entries: dict[str, Any] = {"dtype": str(source.dtype).removeprefix("torch.")}
-    if scheme:
-        packed = {name for name, layer in layers.items() if layer.scheme == scheme.name}
+    entries: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
+    if kinds:
+        packed = {key.removesuffix(".weight"): kind for key, kind in kinds.items()}
         modules = dict(skeleton.named_modules())
         floats = [
             name for name, module in modules.items() if isinstance(module, nn.Linear) and name not in packed
         ]
-        entries |= compressed.config_entries(
-            scheme, floats, any(type(modules[n]) is not nn.Linear for n in packed)
+        unusual = any(
+            type(modules[n]) is not nn.Linear for n, (_, role) in packed.items() if role == "linear"
         )
+        entries |= compressed.config_entries(packed, floats, unusual)
 
     def complete() -> None:
         files.close()
@@ -88,19 +92,20 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
 
 def verify_model(model: Any, source: ModelSource, saved: ModelSource) -> None:
     """Raise unless transformers finds in `saved` each code, scale and float of `model`."""
-    loaded = saved.load_stored(source.dtype)
-    state = loaded.state_dict()
+    loaded = saved.load_stored(saved.dtype)
+    state, kept = (
+        loaded.state_dict(),
+        {name for name, m in loaded.named_modules() if hasattr(m, "weight_scale")},
+    )
     for key, expected in _final_tensors(model, source.skeleton(), source.dtype):
-        if not isinstance(expected, QuantizedWeight):
+        if not isinstance(expected, Coded):
             same = key in state and torch.equal(state[key].to(expected.dtype), expected.cpu())
-        elif saved.scheme and (
-            found := compressed.loaded_weight(loaded.get_submodule(key.removesuffix(".weight")), saved.scheme)
-        ):
-            same = torch.equal(found.codes, expected.codes.cpu()) and torch.equal(
-                found.scales, expected.scales.cpu()
-            )
+        elif (name := key.removesuffix(".weight")) in kept:
+            found = compressed.read_tensors(loaded.get_submodule(name).state_dict(), expected.scheme)
+            same = found.equals(expected.weight.to(torch.device("cpu")))
         else:
-            same = key in state and torch.equal(state[key], expected.dequantize(source.dtype).cpu())
+            values = expected.weight.dequantize(saved.dtype).cpu()
+            same = key in state and torch.equal(state[key].flatten(0, -2), values)
         if not same:
             raise RunError(f"transformers does not load {key} back as it was saved.")
 
@@ -121,15 +126,48 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
     ranks.on_lead(write)
 
 
-def _scheme_of(model: nn.Module) -> Scheme | None:
-    return next((module.kernels.scheme for module in model.modules() if isinstance(module, QatLinear)), None)
+def _quantized_weights(model: Any) -> dict[str, tuple[Scheme, Role]]:
+    """By the plain model's keys."""
+    vocabulary = model.get_input_embeddings(), model.get_output_embeddings()
+    found: dict[str, tuple[Scheme, Role]] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, QatLinear):
+            found[f"{name.removesuffix('.base_layer')}.weight"] = module.kernels.scheme, "linear"
+        for attribute, kernels in module.rounding.items() if isinstance(module, Shadowed) else ():
+            found[f"{name}.{attribute}"] = kernels.scheme, "vocabulary" if module in vocabulary else "experts"
+    return found
 
 
-def _final_tensors(
-    model: Any, skeleton: Any, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
-    """Each tensor of the plain model's state, one at a time, and a tied one once."""
-    seen = set()
+def _stored_tensors(
+    key: str, coded: Coded, model: Any, skeleton: Any, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """`dtype` is the one that the model will be loaded in."""
+    name, weight = key.removesuffix(".weight"), coded.weight.to(torch.device("cpu"))
+    matrices = {name: weight}
+    if coded.role == "experts":  # transformers expands them in the dtype that their scales are stored in
+        weight = replace(weight, scales=weight.scales.to(dtype))
+        matrices = {layer: weight.rows(rows) for layer, rows in stored_matrices(skeleton, key).items()}
+    tensors = {
+        f"{layer}.{part}": tensor
+        for layer, matrix in matrices.items()
+        for part, tensor in compressed.layer_tensors(replace(coded, weight=matrix)).items()
+    }
+    if coded.role == "vocabulary":
+        # compressed-tensors makes parameters of a layer's buffers, such as the factor of Gemma's embedding.
+        tensors |= {part: buffer.cpu() for part, buffer in model.get_submodule(name).named_buffers(name)}
+        # transformers ties a head's codes to the embedding's, but not its scales.
+        for other, blank in skeleton.named_parameters(remove_duplicate=False):
+            if other != key and blank is skeleton.get_parameter(key):
+                tensors[f"{other}_scale"] = weight.scales.clone()
+    return tensors
+
+
+def _final_tensors(model: Any, skeleton: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor | Coded]]:
+    """Each tensor of the plain model's state, one at a time, and a tied one once. `dtype` is the source's."""
+    seen, kinds = set(), _quantized_weights(model)
+    # Where the model is loaded wider than its source, vectors such as norms might as well stay exact.
+    for_vectors = compressed.load_dtype({scheme for scheme, _ in kinds.values()}, dtype)
+    for_matrices = dtype if for_vectors == torch.float32 else for_vectors
     for key, blank in skeleton.state_dict(keep_vars=True).items():
         if id(blank) in seen:
             continue
@@ -141,11 +179,16 @@ def _final_tensors(
             tensor = getattr(layer, attribute).detach()
             if attribute == "weight" and layer is not module:
                 tensor = _merged(tensor, module)
-            if attribute == "weight" and isinstance(layer, QatLinear):
-                final: Tensor | QuantizedWeight = layer.quantized(tensor)
-            else:
-                # Buffers such as routing biases stay in fp32 whatever the model's dtype.
-                final = tensor.to(dtype) if isinstance(blank, nn.Parameter) else tensor
+            final: Tensor | Coded = tensor  # buffers such as routing biases stay in fp32 in any model
+            if key in kinds:
+                scheme, role = kinds[key]
+                is_linear = isinstance(layer, QatLinear)
+                weight = (
+                    layer.quantized(tensor) if is_linear else quantize_weight(tensor.flatten(0, -2), scheme)
+                )
+                final = Coded(scheme, weight, role)
+            elif isinstance(blank, nn.Parameter):
+                final = tensor.to(for_vectors if tensor.ndim == 1 else for_matrices)
         yield key, final
 
 

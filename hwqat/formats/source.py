@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hwqat.backend.plan import Plan
 from hwqat.errors import UserError, first_few
-from hwqat.formats.compressed import loaded_weight, stored_scheme
+from hwqat.formats.compressed import expand_layers, loaded_layers, stored_schemes
 from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import PackedLinear
@@ -53,7 +53,8 @@ class ModelSource:
                 self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=trust_remote_code)
         self.dtype: torch.dtype = self.config.dtype or torch.float32
-        self.scheme = stored_scheme(self.name, self.config, self.dtype)
+        self.schemes = stored_schemes(self.name, self.config)
+        self.scheme = self.schemes.main if self.schemes else None
         text = self.config.get_text_config()
         self.context: int | None = getattr(text, "max_position_embeddings", None)
         skeleton = self.skeleton()
@@ -108,10 +109,21 @@ class ModelSource:
         """On the host, exactly as transformers loads it for anyone."""
         if not Path(self.name).is_dir():
             self._download()
+        return self._load(self.name, dtype)
+
+    def load_folder(self, folder: Path) -> Any:
+        """What transformers makes of an export of this model."""
+        return self._load(str(folder), "auto")
+
+    def folder(self) -> Path:
+        """Where the config lies, and the weights once they are fetched."""
+        return Path(transformers.utils.cached_file(self.name, "config.json")).parent
+
+    def _load(self, name: str, dtype: torch.dtype | str) -> Any:
         # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
         with self._reading("weights"), quiet(), as_single_threaded():
             model, info = AutoModelForCausalLM.from_pretrained(
-                self.name,
+                name,
                 dtype=dtype,
                 trust_remote_code=self._trust,
                 weights_only=True,
@@ -119,20 +131,16 @@ class ModelSource:
                 output_loading_info=True,
             )
         if missing := sorted(info["missing_keys"]):
-            raise UserError(f"{self.name} lacks {len(missing)} of its weights ({first_few(missing)}).")
-        if hasattr(model, "hf_quantizer"):  # or its first forward pass would expand every layer
-            model.hf_quantizer.compressor.remove_decompression_hook(model)
+            raise UserError(f"{name} lacks {len(missing)} of its weights ({first_few(missing)}).")
+        if compressor := getattr(getattr(model, "hf_quantizer", None), "compressor", None):
+            compressor.remove_decompression_hook(model)  # or its first forward pass would expand every layer
         return model
 
     def load_float(self, dtype: torch.dtype) -> Any:
         """On the host, with any packed layers expanded and any adapter merged."""
         model = self.load_stored(dtype)
         if self.scheme:
-            for name, layer in list(model.named_modules()):
-                if weight := loaded_weight(layer, self.scheme):
-                    linear = nn.Linear(weight.codes.shape[1], weight.codes.shape[0], device="meta")
-                    linear.weight, linear.bias = nn.Parameter(weight.dequantize(dtype)), layer.bias
-                    model.set_submodule(name, linear)
+            expand_layers(model, loaded_layers(model, self.schemes), dtype)
             _forget_quantization(model.config)
             for attribute in ("hf_quantizer", "is_quantized", "quantization_method"):
                 vars(model).pop(attribute, None)
@@ -146,11 +154,14 @@ class ModelSource:
         """On the plan's device. Quantized layers stay packed, unless an adapter must be merged into them."""
         dtype = self.frozen_dtype(plan)
         if self.scheme and not self.adapter:
-            model, chooser = self.load_stored(dtype), KernelChooser(plan, self.scheme, native)
-            for name, layer in list(model.named_modules()):
-                if weight := loaded_weight(layer, self.scheme):
-                    kernels = chooser.choose(*weight.codes.shape)
-                    model.set_submodule(name, PackedLinear(weight.to(plan.device), layer.bias, kernels))
+            model, chooser = self.load_stored(dtype), KernelChooser(plan, native)
+            expand_layers(model, loaded_layers(model, self.schemes, "vocabulary"), dtype)
+            for name, coded in loaded_layers(model, self.schemes):
+                kernels, bias = (
+                    chooser.choose(coded.scheme, *coded.weight.codes.shape),
+                    model.get_submodule(name).bias,
+                )
+                model.set_submodule(name, PackedLinear(coded.weight.to(plan.device), bias, kernels))
         else:
             model = self.load_float(dtype)
         use_matmul(model, plan.matmul, plan.dtype)

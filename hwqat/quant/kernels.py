@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from torch import Tensor
 
@@ -32,58 +33,74 @@ class LayerKernels:
         """A layer that keeps `weight` packed. Without a native one, each call expands it for a moment."""
         if self.packed_linear:
             return self.packed_linear(weight)
-        expand = expander(weight, self.scheme.weight_bits)
+        expand = expander(weight, self.scheme)
         return lambda x: self.matmul(self.activations(x), expand().dequantize(self.dtype).T)
 
 
-def expander(weight: QuantizedWeight, bits: int) -> Callable[[], QuantizedWeight]:
-    """Hold `weight` at its real size, and return a function that gives it back."""
-    if bits == 8:
+def expander(weight: QuantizedWeight, scheme: Scheme) -> Callable[[], QuantizedWeight]:
+    """Hold the codes of `weight` at their real size, and return a function that gives it back."""
+    bits, shape, scales, zero_points = (
+        scheme.weight_bits,
+        weight.codes.shape,
+        weight.scales,
+        weight.zero_points,
+    )
+    if scheme.codes == "int" and bits == 8:
         return lambda: weight
-    words, shape, scales = pack_to_int32(weight.codes, bits), weight.codes.shape, weight.scales
-    return lambda: QuantizedWeight(unpack_from_int32(words, bits, shape), scales)
+    if scheme.codes == "int":
+        words = pack_to_int32(weight.codes, bits)
+        return lambda: QuantizedWeight(unpack_from_int32(words, bits, shape), scales, zero_points)
+    # Not every device has the small float dtypes, so a table says what each byte stands for.
+    every_byte = torch.arange(256, dtype=torch.uint8).unsqueeze(1)
+    if bits == 8:
+        held = weight.codes.cpu().to(torch.float8_e4m3fn).view(torch.uint8)
+        table = every_byte.view(torch.float8_e4m3fn).bfloat16()
+    else:
+        held, table = pack_fp4_to_uint8(weight.codes.cpu()), unpack_fp4_from_uint8(every_byte, 256, 2)
+    held, table = held.to(scales.device), table.to(scales.device)
+    return lambda: QuantizedWeight(table.index_select(0, held.flatten().int()).view(shape), scales)
 
 
 class KernelChooser:
-    """Asks the backend once for each layer shape, and writes the outcome in the plan."""
+    """Asks the backend once for each scheme and layer shape, and writes the outcome in the plan."""
 
-    def __init__(self, plan: Plan, scheme: Scheme, native: bool = True) -> None:
-        self.scheme = scheme
+    def __init__(self, plan: Plan, native: bool = True) -> None:
         self._plan = plan
         self._native = native
-        self._chosen: dict[tuple[int, int], LayerKernels] = {}
+        self._chosen: dict[tuple[Scheme, int, int], LayerKernels] = {}
         self._names: set[str] = set()
 
-    def choose(self, out_features: int, in_features: int) -> LayerKernels:
-        shape = out_features, in_features
-        if shape not in self._chosen:
-            native, dtype = self._checked_offer(*shape), self._plan.dtype
-            self._chosen[shape] = LayerKernels(
-                self.scheme,
+    def choose(self, scheme: Scheme, out_features: int, in_features: int) -> LayerKernels:
+        layer = scheme, out_features, in_features
+        if layer not in self._chosen:
+            native, dtype = self._checked_offer(*layer), self._plan.dtype
+
+            def bind(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+                return partial(function, scheme=scheme, dtype=dtype)
+
+            self._chosen[layer] = LayerKernels(
+                scheme,
                 dtype,
                 self._plan.matmul,
-                native.fake_quantize_weight or self._bind(reference.fake_quantize_weight),
-                native.fake_quantize_on_grid or self._bind(reference.fake_quantize_on_grid),
-                native.fake_quantize_activations or self._bind(reference.fake_quantize_activations),
+                native.fake_quantize_weight or bind(reference.fake_quantize_weight),
+                native.fake_quantize_on_grid or bind(reference.fake_quantize_on_grid),
+                native.fake_quantize_activations or bind(reference.fake_quantize_activations),
                 native.packed_linear,
             )
             self._names.add(native.name)
             self._plan.decisions["kernels"] = ", ".join(sorted(self._names))
-        return self._chosen[shape]
+        return self._chosen[layer]
 
-    def _bind(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return partial(function, scheme=self.scheme, dtype=self._plan.dtype)
-
-    def _checked_offer(self, out_features: int, in_features: int) -> QuantKernels:
+    def _checked_offer(self, scheme: Scheme, out_features: int, in_features: int) -> QuantKernels:
         plan = self._plan
         if not self._native:
             return QuantKernels(name="reference")
-        offer = plan.backend.quant_kernels(self.scheme, in_features, out_features, plan.dtype)
+        offer = plan.backend.quant_kernels(scheme, in_features, out_features, plan.dtype)
         if offer is None:
             plan.note(
-                f"{plan.backend.name} has no kernels for some {self.scheme.name} layers; the reference runs."
+                f"{plan.backend.name} has no kernels for some {scheme.name} layers; the reference runs."
             )
             return QuantKernels(name="reference")
         if offer.note:
             plan.note(offer.note)
-        return self_check(offer, self.scheme, out_features, in_features, plan)
+        return self_check(offer, scheme, out_features, in_features, plan)

@@ -1,18 +1,28 @@
 """Putting QAT layers in the place of a model's own."""
 
-from collections.abc import Sequence
-
 from peft.tuners import lora
 from torch import nn
 
-from hwqat.quant.kernels import KernelChooser
+from hwqat.quant.assignment import Assignment
+from hwqat.quant.kernels import KernelChooser, LayerKernels
 from hwqat.quant.qat import QatLinear, QatLora
-from hwqat.quant.selection import layers_to_quantize
+from hwqat.quant.shadow import shadow
 
 
-def prepare_qat(model: nn.Module, chooser: KernelChooser, skip: Sequence[str]) -> None:
-    for name, layer in layers_to_quantize(model, chooser.scheme, skip).items():
-        model.set_submodule(name, QatLinear(layer, chooser.choose(*layer.get_parameter("weight").shape)))
+def prepare_qat(model: nn.Module, assignment: Assignment, chooser: KernelChooser) -> None:
+    for name, scheme in assignment.linear.items():
+        layer = model.get_submodule(name)
+        model.set_submodule(
+            name, QatLinear(layer, chooser.choose(scheme, *layer.get_parameter("weight").shape))
+        )
         parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parent, lora.Linear):
             parent.__class__ = QatLora
+    shadowed: dict[str, dict[str, LayerKernels]] = {}
+    for key, scheme in (assignment.vocabulary | assignment.experts).items():
+        name, _, attribute = key.rpartition(".")
+        shadowed.setdefault(name, {})[attribute] = chooser.choose(
+            scheme, *model.get_parameter(key).shape[-2:]
+        )
+    for name, rounding in shadowed.items():
+        shadow(model.get_submodule(name), rounding)

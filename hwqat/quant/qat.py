@@ -11,6 +11,7 @@ from hwqat.quant.dense import dense, finish, rows
 from hwqat.quant.kernels import LayerKernels
 from hwqat.quant.reference import QuantizedWeight
 from hwqat.quant.selection import is_transposed
+from hwqat.quant.shadow import Shadowed
 
 
 class Adapter(NamedTuple):
@@ -161,5 +162,5 @@ class QatLora(lora.Linear):  # type: ignore[misc]
 
 def set_quantization(model: nn.Module, enabled: bool) -> None:
     for module in model.modules():
-        if isinstance(module, QatLinear):
+        if isinstance(module, QatLinear | Shadowed):
             module.enabled = enabled

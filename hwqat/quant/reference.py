@@ -1,7 +1,7 @@
 """The one definition of each scheme, in plain torch. Every native kernel is held against it.
 
 All arithmetic is fp32, in torchao's order: a code is `round(x * (1 / scale))`, with ties to even.
-Dividing by the scale would flip some codes.
+Dividing by the scale would flip some codes. Only for fp8 do torchao and compressed-tensors divide.
 """
 
 from dataclasses import dataclass
@@ -33,6 +33,14 @@ class QuantizedWeight:
     def to(self, device: torch.device) -> "QuantizedWeight":
         zero_points = None if self.zero_points is None else self.zero_points.to(device)
         return QuantizedWeight(self.codes.to(device), self.scales.to(device), zero_points)
+
+    def equals(self, other: "QuantizedWeight") -> bool:
+        pairs = (self.codes, other.codes), (self.scales, other.scales), (self.zero_points, other.zero_points)
+        return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
+
+    def rows(self, index: Tensor) -> "QuantizedWeight":
+        zero_points = None if self.zero_points is None else self.zero_points[index]
+        return QuantizedWeight(self.codes[index], self.scales[index], zero_points)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         groups = self.codes.reshape(*self.scales.shape, -1).float()
@@ -106,7 +114,7 @@ def quantize_on_grid(
     weight: Tensor, scheme: Scheme, steps: Tensor, scales: Tensor, zero_points: Tensor | None = None
 ) -> QuantizedWeight:
     """Take the codes in units of fp32 `steps`, to stand for multiples of the storable `scales`."""
-    x = _groups(weight, scheme) * steps.reciprocal().unsqueeze(-1)
+    x = _in_units(_groups(weight, scheme), steps.unsqueeze(-1), scheme)
     codes = nearest_codes(x, scheme, None if zero_points is None else zero_points.unsqueeze(-1))
     return QuantizedWeight(
         codes.to(torch.int8 if scheme.codes == "int" else torch.bfloat16).flatten(1),
@@ -124,7 +132,7 @@ def quantize_activations(x: Tensor, scheme: Scheme) -> QuantizedActivations:
         steps = FLOAT_CODES[8][2] if scheme.activations == "fp8" else 127.5
         scales = _divide(x.abs().amax(-1, keepdim=True), steps).clamp(min=MIN_SCALE)
         zero_points = torch.zeros_like(scales)
-    x = x * scales.reciprocal()
+    x = _in_units(x, scales, scheme)
     if scheme.activations == "fp8":
         return QuantizedActivations(_nearest_float(x, 8).bfloat16(), scales, zero_points)
     return QuantizedActivations(
@@ -148,6 +156,10 @@ def fake_quantize_activations(x: Tensor, scheme: Scheme, dtype: torch.dtype) -> 
 
 def _groups(weight: Tensor, scheme: Scheme) -> Tensor:
     return weight.detach().float().reshape(len(weight), -1, scheme.group_size or weight.shape[1])
+
+
+def _in_units(x: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
+    return x / scales if scheme.name == "fp8" else x * scales.reciprocal()
 
 
 def _affine_grid(x: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

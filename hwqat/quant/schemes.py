@@ -30,6 +30,15 @@ class Scheme:
     symmetric: bool = True
     """If not, each group of weights also has an integer zero point, and the name ends in -asym."""
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether a published format fixes its groups and scales, and leaves no room for zero points."""
+        return self.scales != "range" or self.codes == "float"
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.codes == "float" and self.weight_bits == 4
+
     def __str__(self) -> str:
         return f"{self.name}, group {self.group_size}" if self.group_size else self.name
 
@@ -56,10 +65,9 @@ ASYMMETRIC = "-asym"
 def make_scheme(name: str, group_size: int | None = None, scale_dtype: torch.dtype = torch.float32) -> Scheme:
     """`scale_dtype` is the model's. A format that prescribes its scales overrides it."""
     scheme = SCHEMES[name.removesuffix(ASYMMETRIC)]
-    is_standard = scheme.scales != "range" or scheme.codes == "float"
-    if is_standard and group_size not in (None, scheme.group_size):
+    if scheme.is_standard and group_size not in (None, scheme.group_size):
         raise UserError(f"{scheme.name} fixes its own groups, so quant.group_size={group_size} cannot apply.")
-    if is_standard and name != scheme.name:
+    if scheme.is_standard and name != scheme.name:
         raise UserError(f"{scheme.name} has no zero points, so its weights cannot be asymmetric.")
     own_dtype = {"ggml": torch.float16, "e4m3": torch.bfloat16, "e8m0": torch.bfloat16}
     return replace(

@@ -16,7 +16,7 @@ from hwqat.quant import reference
 from hwqat.quant.reference import QuantizedWeight
 from hwqat.quant.schemes import Scheme
 
-KERNELS = ("fake_quantize_weight", "fake_quantize_activations", "packed_linear")
+KERNELS = ("fake_quantize_weight", "fake_quantize_on_grid", "fake_quantize_activations", "packed_linear")
 ROWS = 19  # no multiple of any tile, and more than the 16 at which matmuls change their method
 
 
@@ -53,6 +53,8 @@ class Trial:
         try:
             if kernel == "packed_linear":
                 self._try_packed(getattr(offer, kernel))
+            elif kernel == "fake_quantize_on_grid":
+                self._try_on_grid(getattr(offer, kernel))
             else:
                 self._try_fake_quantize(getattr(offer, kernel), getattr(reference, kernel))
         except _Mismatch as mismatch:
@@ -89,11 +91,27 @@ class Trial:
             if not torch.allclose(self._run(kernel, x, self.in_features), expected, self._tolerance, atol=0):
                 raise _Mismatch("its values differ from the reference's")
 
+    def _try_on_grid(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        """On a grid as calibration leaves it: of either sign, clipping some weights, and with scales that
+        have moved away from the steps."""
+        if not self.scheme.symmetric:  # it has no place for zero points, and so is never called
+            return
+        spans = reference.quantize_weight(self._sample(0), self.scheme).scales.float()
+        shrink, sign, drift = torch.rand(3, *spans.shape, generator=torch.Generator().manual_seed(2))
+        signed = spans * (0.6 + shrink / 2) * torch.where(sign < 0.5, -1, 1)
+        steps, scales = (
+            reference.storable_scales(x, self.scheme) for x in (signed, signed * (0.9 + drift / 5))
+        )
+        self._try_fake_quantize(
+            lambda x: kernel(x, steps.to(self.device, copy=True), scales.to(self.device, copy=True)),
+            lambda x, scheme, dtype: reference.fake_quantize_on_grid(x, steps, scales, scheme, dtype),
+        )
+
     def _try_packed(self, pack: Callable[[QuantizedWeight], TensorFunction]) -> None:
         # The layer has its real shape, on which vendors' limits depend, but only a few distinct rows.
         few = reference.quantize_weight(self._sample(0), self.scheme)
         picks = torch.randint(self.rows, (self.out_features,), generator=torch.Generator().manual_seed(0))
-        layer = pack(QuantizedWeight(few.codes[picks].to(self.device), few.scales[picks].to(self.device)))
+        layer = pack(few.rows(picks).to(self.device))
         weight, tokens = few.dequantize(torch.float32), self._sample(1).to(self.dtype)
         for x in (tokens, tokens[:1]):
             rounded = reference.fake_quantize_activations(x, self.scheme, torch.float32)

@@ -12,6 +12,7 @@ from hwqat.backend.plan import Plan
 from hwqat.config.schema import Lora, Quantization
 from hwqat.errors import UserError
 from hwqat.formats.source import ModelSource
+from hwqat.quant.assignment import assign
 from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import FrozenLinear
@@ -70,10 +71,14 @@ def remove_dropout(model: nn.Module) -> None:
 
 
 def quantizing(config: Quantization, source: ModelSource, plan: Plan) -> Transform:
-    scheme = make_scheme(config.require_scheme(), config.group_size, source.dtype)
-    chooser = KernelChooser(plan, scheme, native=config.kernels == "auto")
-    plan.decisions["scheme"] = str(scheme)
-    return lambda model: prepare_qat(model, chooser, config.skip)
+    chooser = KernelChooser(plan, native=config.kernels == "auto")
+
+    def quantize(model: Any) -> None:
+        assignment = assign(model, config, source.dtype)
+        plan.decisions["scheme"] = str(assignment)
+        prepare_qat(model, assignment, chooser)
+
+    return quantize
 
 
 def adapting(config: Lora, source: ModelSource, plan: Plan) -> Transform:

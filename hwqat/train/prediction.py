@@ -12,6 +12,7 @@ from hwqat.backend.answers import Matmul
 from hwqat.backend.plan import Plan
 from hwqat.data.batches import Batch
 from hwqat.errors import UserError
+from hwqat.quant.shadow import weight_in_use
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
@@ -107,5 +108,5 @@ class LanguageModel:
             self.shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
         hidden = inputs[0].flatten(0, -2).index_select(0, batch.supervised)
         return Prediction(
-            hidden.to(plan.dtype), head.weight.to(plan.dtype), head.bias, self.shaping, plan.matmul
+            hidden.to(plan.dtype), weight_in_use(head).to(plan.dtype), head.bias, self.shaping, plan.matmul
         )

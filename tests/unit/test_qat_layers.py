@@ -24,7 +24,7 @@ def test_gradients_pass_straight_through_the_rounding(name, transposed, adapted)
     x, a, b = (torch.randn(shape, requires_grad=True) for shape in [(3, 5, 64), (4, 64), (32, 4)])
     inputs = [x, layer.bias, a, b] if adapted else [x, layer.bias, layer.weight]
     layer.weight.requires_grad_(not adapted)
-    kernels = KernelChooser(Plan(select("cpu"), "fp32"), scheme).choose(*layer.weight.shape)
+    kernels = KernelChooser(Plan(select("cpu"), "fp32")).choose(scheme, *layer.weight.shape)
     ours = QatLinear(layer, kernels)(x, Adapter(a, b, 0.5) if adapted else None)
 
     update = 0.5 * adapted * b @ a
@@ -40,7 +40,7 @@ def test_gradients_pass_straight_through_the_rounding(name, transposed, adapted)
 
 def test_no_more_is_kept_for_the_backward_pass_than_by_a_float_layer():
     layer, x = torch.nn.Linear(64, 128), torch.randn(16, 64, requires_grad=True)
-    kernels = KernelChooser(Plan(select("cpu"), "fp32"), make_scheme("w4a8")).choose(128, 64)
+    kernels = KernelChooser(Plan(select("cpu"), "fp32")).choose(make_scheme("w4a8"), 128, 64)
 
     def kept(module):
         saved = []

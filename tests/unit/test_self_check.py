@@ -21,6 +21,7 @@ def sound_kernels(scheme, dtype):
     return QuantKernels(
         name="mock",
         fake_quantize_weight=partial(reference.fake_quantize_weight, scheme=scheme, dtype=dtype),
+        fake_quantize_on_grid=partial(reference.fake_quantize_on_grid, scheme=scheme, dtype=dtype),
         fake_quantize_activations=partial(reference.fake_quantize_activations, scheme=scheme, dtype=dtype),
         packed_linear=packed,
     )
@@ -49,8 +50,23 @@ def test_a_packed_kernel_whose_codes_are_off_by_one_is_dropped(name, dtype):
         return lambda weight: pack(replace(weight, codes=weight.codes.clamp(max=126) + 1))
 
     left, notes = checked(name, dtype, packed_linear=off_by_one)
-    assert left == {"fake_quantize_weight", "fake_quantize_activations"}
+    assert left == set(KERNELS) - {"packed_linear"}
     assert "values differ" in notes[0]
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda steps, scales: (steps.abs(), scales.abs()),
+        lambda steps, scales: (scales, scales),
+        lambda steps, scales: (steps, steps),
+    ],
+)
+def test_a_grid_kernel_that_drops_signs_or_confuses_steps_and_scales_is_dropped(mistake):
+    left, _ = checked(
+        "w4a8", "bf16", fake_quantize_on_grid=lambda kernel: lambda x, *grid: kernel(x, *mistake(*grid))
+    )
+    assert left == set(KERNELS) - {"fake_quantize_on_grid"}
 
 
 def raises(kernel):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hwqat.quant.schemes import SCHEMES, make_scheme
+from hwqat.quant.schemes import ASYMMETRIC, SCHEMES, make_scheme
 from hwqat.quant.self_check import KERNELS, Trial
 
 # out, in, rows or tokens, group size, scale dtype
@@ -20,11 +20,16 @@ LAYERS = (
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", [*SCHEMES, "w4a8-asym", "w4a16-asym"])
 def test_kernel(backend, name, kernel, dtype):
     tried = False
     for out_features, in_features, rows, group_size, scale_dtype in LAYERS:
-        scheme = make_scheme(name, group_size if SCHEMES[name].group_size else None, scale_dtype)
+        plain = SCHEMES[name.removesuffix(ASYMMETRIC)]
+        scheme = make_scheme(
+            name, None if plain.is_standard else plain.group_size and group_size, scale_dtype
+        )
+        if in_features % (scheme.group_size or 1):
+            continue
         offer = backend.quant_kernels(scheme, in_features, out_features, dtype)
         if offer and getattr(offer, kernel):
             tried = True

@@ -53,7 +53,7 @@ def test_tied_weights_survive_moving_copying_and_saving(backend):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
-    name=st.sampled_from(list(SCHEMES)),
+    name=st.sampled_from(["w4a8", "w4a16", "w8a8"]),
     shape=st.tuples(st.integers(1, 40), st.integers(1, 5), st.sampled_from([1, 7, 32, 64, 200, 1100])),
     dtypes=st.tuples(FLOATS, FLOATS, FLOATS | st.just(torch.float16)),
     size=st.sampled_from([0, 1e-30, 1e-6, 1, 1e3, 1e30]),

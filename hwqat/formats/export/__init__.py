@@ -1,0 +1,1 @@
+"""Writing a Hugging Face model in another tool's format."""

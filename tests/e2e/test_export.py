@@ -1,0 +1,161 @@
+"""`hwqat export` as a command: what it refuses, what it leaves alone and what it says."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from hwqat.cli.main import main
+from hwqat.formats.export import gguf_file, torchao_folder
+from hwqat.formats.weight_files import WeightFiles
+from hwqat.testing import TEMPLATE, make_model
+
+
+def export(model, kind, output, *flags):
+    return CliRunner().invoke(main, ["export", str(model), "--format", kind, "--output", str(output), *flags])
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(torch.float32, "F32"), (torch.bfloat16, "BF16"), (torch.float16, "F16")]
+)
+def test_a_float_model_keeps_its_dtype_tokenizer_and_chat_template(tmp_path, dtype, kind):
+    source = make_model(tmp_path / "source", dtype=dtype, eos_token_id=[1, 0])
+    assert export(source, "gguf", tmp_path / "new/m.gguf").exit_code == 0
+    reader = gguf.GGUFReader(tmp_path / "new/m.gguf")
+    assert {(len(t.shape), t.tensor_type.name) for t in reader.tensors} == {(1, "F32"), (2, kind)}
+    assert reader.fields["tokenizer.chat_template"].contents() == TEMPLATE
+    assert [reader.fields[f"tokenizer.ggml.{end}_token_id"].contents() for end in ("eos", "eot")] == [1, 0]
+
+    assert export(source, "float", tmp_path / "float").exit_code == 0
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (source, tmp_path / "float"))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert AutoTokenizer.from_pretrained(tmp_path / "float").chat_template == TEMPLATE
+
+
+def test_a_layer_left_in_float_takes_no_more_room_than_it_had(run, tmp_path):
+    source = make_model(tmp_path / "source", dtype=torch.bfloat16)
+    made = run("quantize", f"model={source}", "quant.scheme=q4_0", "quant.init=rtn", "quant.skip=v_proj")
+    assert export(made.folder, "gguf", tmp_path / "m.gguf").exit_code == 0
+    sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    assert sizes["blk.0.attn_v.weight"] == 32 * 64 * 2
+
+
+def test_an_adapter_is_merged_into_its_float_base(run, tmp_path):
+    made = run("lora", "optimizer.lr=1e-2")
+    assert export(made.folder / "adapter", "float", tmp_path / "float").exit_code == 0
+    torch.testing.assert_close(load_file(tmp_path / "float/model.safetensors"), made.weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "verdict"),
+    [
+        ("quant.positive_scales=true", "model qualifies"),
+        (
+            "quant.positive_scales=false",
+            "not all positive bf16 numbers. Make it with quant.positive_scales=true",
+        ),
+        ("quant.positive_scales=true quant.group_size=16", "no multiple of 32"),
+        ("quant.positive_scales=true quant.symmetric=false", "has w4a8-asym layers"),
+    ],
+)
+def test_the_torchao_export_says_whether_xnnpack_takes_the_model(run, tmp_path, settings, verdict):
+    made = run("qat", "objective=labels", "train.save_every=0", *settings.split())
+    assert verdict in export(made.model, "torchao", tmp_path / "ao").stdout
+    scales = load_file(tmp_path / "ao/model.safetensors")["model.layers.0.mlp.up_proj._weight_scale"]
+    assert bool((scales > 0).all() and (scales.bfloat16() == scales).all()) == ("=true" in settings)
+
+
+def test_a_scheme_that_gguf_cannot_hold_is_refused_with_the_one_to_use(assets, tmp_path):
+    result = export(assets.quantized, "gguf", tmp_path / "m.gguf")
+    assert result.exit_code == 2
+    assert "cannot hold w4a16" in result.stderr
+    assert "quant.scheme=q4_0" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "changes", "message"),
+    [
+        ("torchao", "llama", {}, "is a float model"),
+        ("gguf", "gpt2", {}, "not gpt2"),
+        ("gguf", "llama", {"hidden_act": "relu"}, "hidden_act=relu"),
+        ("gguf", "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type=dynamic"),
+        ("gguf", "gemma2", {"head_dim": 16}, "query_pre_attn_scalar=256"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_read(tmp_path, kind, family, changes, message):
+    source = make_model(tmp_path / "source", family, **changes)
+    Path(source, "model.safetensors").unlink()
+    result = export(source, kind, tmp_path / "out")
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_tokenizer_that_llama_cpp_would_run_otherwise_is_refused(tmp_path):
+    path = Path(make_model(tmp_path / "source"), "tokenizer.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pre_tokenizer": {"type": "Whitespace"}}))
+    assert "Whitespace" in export(path.parent, "gguf", tmp_path / "m.gguf").stderr
+
+
+@pytest.mark.parametrize("kind", ["gguf", "float"])
+def test_only_overwrite_replaces_an_export(assets, tmp_path, kind):
+    assert export(assets.teacher, kind, tmp_path / "out").exit_code == 0
+    before = files(tmp_path)
+    refused = export(assets.model, kind, tmp_path / "out")
+    assert (refused.exit_code, files(tmp_path)) == (2, before)
+    assert "--overwrite" in refused.stderr
+    assert export(assets.model, kind, tmp_path / "out", "--overwrite").exit_code == 0
+    assert files(tmp_path).keys() == before.keys()
+    assert files(tmp_path) != before
+
+
+@pytest.mark.parametrize(
+    ("kind", "output"),
+    [
+        ("float", "run/model"),
+        ("float", "run"),
+        ("float", "link"),
+        ("float", "papers"),
+        ("float", "papers/thesis.txt"),
+        ("gguf", "papers"),
+        ("gguf", "papers/thesis.txt/m.gguf"),
+        ("gguf", "run/model/model.safetensors"),
+    ],
+)
+def test_overwrite_harms_neither_the_source_nor_a_foreign_folder(assets, tmp_path, kind, output):
+    shutil.copytree(assets.model, tmp_path / "run/model")
+    (tmp_path / "link").symlink_to(tmp_path / "run/model")
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers/thesis.txt").write_text("the only copy")
+    before = files(tmp_path)
+    assert export(tmp_path / "run", kind, tmp_path / output, "--overwrite").exit_code == 2
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", ["gguf", "torchao", "float"])
+def test_an_export_that_reads_back_otherwise_fails_and_leaves_the_old_one(
+    assets, tmp_path, monkeypatch, kind
+):
+    source = assets.model if kind == "gguf" else assets.quantized
+    export(source, kind, tmp_path / "out")
+    before, add, save, encode = files(tmp_path), WeightFiles.add, torchao_folder.save_file, gguf_file._encode
+
+    def flipped(tensors):
+        return {key: tensor.flip(-1) if "up_proj" in key else tensor for key, tensor in tensors.items()}
+
+    monkeypatch.setattr(WeightFiles, "add", lambda self, tensors: add(self, flipped(tensors)))
+    monkeypatch.setattr(torchao_folder, "save_file", lambda tensors, *rest: save(flipped(tensors), *rest))
+    monkeypatch.setattr(gguf_file, "_encode", lambda *args: (encode(*args)[0] // 2, encode(*args)[1]))
+    result = export(source, kind, tmp_path / "out", "--overwrite")
+    assert (result.exit_code, files(tmp_path)) == (1, before)
+    assert "does not read back" in result.stderr
