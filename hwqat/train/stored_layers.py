@@ -24,7 +24,8 @@ class _StoredLinear(nn.Module):
         self._chooser = chooser
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = read_tensors(self.stored.state_dict(), self._scheme)
+        # Not state_dict(), at which FSDP shards the parameters again.
+        weight = read_tensors(dict(self.stored.named_parameters()), self._scheme)
         kernels = self._chooser.choose(self._scheme, *weight.codes.shape)
         return PackedLinear(weight, self.stored.bias, kernels).forward(x)
 
