@@ -50,8 +50,8 @@ def config_entries(
     for name, kind in layers.items():
         names.setdefault(kind, []).append(name)
     main, *others = sorted(names, key=lambda kind: (kind[1] != "linear", -len(names[kind])))
-    groups = [_group(*main, ["Linear"])]
-    groups += [_group(*kind, [EXPERTS] if kind[1] == "experts" else names[kind]) for kind in others]
+    groups = [_group(*kind, [EXPERTS] if kind[1] == "experts" else names[kind]) for kind in others]
+    groups.append(_group(*main, ["Linear"]))  # last, or the loader warns that the names matched nothing
     layouts = {group["format"] for group in groups}
     quantization = {
         "quant_method": "compressed-tensors",

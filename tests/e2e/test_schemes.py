@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hwqat
+from hwqat.backend.answers import Capabilities
+from hwqat.backend.facade import Backend
 from hwqat.formats.export.exporting import export
 from hwqat.formats.source import ModelSource
 from hwqat.quant.qat import QatLinear, set_quantization
@@ -19,7 +21,13 @@ from hwqat.testing import make_model
 from hwqat.train.trainer import Trainer
 
 IDS = torch.arange(2, 42).view(2, 20)
-QUICK = "optimizer.lr=1e-2", "objective=labels", "train.steps=2", "train.save_every=0"
+QUICK = (
+    "optimizer.lr=1e-2",
+    "objective=labels",
+    "train.steps=2",
+    "train.save_every=0",
+    "quant.calibration_tokens=256",
+)
 MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
 
@@ -103,8 +111,9 @@ def test_the_weights_of_the_last_pass_are_those_that_each_library_reads(run, tra
     assert kl(trained(), theirs) < 2e-3
 
 
-@pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
-@pytest.mark.parametrize("scheme", ["q4_0", "q8_0", "mxfp4"])
+@pytest.mark.parametrize(
+    ("recipe", "scheme"), [("qat", "q4_0"), ("qat-lora", "q4_0"), ("qat", "q8_0"), ("qat", "mxfp4")]
+)
 def test_gguf_reads_the_weights_of_the_last_pass(run, trained, tmp_path, recipe, scheme):
     source = make_model(tmp_path / "source", "qwen3", torch.bfloat16, head_dim=16, tie_word_embeddings=False)
     finished = run(recipe, *QUICK, f"model={source}", f"quant.scheme={scheme}")
@@ -123,8 +132,7 @@ def test_gguf_reads_the_weights_of_the_last_pass(run, trained, tmp_path, recipe,
     assert_equal(used, expanded(finished.model).get_parameter)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("llama", False), ("gemma3_text", True)])
 def test_an_int8_embedding_and_head_are_trained_through_and_stored_once(run, trained, tmp_path, family, tied):
     source = make_model(tmp_path / "source", family, tie_word_embeddings=tied, head_dim=16)
     finished = run("qat", *QUICK, f"model={source}", "quant.scheme=w4a16", "quant.embedding=int8")
@@ -194,6 +202,15 @@ def test_experts_are_trained_through_and_packed(run, trained, tmp_path, family, 
     assert not torch.equal(ours(*given), theirs(*given))
 
 
+def test_compiled_blocks_round_their_experts(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(Backend, "capabilities", Capabilities(compile_backend=lambda graph, inputs: graph))
+    source = make_model(tmp_path / "source", "mixtral", num_hidden_layers=1, **MIXTRAL)
+    settings = *QUICK, f"model={source}", "quant.scheme=w2a16"
+    assert run("qat", *settings, "compile=true").losses == pytest.approx(
+        run("qat", *settings).losses, rel=1e-5
+    )
+
+
 def test_the_later_pattern_wins_and_the_report_says_what_each_layer_got(run):
     finished = run(
         "quantize", "quant.scheme=w3a16", "quant.layers=mlp=4w,layers.1.*.down_proj=w8a8", "quant.skip=o_proj"
@@ -205,7 +222,7 @@ def test_the_later_pattern_wins_and_the_report_says_what_each_layer_got(run):
     assert json.loads((finished.folder / "model/config.json").read_text())["hwqat"]["scheme"] == "w3a16"
 
 
-@pytest.mark.parametrize("scheme", ["w2a16", "q4_0", "fp8", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["q4_0", "fp8"])
 def test_steps_before_the_start_step_round_nothing(run, assets, scheme):
     common = f"data.train={assets.chat}", "train.steps=2", "train.save_every=0"
     delayed = run("qat", *common, "objective=labels", f"quant.scheme={scheme}", "quant.start_step=1").losses

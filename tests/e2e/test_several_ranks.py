@@ -230,3 +230,20 @@ def test_a_batch_script_without_srun_is_one_rank(run, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
     assert "3 steps of 2 rows" in run("full", dry_run=True).report.plan.decisions["training"]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3_text", "quant.scheme=q4_0"),
+        ("mixtral", "quant.scheme=nvfp4 quant.layers=o_proj=fp8,v_proj=w3a16"),
+    ],
+)
+def test_embeddings_experts_and_float_codes_give_one_devices_result(
+    run, arguments, tmp_path, family, settings
+):
+    model = f"model={make_model(tmp_path / 'source', family, head_dim=16)}"
+    common = model, *settings.split(), "quant.init=rtn", "train.steps=1", "optimizer.name=sgd"
+    one = run("qat", *common, "train.batch_size=2")
+    complete(arguments("qat", *common, "train.batch_size=1"), ranks=2)
+    assert_same_run(one.folder, tmp_path / "ranks", 1e-3)
