@@ -52,7 +52,7 @@ def fold(
             applied = _divide(producer, weight, factors, offset, dtype)
             for reader in readers:
                 reader.matrix.mul_(applied)
-            if (output() - before).norm() <= 1e-4 * before.norm():
+            if (applied != 1).any() and (output() - before).norm() <= 1e-4 * before.norm():
                 return applied
             for parameter, original in zip(changed, originals, strict=True):
                 parameter.copy_(original)
