@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
-		--json outputs/conformance.json --junit outputs/conformance.xml $(ARGS)
+		--json outputs/conformance.json --junit outputs/conformance.xml --html outputs/conformance.html $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -48,7 +48,12 @@ class Assets:
         return self._common() | {"data.eval": self.text}
 
     def training(self, data: str) -> dict[str, Any]:
-        return self._common() | {"data.train": data, "train.steps": 3, "optimizer.lr": 1e-3}
+        return self._common() | {
+            "data.train": data,
+            "train.steps": 3,
+            "optimizer.lr": 1e-3,
+            "report_samples": 0,
+        }
 
     def _common(self) -> dict[str, Any]:
         return {"model": self.model, "dtype": "fp32", "data.max_seq_len": 48, "data.max_eval_tokens": 96}

@@ -70,6 +70,7 @@ def show(name: str) -> None:
 @click.option("--simulate", metavar="NAME", multiple=True, help="Check this backend on the simulated device.")
 @click.option("--json", "json_file", type=OUTPUT_FILE, help="Write the results as JSON.")
 @click.option("--junit", "junit_file", type=OUTPUT_FILE, help="Write the results as JUnit XML.")
+@click.option("--html", "html_file", type=OUTPUT_FILE, help="Write the matrix as a page.")
 @click.option(
     "--expected-failures",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -84,6 +85,7 @@ def check(
     simulate: tuple[str, ...],
     json_file: Path | None,
     junit_file: Path | None,
+    html_file: Path | None,
     expected_failures: Path | None,
     keyword: str,
     jobs: int,
@@ -98,7 +100,11 @@ def check(
     columns = launch.check(launch.targets(names, simulate), keyword, jobs)
     columns = [expectations.apply(expected, column, complete=not keyword) for column in columns]
     matrix.show(columns)
-    for path, render in ((json_file, matrix.as_json), (junit_file, matrix.as_junit)):
+    for path, render in (
+        (json_file, matrix.as_json),
+        (junit_file, matrix.as_junit),
+        (html_file, matrix.as_html),
+    ):
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(render(columns), encoding="utf-8")

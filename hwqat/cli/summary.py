@@ -12,19 +12,14 @@ def print_summary(report: Report) -> None:
     if report.speed:
         say(_speed(report.speed))
     if report.model:
-        print(f"The model is in {report.model}")
+        print(f"The model is in {report.model}, and report.html beside it")
 
 
 def _quality(quality: Quality) -> list[str]:
     lines = [f"{'':<18}{'size':>12}{'perplexity':>12}{'' if quality.result.kl is None else 'KL':>9}".rstrip()]
-    for name, score in (
-        ("float", quality.float),
-        ("round-to-nearest", quality.ptq),
-        ("result", quality.result),
-    ):
-        if score:
-            kl = "" if score.kl is None else f"{score.kl:>9.4f}"
-            lines.append(f"{name:<18}{score.bytes / 1e6:>9.1f} MB{score.perplexity:>12.2f}{kl}")
+    for name, score in quality.rows():
+        kl = "" if score.kl is None else f"{score.kl:>9.4f}"
+        lines.append(f"{name:<18}{score.bytes / 1e6:>9.1f} MB{score.perplexity:>12.2f}{kl}")
     if quality.recovered == "undefined":
         lines.append("Recovered: undefined, because rounding lost nothing.")
     elif quality.recovered is not None:

@@ -91,6 +91,24 @@ class Columns(Section):
     """The column that holds their unshifted labels."""
 
 
+def _has_content(template: str) -> str:
+    if "{content}" not in template:
+        raise ValueError("should hold {content}, where the turn's own text goes")
+    return template
+
+
+Template = Annotated[str, AfterValidator(_has_content)]
+
+
+class Templates(Section):
+    system: Template | None = None
+    """Text around each system message, with {content} in its place."""
+    user: Template | None = None
+    """The same for each of the user's turns."""
+    assistant: Template | None = None
+    """The same for each of the assistant's."""
+
+
 class EvalData(Section):
     eval: Sources = None
     """Data to measure on: a file, a folder, a hub data set, `self`, or a list of these."""
@@ -100,6 +118,11 @@ class EvalData(Section):
     """Your names for the columns, where they are not the usual ones."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     """Tokens in a row at most. null: blocks of 256 for .txt and `self`, up to 2048 for other rows."""
+    system: str | None = None
+    """A system message for every conversation, in place of any that it has."""
+    templates: Templates = Templates()
+    alpaca_prompt: bool = False
+    """Word Alpaca rows as Stanford Alpaca did, with its preamble and headings."""
     train_on_input: bool = False
     """Count the user's turns as well as the assistant's."""
     max_eval_tokens: Positive | None = 4096
@@ -183,6 +206,8 @@ class Train(Section):
     """Optimizer steps. When set it wins over train.epochs, and the data repeats as needed."""
     epochs: Positive = 1
     """Passes over the data."""
+    steps_per_epoch: Positive | None = None
+    """End each epoch after at most so many steps."""
     batch_size: Positive = 2
     """Rows in a micro-batch, on each device."""
     grad_accum: Positive = 1
@@ -286,7 +311,14 @@ class InferenceConfig(RunConfig):
     quant: Kernels = Kernels()
 
 
-class TrainingConfig(RunConfig):
+class MakingConfig(RunConfig):
+    """What the recipes that make a model take."""
+
+    report_samples: Count = 2
+    """Held-out rows that the model continues, before and after, for the report."""
+
+
+class TrainingConfig(MakingConfig):
     """What every training recipe takes."""
 
     compile: bool = False

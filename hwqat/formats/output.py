@@ -15,11 +15,12 @@ from hwqat import ranks
 from hwqat.config.schema import RunConfig
 from hwqat.config.writing import to_yaml
 from hwqat.errors import UserError
+from hwqat.formats.pages import model_card, report_page
 from hwqat.formats.report import Report
 from hwqat.place import is_lead
 
 RESULTS = ("report.json", "model", "adapter")
-OURS = (*RESULTS, "config.yaml", "metrics.jsonl", "profile", "tensorboard", ".baseline")
+OURS = (*RESULTS, "report.html", "config.yaml", "metrics.jsonl", "profile", "tensorboard", ".baseline")
 
 
 class Output:
@@ -31,6 +32,7 @@ class Output:
         """Checks the folder, and writes nothing yet."""
         self.folder = Path(config.output_dir).expanduser() if config.output_dir else None
         self.recipe = recipe
+        self._base = config.model
         self._makes_model = makes_model
         self._overwrite = overwrite
         self._resume = resume
@@ -111,6 +113,10 @@ class Output:
     def finish(self, report: Report) -> None:
         def write() -> None:
             path = self / "report.json" if self._makes_model else self._free_report_path()
+            metrics = self / "metrics.jsonl" if self._makes_model else None
+            _write_whole(path.with_suffix(".html"), report_page(report, metrics))
+            if report.model:
+                _write_whole(Path(report.model, "README.md"), model_card(report, self._base))
             _write_whole(path, report.model_dump_json(indent=2, exclude_none=True) + "\n")
             if self._makes_model:
                 remove(self / "replaced")
@@ -131,8 +137,8 @@ class Output:
     def explain_failed_write(self, final: Path, error: BaseException) -> str:
         return (
             f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
-            f"The disk has {shutil.disk_usage(self / '.').free / 1e9:.1f} GB left. Free some space: it must hold "
-            f"one checkpoint more than train.keep_last. {self.way_on()}"
+            f"The disk has {shutil.disk_usage(self / '.').free / 1e9:.1f} GB left. Free some "
+            f"space: it must hold one checkpoint more than train.keep_last. {self.way_on()}"
         ).strip()
 
     def _lock(self, held: ExitStack) -> None:
@@ -164,7 +170,7 @@ class Output:
         while taken:
             number += 1
             path = self / f"report-{self.recipe}-{number}.json"
-            taken = path.exists()
+            taken = path.exists() or path.with_suffix(".html").exists()
         return path
 
     def _protect_inputs(self, config: RunConfig) -> None:

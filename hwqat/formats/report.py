@@ -30,6 +30,8 @@ class Layer(Record):
     """A scheme's name, or the dtype of a float layer."""
     parameters: int
     bytes: int
+    error: float | None = None
+    """How far rounding moves the final weight, against its norm."""
 
 
 class Score(Record):
@@ -47,6 +49,16 @@ class Quality(Record):
     result: Score
     recovered: builtins.float | Literal["undefined"] | None = None
 
+    def rows(self) -> list[tuple[str, Score]]:
+        named = ("float", self.float), ("round-to-nearest", self.ptq), ("result", self.result)
+        return [(name, score) for name, score in named if score]
+
+
+class Continuation(Record):
+    prompt: str
+    before: str | None = None
+    after: str
+
 
 class Results(Record):
     """What a recipe contributes."""
@@ -56,6 +68,7 @@ class Results(Record):
     quality: Quality | None = None
     tasks: dict[str, dict[str, float]] | None = None
     text: str | None = None
+    samples: list[Continuation] | None = None
     quantized_share: float | None = None
     layers: list[Layer] | None = None
 

@@ -48,7 +48,7 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
     files = WeightFiles(skeleton, folder)
     layers: dict[str, Layer] = {}
     quantized = []
-    for key, value in _final_tensors(model, skeleton, source.dtype):
+    for key, value, exact in _final_tensors(model, skeleton, source.dtype):
         name = key.rpartition(".")[0] or key
         if isinstance(value, Coded):
             tensors = _stored_tensors(key, value, model, skeleton, dtype)
@@ -61,7 +61,10 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
             files.add(tensors)
         before = layers.get(name, Layer(name=name, scheme=kind, parameters=0, bytes=0))
         size = before.bytes + sum(tensor.nbytes for tensor in tensors.values())
-        layers[name] = before.model_copy(update={"parameters": before.parameters + count, "bytes": size})
+        error = _rounding_error(value, exact) if isinstance(value, Coded) else before.error
+        layers[name] = before.model_copy(
+            update={"parameters": before.parameters + count, "bytes": size, "error": error}
+        )
 
     entries: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
     if kinds:
@@ -97,7 +100,7 @@ def verify_model(model: Any, source: ModelSource, saved: ModelSource) -> None:
         loaded.state_dict(),
         {name for name, m in loaded.named_modules() if hasattr(m, "weight_scale")},
     )
-    for key, expected in _final_tensors(model, source.skeleton(), source.dtype):
+    for key, expected, _ in _final_tensors(model, source.skeleton(), source.dtype):
         if not isinstance(expected, Coded):
             same = key in state and torch.equal(state[key].to(expected.dtype), expected.cpu())
         elif (name := key.removesuffix(".weight")) in kept:
@@ -124,6 +127,11 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
         source.tokenizer.save_pretrained(folder)
 
     ranks.on_lead(write)
+
+
+def _rounding_error(coded: Coded, exact: Tensor) -> float:
+    exact = exact.flatten(0, -2).float()
+    return float((coded.weight.dequantize(torch.float32) - exact).norm() / exact.norm().clamp(min=1e-30))
 
 
 def _quantized_weights(model: Any) -> dict[str, tuple[Scheme, Role]]:
@@ -162,8 +170,13 @@ def _stored_tensors(
     return tensors
 
 
-def _final_tensors(model: Any, skeleton: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor | Coded]]:
-    """Each tensor of the plain model's state, one at a time, and a tied one once. `dtype` is the source's."""
+def _final_tensors(
+    model: Any, skeleton: Any, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor | Coded, Tensor]]:
+    """Each tensor of the plain model's state, as saved and as trained, one at a time and a tied one once.
+
+    `dtype` is the source's.
+    """
     seen, kinds = set(), _quantized_weights(model)
     # Where the model is loaded wider than its source, vectors such as norms might as well stay exact.
     for_vectors = compressed.load_dtype({scheme for scheme, _ in kinds.values()}, dtype)
@@ -189,7 +202,7 @@ def _final_tensors(model: Any, skeleton: Any, dtype: torch.dtype) -> Iterator[tu
                 final = Coded(scheme, weight, role)
             elif isinstance(blank, nn.Parameter):
                 final = tensor.to(for_vectors if tensor.ndim == 1 else for_matrices)
-        yield key, final
+        yield key, final, tensor
 
 
 @torch.no_grad()

@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from hwqat import ranks
 from hwqat.backend.plan import Plan
-from hwqat.config.schema import EvalData, Quantization, RunConfig
+from hwqat.config.schema import EvalData, MakingConfig, Quantization, RunConfig
 from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.errors import RunError, UserError
 from hwqat.formats.output import Output
-from hwqat.formats.report import Quality, Results, Score
+from hwqat.formats.report import Continuation, Quality, Results, Score
 from hwqat.formats.saving import Saved, save_adapter, save_model, verify_model
 from hwqat.formats.source import ModelSource
 from hwqat.terminal import say
@@ -24,6 +24,7 @@ from hwqat.train.calibrating import is_calibrated
 from hwqat.train.prediction import LanguageModel, Shaping
 from hwqat.train.quality import Yardstick
 from hwqat.train.sharding import Sharding
+from hwqat.train.showing import continuations, prompts
 from hwqat.train.stored_layers import load_sharded
 
 NO_GAP = 1e-7  # a KL that fp32 cannot tell from zero
@@ -44,7 +45,7 @@ def open_data(config: EvalData, source: ModelSource, plan: Plan, pairs: bool = F
 class Delivery:
     def __init__(
         self,
-        config: RunConfig,
+        config: MakingConfig,
         source: ModelSource,
         data: Splits | None,
         quant: Quantization | None,
@@ -66,6 +67,7 @@ class Delivery:
         self._float: Score | None = None
         self._ptq: Score | None = None
         self._written = Corpus()
+        self._before: list[str] = []
         if source.scheme:
             plan.note(f"{source.name} is already quantized; its weights are expanded to float first.")
 
@@ -79,6 +81,7 @@ class Delivery:
         say("Measuring the float model")
         self._yardstick = Yardstick(self._data.held_out)
         self._float = self._yardstick.measure_float(model, source.parameters * source.dtype.itemsize)
+        self._before = self._continue(model.module, self._config.report_samples)
 
     def round_to_nearest(self) -> Any:
         """The starting model on the host, with QAT layers from which `save_model` takes the codes."""
@@ -92,7 +95,7 @@ class Delivery:
         with output.scratch("rounded") as folder:
             saved = save_model(model, self._source, folder)
             try:
-                self._ptq = self._read_back(model, saved, folder)
+                self._ptq = self._read_back(model, saved, folder)[0]
             except (RunError, UserError, AttributeError) as error:
                 raise UserError(
                     f"The saved format cannot hold {self._source.name} quantized: {error}\n"
@@ -113,7 +116,12 @@ class Delivery:
 
         ranks.on_lead(write)
         ptq = self._ptq and self._ptq.model_dump()
-        return {"float": self._float.model_dump(), "ptq": ptq, "shaping": asdict(shaping)}
+        return {
+            "float": self._float.model_dump(),
+            "ptq": ptq,
+            "shaping": asdict(shaping),
+            "before": self._before,
+        }
 
     def recall_baseline(self, folder: Path, record: dict[str, Any]) -> None:
         """In place of `measure_float` and `measure_rounded`."""
@@ -123,6 +131,7 @@ class Delivery:
         self._yardstick = Yardstick(self._data.held_out)
         tensors = load_file(folder / "float.safetensors")
         self._yardstick.recall(tensors, Shaping(**record["shaping"]), self._plan.matmul)
+        self._before = record.get("before", [])
         self._float, self._ptq = Score(**record["float"]), record["ptq"] and Score(**record["ptq"])
 
     def deliver(self, model: Any, output: Output, claim_recovery: bool = False) -> Results:
@@ -134,24 +143,42 @@ class Delivery:
                     save_adapter(model, self._source, folder)
                 else:
                     saved = save_model(model, self._source, folder)
-        result = self._read_back(model, saved, output / "model")
+        result, after = self._read_back(model, saved, output / "model", len(self._before))
         return Results(
             model=str(output / "model"),
             layers=saved.layers,
+            samples=self._samples(after) if after else None,
             quantized_share=saved.quantized_share,
             quality=result and self._quality(result, claim_recovery),
         )
 
-    def _read_back(self, model: Any, saved: Saved, folder: Path) -> Score | None:
+    def _read_back(
+        self, model: Any, saved: Saved, folder: Path, samples: int = 0
+    ) -> tuple[Score | None, list[str]]:
         stored = ModelSource(str(folder), self._config.trust_remote_code)
         verify_model(model, self._source, stored)
         if self._yardstick is None:
-            return None
+            return None, []
         if self._sharding:
             loaded = load_sharded(stored, self._plan, self._sharding, self._native)
         else:
             loaded = stored.load_for_inference(self._plan, self._native)
-        return self._yardstick.measure(LanguageModel(loaded, self._plan), saved.bytes)
+        return self._yardstick.measure(LanguageModel(loaded, self._plan), saved.bytes), self._continue(
+            loaded, samples
+        )
+
+    def _continue(self, model: Any, count: int) -> list[str]:
+        assert self._data is not None
+        source = self._source
+        return continuations(
+            model, source.tokenizer, prompts(self._data.held_out, count), source.context, self._plan
+        )
+
+    def _samples(self, after: list[str]) -> list[Continuation]:
+        assert self._data is not None
+        given = map(self._source.tokenizer.decode, prompts(self._data.held_out, len(after)))
+        rows = zip(given, self._before, after, strict=True)
+        return [Continuation(prompt=prompt, before=before, after=after) for prompt, before, after in rows]
 
     def _quality(self, result: Score, claim_recovery: bool) -> Quality:
         assert self._data is not None

@@ -14,7 +14,7 @@ from hwqat.formats.report import Record
 FREE = (
     *("model", "teacher", "data.train", "data.eval", "output_dir", "trust_remote_code", "loggers"),
     *("profiler", "train.save_every", "train.keep_last", "train.eval_every", "train.activation_*"),
-    *("optimizer.in_backward", "optimizer.cpu_offload", "sharding.cpu_offload"),
+    *("optimizer.in_backward", "optimizer.cpu_offload", "sharding.cpu_offload", "report_samples"),
 )
 LENGTH = "train.steps", "train.epochs"
 BATCH = "train.batch_size", "train.grad_accum"

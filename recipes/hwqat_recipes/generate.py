@@ -13,7 +13,7 @@ from hwqat.data.chat import render
 from hwqat.data.rows import BadRow
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
-from hwqat.formats.report import Results, Speed
+from hwqat.formats.report import Continuation, Results, Speed
 from hwqat.formats.source import weight_bytes
 from hwqat.recipe import Recipe
 from hwqat.train.delivery import open_model
@@ -85,7 +85,8 @@ class GenerateJob:
             bytes_per_second=weight_bytes(model) * len(written) / seconds,  # each token reads every weight
             peak_memory_bytes=plan.backend.memory_stats().peak_allocated,
         )
-        return Results(text=tokenizer.decode(written, skip_special_tokens=True), speed=speed)
+        text = tokenizer.decode(written, skip_special_tokens=True)
+        return Results(text=text, samples=[Continuation(prompt=config.prompt, after=text)], speed=speed)
 
 
 def _prompt_tokens(config: GenerateConfig, tokenizer: Any) -> list[int]:

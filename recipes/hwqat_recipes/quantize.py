@@ -1,7 +1,7 @@
 """Quantization without training."""
 
 from hwqat.backend.plan import Plan
-from hwqat.config.schema import SELF, EvalData, Quantization, RunConfig, Sources, TrainData
+from hwqat.config.schema import SELF, EvalData, MakingConfig, Quantization, Sources, TrainData
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Results
@@ -16,7 +16,7 @@ class QuantizeData(EvalData):
     """Data to calibrate on, given like data.eval."""
 
 
-class QuantizeConfig(RunConfig):
+class QuantizeConfig(MakingConfig):
     data: QuantizeData = QuantizeData(eval=SELF)
     """With quant.init=rtn and data.eval=null, the float model never has to fit on the device."""
     quant: Quantization = Quantization(scheme="w4a8")
@@ -56,5 +56,7 @@ RECIPE = Recipe(
     summary="Quantize a model without training, a block at a time.",
     config=QuantizeConfig,
     prepare=QuantizeJob,
-    example=lambda assets: assets.measuring() | {"quant.scheme": "w8a8", "data.train": assets.text},
+    example=lambda assets: (
+        assets.measuring() | {"quant.scheme": "w8a8", "data.train": assets.text, "report_samples": 0}
+    ),
 )

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hwqat.formats.pages import render
 from hwqat_conformance.results import Column, Result
 
 FORMAT_VERSION = 1
@@ -23,9 +24,8 @@ def show(columns: Sequence[Column]) -> None:
             if result.status == "failed":
                 print(f"--- {column.target.label}: {result.check}\n{result.details}\n")
     table = Table("", *(column.target.label for column in columns), box=None)
-    rows = {(r.group, _row(r)) for column in columns if not column.target.absence for r in column.results}
-    for _, row in sorted(rows) or [("", "all")]:
-        table.add_row(Text(row), *(_cell(column, row) for column in columns))
+    for row, cells in _rows(columns).items():
+        table.add_row(Text(row), *cells)
     Console(width=1000).print(table)  # a narrow terminal would cut the results short
     print()
     for column in columns:
@@ -73,6 +73,16 @@ def as_junit(columns: Sequence[Column]) -> str:
         suite.set("failures", str(len(suite.findall("*/failure"))))
         suite.set("skipped", str(len(suite.findall("*/skipped"))))
     return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def as_html(columns: Sequence[Column]) -> str:
+    passed = all(column.passed for column in columns)
+    return render("matrix.html", columns=columns, rows=_rows(columns), passed=passed)
+
+
+def _rows(columns: Sequence[Column]) -> dict[str, list[str]]:
+    rows = {(r.group, _row(r)) for column in columns if not column.target.absence for r in column.results}
+    return {row: [_cell(column, row) for column in columns] for _, row in sorted(rows) or [("", "all")]}
 
 
 def _row(result: Result) -> str:

@@ -1,0 +1,48 @@
+"""The geometry of the report's charts. The template draws them as SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+WIDTH, HEIGHT = 320, 150
+MOST_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    across: str
+    """What the horizontal axis counts."""
+    first: int
+    last: int
+    points: list[tuple[float, float]]
+    ticks: list[tuple[float, str]]
+    """The height and label of each grid line."""
+    labels: Sequence[str] = ()
+    """One for each point, which makes the points bars."""
+
+
+def chart(title: str, across: str, series: Sequence[tuple[int, float]], labels: Sequence[str] = ()) -> Chart:
+    """A long line is drawn through the means of its stretches."""
+    first, last = series[0][0], series[-1][0]
+    stretch = 1 if labels else math.ceil(len(series) / MOST_POINTS)
+    parts = [series[start : start + stretch] for start in range(0, len(series), stretch)]
+    means = [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in parts]
+    ticks = _ticks(min(0, *(y for _, y in means)), max(0, *(y for _, y in means)))
+
+    def height(value: float) -> float:
+        return round(HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
+
+    points = [(round(WIDTH * (x - first + 0.5) / (last - first + 1), 1), height(y)) for x, y in means]
+    return Chart(
+        title, across, first, last, points, [(height(tick), f"{tick:,.6g}") for tick in ticks], labels
+    )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Up to six round numbers that span the range."""
+    span = high - low or 1
+    unit = 10 ** math.floor(math.log10(span / 4))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 4.5)
+    return [step * n for n in range(math.floor(low / step), math.ceil((low + span) / step) + 1)]
