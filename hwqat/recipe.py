@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from hwqat.backend import extensions
@@ -19,6 +21,25 @@ if TYPE_CHECKING:
     from hwqat.testing import Assets
 
 GROUP = "hwqat.recipes"
+# torchtune's names for the same work.
+ALIASES = {
+    **{
+        f"{theirs}_{where}": ours
+        for theirs, ours in {
+            "qat": "qat",
+            "qat_lora_finetune": "qat-lora",
+            "full_finetune": "full",
+            "lora_finetune": "lora",
+            "knowledge_distillation": "distill",
+            "lora_dpo": "dpo",
+            "full_dpo": "dpo",
+        }.items()
+        for where in ("single_device", "distributed")
+    },
+    "eleuther_eval": "eval",
+    "dev/generate_v2": "generate",
+    "dev/generate_v2_distributed": "generate",
+}
 Config = TypeVar("Config", bound="RunConfig")
 
 
@@ -47,10 +68,24 @@ def recipe_names() -> list[str]:
     return sorted(entry_points(group=GROUP).names)
 
 
+def ready_configs() -> dict[str, Path]:
+    """The YAML files in the `configs` folder of each package of recipes. Line 1 says what each is for."""
+    packages = {point.module.partition(".")[0] for point in entry_points(group=GROUP)}
+    folders = [
+        folder
+        for name in packages
+        if (spec := find_spec(name))
+        for folder in spec.submodule_search_locations or ()
+    ]
+    return dict(
+        sorted((path.stem, path) for folder in folders for path in Path(folder).glob("configs/*.yaml"))
+    )
+
+
 def find_recipe(name: str) -> Recipe[Any]:
     extensions.hide()
     hush_imports()
-    for point in entry_points(group=GROUP, name=name):
+    for point in entry_points(group=GROUP, name=ALIASES.get(name, name)):
         recipe: Recipe[Any] = point.load()
         return recipe
     raise UserError(f"There is no recipe {name}. {suggestion(name, recipe_names())}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def run(
     recipe: str,
-    device: str = "auto",
+    device: str | None = None,
     config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     *,
     overrides: Sequence[str] = (),
@@ -31,11 +31,23 @@ def run(
 ) -> Report:
     """Run a recipe as `hwqat run` does, and return its report.
 
-    `config` is a mapping, with nested or dotted keys, or a YAML file; `overrides` are `KEY=VALUE`.
+    `config` is a mapping, with nested or dotted keys, a YAML file of hwqat's or torchtune's, or a ready
+    config's name; `overrides` are `KEY=VALUE`. `device` is `auto` unless a torchtune config names one.
     A dry run prints the plan and reports only that. Raises `UserError` or `RunError`, and after SIGINT or
     SIGTERM a `KeyboardInterrupt`. Under torchrun or srun, call it on every rank.
     """
-    backend = _select_for_rank(device)  # first, so that a vendor's package cannot break torch's import
+    from hwqat.request import read_request
+
+    request = read_request(recipe, config, overrides)
+    recipe, resume = request.recipe, resume or request.resume
+    try:  # before torch is imported, so that a vendor's package cannot break that
+        backend = _select_for_rank(device or request.device or "auto")
+    except UserError as error:
+        if device or not request.device:
+            raise
+        raise UserError(
+            f"{error}\nThe config says device: {request.device}. --device auto wins over that."
+        ) from None
 
     from hwqat import ranks
     from hwqat.backend.plan import Plan
@@ -45,7 +57,7 @@ def run(
     from hwqat.formats.report import PlanRecord, Report, Results
 
     chosen = find_recipe(recipe)
-    settings = load_config(chosen.config, config, overrides)
+    settings = load_config(chosen.config, request.settings, request.overrides)
     if settings.output_dir is None and chosen.makes_model:
         settings = settings.model_copy(update={"output_dir": f"outputs/{recipe}"})
     if not isinstance(settings, TrainingConfig) and (resume or place.count() > 1):
@@ -60,6 +72,7 @@ def run(
             ranks.join(carrier)
     output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
     plan = Plan(backend, settings.dtype)
+    plan.notes += request.notes
 
     def report(results: Results) -> Report:
         record = PlanRecord(decisions=plan.decisions, notes=plan.notes)

@@ -52,3 +52,29 @@ def run(assets, tmp_path):
         return Finished(hwqat.run(recipe, "cpu", config, overrides=overrides, **options), folder)
 
     return run
+
+
+@pytest.fixture
+def own_task(tmp_path):
+    """Write an lm-eval task named mine, the perplexity of one text, and return its folder."""
+
+    def own_task(text):
+        (tmp_path / "tasks").mkdir()
+        (tmp_path / "doc.jsonl").write_text(json.dumps({"text": text}))
+        task = {
+            "task": "mine",
+            "dataset_path": "json",
+            "dataset_kwargs": {
+                "data_files": {"test": str(tmp_path / "doc.jsonl")},
+                "cache_dir": str(tmp_path / "cache"),
+            },
+            "test_split": "test",
+            "output_type": "loglikelihood_rolling",
+            "doc_to_text": "",
+            "doc_to_target": "text",
+            "metric_list": [{"metric": "byte_perplexity"}],
+        }
+        (tmp_path / "tasks/mine.yaml").write_text(json.dumps(task))
+        return tmp_path / "tasks"
+
+    return own_task

@@ -12,7 +12,7 @@ from hwqat.cli.backends import backends
 from hwqat.cli.export import export
 from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
 from hwqat.errors import RunError, UserError
-from hwqat.recipe import find_recipe, recipe_names
+from hwqat.recipe import find_recipe, ready_configs, recipe_names
 from hwqat.terminal import say
 
 
@@ -55,8 +55,8 @@ main.add_command(export)
     "recipe", shell_complete=lambda ctx, param, start: [n for n in recipe_names() if n.startswith(start)]
 )
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--config", metavar="FILE", help="A YAML config. KEY=VALUE wins over it.")
-@click.option("--device", default="auto", metavar="auto|NAME[:INDEX]", help="See `hwqat backends list`.")
+@click.option("--config", metavar="FILE|NAME", help="A config: hwqat's, torchtune's or a ready one.")
+@click.option("--device", metavar="auto|NAME[:INDEX]", help="See `hwqat backends list`.")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without loading weights.")
 @click.option("--overwrite", is_flag=True, help="Replace the results that are in output_dir.")
 @click.option(
@@ -94,9 +94,12 @@ def recipes() -> None:
 
 @recipes.command("list")
 def list_recipes() -> None:
-    """Say what each recipe does."""
+    """Say what each recipe and each ready config is for."""
     for name in recipe_names():
         click.echo(f"{name:<10}{find_recipe(name).summary}")
+    click.echo("\nReady configs, for --config:")
+    for name, path in ready_configs().items():
+        click.echo(f"{name:<22}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 @recipes.command()
@@ -109,3 +112,20 @@ def show(recipe: str) -> None:
     click.echo(
         f"# {chosen.summary}\n# hwqat run {recipe} --config FILE\n{to_yaml(chosen.config())}", nl=False
     )
+
+
+@recipes.command()
+@click.argument("file")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def translate(file: str, overrides: tuple[str, ...]) -> None:
+    """Print hwqat's own config for a torchtune one, with what replaces each key that is not honoured."""
+    from hwqat.config.loading import load_config
+    from hwqat.config.writing import to_yaml
+    from hwqat.request import read_request
+
+    request = read_request(None, file, overrides)
+    config = load_config(find_recipe(request.recipe).config, request.settings)
+    flags = (f" --device {request.device}" if request.device else "") + " --resume" * request.resume
+    for line in f"hwqat run {request.recipe} --config FILE{flags}", *request.notes:
+        click.echo(f"# {' '.join(line.split())}")
+    click.echo(to_yaml(config), nl=False)

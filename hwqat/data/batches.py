@@ -54,11 +54,17 @@ def deal(samples: Sequence[Sample], size: int, rank: int, ranks: int) -> list[Se
     return [samples[start + rank * size :][:size] for start in range(0, len(samples), size * ranks)]
 
 
+def epoch_steps(rows: int, rows_per_step: int, most: int | None) -> int:
+    return min(ceil(rows / rows_per_step), most or rows)
+
+
 class Order:
     """The rows of each step. An epoch ends with a short step, so that every row is seen once in it."""
 
-    def __init__(self, corpus: Corpus, rows_per_step: int, seed: int, shuffle: bool) -> None:
-        self.steps_per_epoch = ceil(len(corpus) / rows_per_step)
+    def __init__(
+        self, corpus: Corpus, rows_per_step: int, seed: int, shuffle: bool, most_steps: int | None = None
+    ) -> None:
+        self.steps_per_epoch = epoch_steps(len(corpus), rows_per_step, most_steps)
         self._corpus = corpus
         self._rows_per_step = rows_per_step
         self._seed = seed

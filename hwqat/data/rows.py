@@ -3,7 +3,7 @@
 import json
 from typing import Any, get_args
 
-from hwqat.config.schema import Columns, RowFormat
+from hwqat.config.schema import Columns, EvalData, RowFormat
 from hwqat.data.readers import Row
 from hwqat.errors import UserError
 
@@ -34,7 +34,8 @@ class BadRow(Exception):
 class Layout:
     """Which column plays which part in one source, judged by its first row."""
 
-    def __init__(self, first: Row, format: str, columns: Columns) -> None:
+    def __init__(self, first: Row, config: EvalData) -> None:
+        self._config, format, columns = config, config.format, config.columns
         given = {part: name.strip().lower() for part, name in columns if name}
         self.mapped = {part for part, name in given.items() if name in first.values}
         self._columns = {}
@@ -79,16 +80,34 @@ class Layout:
         if self.format == "chat":
             turns = _messages(_decoded(self.value(row, "messages")))
         elif self.format == "alpaca":
-            prompt = "\n\n".join(
-                filter(None, [self.text(row, "instruction"), self.text(row, "input", False)])
-            )
+            instruction, given = self.text(row, "instruction"), self.text(row, "input", required=False)
+            plain = "\n\n".join(filter(None, [instruction, given]))
+            prompt = _alpaca_prompt(instruction, given) if self._config.alpaca_prompt else plain
             turns = _turns(prompt, "user") + _turns(self.text(row, "output"), "assistant")
         else:
             turns = _turns(self.value(row, response), "assistant")
             if turns[0]["role"] == "assistant":  # else the response is a whole conversation
                 turns = _turns(self.value(row, "prompt"), "user") + turns
-        system = self.text(row, "system", required=False)
-        return _turns(system, "system") + turns if system and turns[0]["role"] != "system" else turns
+        if self._config.system is not None:
+            turns = _turns(self._config.system, "system") + [
+                turn for turn in turns if turn["role"] != "system"
+            ]
+        elif (system := self.text(row, "system", required=False)) and turns[0]["role"] != "system":
+            turns = _turns(system, "system") + turns
+        for turn in turns:
+            if template := getattr(self._config.templates, turn["role"], None):
+                turn["content"] = template.replace("{content}", turn["content"])
+        return turns
+
+
+def _alpaca_prompt(instruction: str, given: str) -> str:
+    """Stanford Alpaca's format (Taori et al., 2023), which models trained on it expect word for word."""
+    context = ", paired with an input that provides further context" if given else ""
+    sections = {"Instruction": instruction, **({"Input": given} if given else {}), "Response": ""}
+    return (
+        f"Below is an instruction that describes a task{context}. "
+        "Write a response that appropriately completes the request."
+    ) + "".join(f"\n\n### {heading}:\n{text}" for heading, text in sections.items())
 
 
 def _decoded(value: Any) -> Any:

@@ -74,7 +74,7 @@ class Tokenizing:
         read = cut = dropped = 0
         for row in source.rows(default_split):
             if layout is None:
-                layout = Layout(row, self._config.format, self._config.columns)
+                layout = Layout(row, self._config)
                 self.mapped_columns |= layout.mapped
                 self._check_format(source.name, layout.format)
             try:

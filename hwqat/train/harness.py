@@ -43,7 +43,14 @@ class Harness:
         plan.decisions["tasks"] = ", ".join(named)
 
     def run(
-        self, model: Any, tokenizer: Any, limit: int | None, batch_size: int, seed: int
+        self,
+        model: Any,
+        tokenizer: Any,
+        limit: int | None,
+        batch_size: int,
+        max_length: int | None,
+        chat: bool,
+        seed: int,
     ) -> dict[str, dict[str, float]]:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
@@ -52,7 +59,11 @@ class Harness:
         # lm-eval opens an autocast of its own around each pass.
         mixed = plan.dtype if plan.dtype.itemsize < 4 else None
         wrapped = HFLM(
-            pretrained=model, tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=mixed
+            pretrained=model,
+            tokenizer=tokenizer,
+            batch_size=batch_size,
+            max_length=max_length,
+            mixed_precision_dtype=mixed,
         )
         try:
             with redirect_stdout(sys.stderr):
@@ -61,6 +72,7 @@ class Harness:
                     tasks=self._tasks,
                     task_manager=self._manager,
                     limit=limit,
+                    apply_chat_template=chat,
                     log_samples=False,
                     torch_random_seed=seed,
                 )

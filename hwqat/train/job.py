@@ -3,14 +3,13 @@
 import gc
 from contextlib import suppress
 from functools import cached_property
-from math import ceil
 
 import torch
 
 from hwqat import place
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, Lora, TrainedQuantization, TrainingConfig
-from hwqat.data.batches import Batch, Order
+from hwqat.data.batches import Batch, Order, epoch_steps
 from hwqat.data.samples import Sample
 from hwqat.data.splits import SELF_ROWS, source_names
 from hwqat.errors import UserError
@@ -113,7 +112,9 @@ class TrainingJob:
     def _settle_length(self, rows_per_step: int) -> None:
         train = self.config.train
         self._rows_per_step = rows_per_step
-        self._steps = train.steps or train.epochs * ceil(self._data.train_rows / rows_per_step)
+        self._steps = train.steps or train.epochs * epoch_steps(
+            self._data.train_rows, rows_per_step, train.steps_per_epoch
+        )
         self._plan.decisions["training"] = (
             f"{self._steps:,} steps of {rows_per_step} rows, "
             f"on {self._trained_parameters / 1e6:,.1f}M parameters"
@@ -193,7 +194,13 @@ class TrainingJob:
             objective=self._objective,
             updater=updater,
             savers=self._savers,
-            order=Order(self._data.train, self._rows_per_step, config.seed, config.data.shuffle),
+            order=Order(
+                self._data.train,
+                self._rows_per_step,
+                config.seed,
+                config.data.shuffle,
+                config.train.steps_per_epoch,
+            ),
             held_out=list(self._data.held_out) if config.train.eval_every else [],
             rewrites_frozen=self._quant is not None,
         )

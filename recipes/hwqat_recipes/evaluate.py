@@ -23,6 +23,10 @@ class EvalConfig(InferenceConfig):
     """Examples of each task at most."""
     batch_size: Positive = 8
     """lm-eval's batch size."""
+    max_length: Positive | None = None
+    """Tokens that lm-eval gives the model at once. null: the model's context."""
+    chat: bool = False
+    """Put lm-eval's prompts in the model's chat template."""
     data: EvalData = EvalData(max_eval_tokens=None)
 
 
@@ -30,13 +34,17 @@ class EvalJob:
     def __init__(self, config: EvalConfig, plan: Plan) -> None:
         if not (config.tasks or config.data.eval):
             raise UserError("Say what to measure: data.eval=FILE for perplexity, or tasks=NAME for lm-eval.")
-        if not config.tasks and (config.limit or config.include_path):
-            raise UserError("limit and include_path are for tasks. For perplexity, set data.max_eval_tokens.")
+        if not config.tasks and (config.limit or config.include_path or config.max_length or config.chat):
+            raise UserError(
+                "limit, include_path, max_length and chat are for tasks. For perplexity, see the data keys."
+            )
         if SELF in source_names(config.data.eval):
             raise UserError("data.eval=self would measure the model on its own text. Give a file.")
         self.config = config
         self._plan = plan
         self._source = open_model(config, plan, config.adapter)
+        if config.chat and not self._source.tokenizer.chat_template:
+            raise UserError(f"chat=true needs a chat template, and {self._source.name} has none.")
         self._data = open_data(config.data, self._source, plan) if config.data.eval else None
         self._harness = Harness(config.tasks, config.include_path, plan) if config.tasks else None
 
@@ -50,7 +58,13 @@ class EvalJob:
             quality = Quality(data=self._data.description, tokens=yardstick.tokens, result=score)
         if self._harness:
             tasks = self._harness.run(
-                model, self._source.tokenizer, config.limit, config.batch_size, config.seed
+                model,
+                self._source.tokenizer,
+                config.limit,
+                config.batch_size,
+                config.max_length,
+                config.chat,
+                config.seed,
             )
         return Results(quality=quality, tasks=tasks)
 

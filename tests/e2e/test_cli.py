@@ -90,6 +90,6 @@ def test_a_finished_run_is_replaced_only_when_asked_and_only_by_a_finished_one(q
 
 def test_recipes_are_listed_and_a_shown_config_runs(qat, tmp_path):
     listed = CliRunner().invoke(main, ["recipes", "list"]).stdout
-    assert [line.split()[0] for line in listed.splitlines()] == recipe_names()
+    assert [line.split()[0] for line in listed.split("\n\n")[0].splitlines()] == recipe_names()
     (tmp_path / "qat.yaml").write_text(CliRunner().invoke(main, ["recipes", "show", "qat"]).stdout)
     assert qat("--config", str(tmp_path / "qat.yaml")).exit_code == 0

@@ -118,29 +118,13 @@ def test_sampling_follows_the_seed_and_the_cut_offs(run):
 
 
 @pytest.mark.parametrize("kind", ["model", "quantized"])
-def test_perplexity_is_lm_evals(run, assets, tmp_path, kind):
+def test_perplexity_is_lm_evals(run, assets, tmp_path, own_task, kind):
     text = "the cat sees a dog. my sister paints the old king."
-    (tmp_path / "tasks").mkdir()
-    (tmp_path / "doc.jsonl").write_text(json.dumps({"text": text}))
-    task = {
-        "task": "mine",
-        "dataset_path": "json",
-        "dataset_kwargs": {
-            "data_files": {"test": str(tmp_path / "doc.jsonl")},
-            "cache_dir": str(tmp_path / "cache"),
-        },
-        "test_split": "test",
-        "output_type": "loglikelihood_rolling",
-        "doc_to_text": "",
-        "doc_to_target": "text",
-        "metric_list": [{"metric": "byte_perplexity"}],
-    }
-    (tmp_path / "tasks/mine.yaml").write_text(json.dumps(task))
     (tmp_path / "doc.txt").write_text("<|end|>" + text)  # lm-eval starts a document with this token
     report = run(
         "eval",
         f"model={getattr(assets, kind)}",
-        f"tasks={tmp_path / 'tasks'}",
+        f"tasks={own_task(text)}",
         f"data.eval={tmp_path / 'doc.txt'}",
     ).report
     ours = report.quality.result.perplexity ** (report.quality.tokens / len(text))

@@ -105,6 +105,18 @@ def test_columns_can_be_mapped(read):
         read("clean.jsonl", columns={"system": "sys"})
 
 
+def test_a_system_message_templates_and_alpacas_wording_reach_the_tokens(read):
+    content = jsonl([{"instruction": "add", "input": "1 {x}", "output": "2", "system": "old"}])
+    ((ids, _, _),) = read(
+        "a.jsonl", content, system="new", alpaca_prompt=True, templates={"assistant": "= {content}!"}
+    )
+    text = read.tokenizer.decode(ids)
+    assert text.startswith("<|start|>system\nnew<|end|>\n<|start|>user\nBelow is an instruction")
+    assert text.endswith(
+        "add\n\n### Input:\n1 {x}\n\n### Response:\n<|end|>\n<|start|>assistant\n= 2!<|end|>\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

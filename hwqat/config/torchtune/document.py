@@ -1,0 +1,151 @@
+"""A torchtune config with its overrides applied, from which keys are taken one by one."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from hwqat.config.text import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse_yaml
+from hwqat.errors import UserError
+
+COMPONENT = "_component_"
+REFERENCE = re.compile(r"\$\{([^${}]+)\}")
+
+
+def is_torchtune(settings: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, Mapping) and COMPONENT in value for value in settings.values())
+
+
+class Document:
+    """Translation takes each key, to honour it or to say what replaces it. What is left is refused."""
+
+    def __init__(self, settings: Mapping[str, Any], overrides: Sequence[str]) -> None:
+        self._tree = _copy(settings)
+        for override in overrides:
+            self._override(override)
+        self._budget = MAX_VALUES
+        self._referred: set[str] = set()
+        self._left = dict(_leaves(self._tree))
+        self.native: dict[str, Any] = {}
+        self.notes: list[str] = []
+
+    def interpolate(self) -> None:
+        """Before any key is taken."""
+        self._left = dict(_leaves(self._resolve(self._tree, 0)))
+
+    def peek(self, key: str) -> Any:
+        return self._left.get(key)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        value = self._left.pop(key, None)
+        return default if value is None else value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.take(key, default)
+        try:
+            return TypeAdapter(bool).validate_python(value)
+        except ValidationError:
+            raise UserError(f"{key}={value!r}: should be True or False.") from None
+
+    def component(self, section: str) -> str | None:
+        """The last part of a section's dotted name. A section may also be null."""
+        name = self.take(f"{section}.{COMPONENT}") or self.take(section)
+        return name and str(name).rpartition(".")[2]
+
+    def under(self, *keys: str) -> list[str]:
+        """The keys not yet taken that are one of `keys` or lie within it."""
+        return [key for key in self._left if any(f"{key}.".startswith(f"{one}.") for one in keys)]
+
+    def honour(self, key: str, native: str, default: Any = None) -> None:
+        if (value := self.take(key, default)) is not None:
+            self.native[native] = value
+
+    def replace(self, by: str, *keys: str) -> None:
+        """Take `keys`, and if any was set, say what happens in their place."""
+        present = [one for one in keys if any([self.take(key) is not None for key in self.under(one)])]  # noqa: C419
+        if present:
+            self.notes.append(f"{', '.join(present)}: {by}.")
+
+    def refuse(self, reason: str, *keys: str) -> None:
+        """Take `keys`, which must not be set."""
+        for key in self.under(*keys):
+            if self.take(key) is not None:
+                raise UserError(f"{key.removesuffix('.' + COMPONENT)} cannot be honoured: {reason}.")
+
+    def left(self) -> list[str]:
+        """Those that nothing has used, not even as a variable in `${...}`."""
+        return [key for key in self._left if key not in self.under(*self._referred)]
+
+    def _override(self, override: str) -> None:
+        key, equals, text = override.partition("=")
+        if not key.lstrip("~") or not (equals or key.startswith("~")):
+            raise UserError(f"Expected KEY=VALUE or ~KEY, but got {override!r}.")
+        *path, name = key.removeprefix("~").split(".")
+        node: Any = self._tree
+        for part in path:
+            if not isinstance(node.get(part), dict):
+                node[part] = {} if node.get(part) is None else _refuse_descent(key, part)
+            node = node[part]
+        if key.startswith("~"):
+            if name not in node:
+                raise UserError(f"{key}: the config has no such key to remove.")
+            del node[name]
+        elif text in ("None", "null"):
+            node[name] = None
+        elif text.startswith(("[", "{")) and path[:1] != ["prompt"] and name != "prompt":
+            node[name] = _copy(parse_yaml(text, key))
+        elif isinstance(node.get(name), dict) and COMPONENT in node[name]:
+            node[name][COMPONENT] = text
+        else:
+            node[name] = text
+
+    def _resolve(self, value: Any, depth: int) -> Any:
+        self._budget -= 1
+        if depth > MAX_DEPTH or self._budget < 0:
+            raise UserError("The config's ${...} references form a cycle, or expand past the limit.")
+        if isinstance(value, dict):
+            return {key: self._resolve(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._resolve(item, depth + 1) for item in value]
+        if not isinstance(value, str):
+            return value
+        if whole := REFERENCE.fullmatch(value):  # which keeps its type
+            return self._look_up(whole[1], depth)
+        text = REFERENCE.sub(lambda found: str(self._look_up(found[1], depth)), value)
+        self._budget -= len(text) * MAX_VALUES // MAX_BYTES
+        return text
+
+    def _look_up(self, reference: str, depth: int) -> Any:
+        if reference.startswith("oc.env:"):
+            name, comma, default = reference.removeprefix("oc.env:").partition(",")
+            if name not in os.environ and not comma:
+                raise UserError(f"${{{reference}}}: the environment has no {name}.")
+            return os.environ.get(name, default.strip())
+        self._referred.add(reference.strip())
+        node: Any = self._tree
+        for part in reference.strip().split("."):
+            if not isinstance(node, dict) or part not in node:
+                raise UserError(f"${{{reference}}} refers to a key that the config does not have.")
+            node = node[part]
+        return self._resolve(node, depth + 1)
+
+
+def _refuse_descent(key: str, part: str) -> Any:
+    raise UserError(f"Cannot override {key}, because {part} is not a section.")
+
+
+def _copy(value: Any) -> Any:
+    """Without shared anchors, and with a list of components as a section numbered from 0."""
+    if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+        value = dict(enumerate(value))
+    return {str(key): _copy(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
+def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
