@@ -45,13 +45,18 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
     """
     skeleton, kinds = source.skeleton(), _quantized_weights(model)
     dtype = compressed.load_dtype({scheme for scheme, _ in kinds.values()}, source.dtype)
+    packed = {key.removesuffix(".weight"): kind for key, kind in kinds.items()}
+    modules = dict(skeleton.named_modules())
+    unusual = any(type(modules[n]) is not nn.Linear for n, (_, role) in packed.items() if role == "linear")
     files = WeightFiles(skeleton, folder)
     layers: dict[str, Layer] = {}
     quantized = []
     for key, value, exact in _final_tensors(model, skeleton, source.dtype):
         name = key.rpartition(".")[0] or key
         if isinstance(value, Coded):
-            tensors = _stored_tensors(key, value, model, skeleton, dtype)
+            # What transformers expands as it loads, it expands in the dtype that the scales are stored in.
+            scale_dtype = dtype if unusual or value.role == "experts" else value.scheme.scale_dtype
+            tensors = _stored_tensors(key, value, model, skeleton, scale_dtype)
             kind, count = value.scheme.name, value.weight.codes.numel()
             quantized.append(count)
         else:
@@ -68,14 +73,9 @@ def save_model(model: Any, source: ModelSource, folder: Path) -> Saved:
 
     entries: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch.")}
     if kinds:
-        packed = {key.removesuffix(".weight"): kind for key, kind in kinds.items()}
-        modules = dict(skeleton.named_modules())
         floats = [
             name for name, module in modules.items() if isinstance(module, nn.Linear) and name not in packed
         ]
-        unusual = any(
-            type(modules[n]) is not nn.Linear for n, (_, role) in packed.items() if role == "linear"
-        )
         entries |= compressed.config_entries(packed, floats, unusual)
 
     def complete() -> None:
@@ -147,13 +147,12 @@ def _quantized_weights(model: Any) -> dict[str, tuple[Scheme, Role]]:
 
 
 def _stored_tensors(
-    key: str, coded: Coded, model: Any, skeleton: Any, dtype: torch.dtype
+    key: str, coded: Coded, model: Any, skeleton: Any, scale_dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """`dtype` is the one that the model will be loaded in."""
     name, weight = key.removesuffix(".weight"), coded.weight.to(torch.device("cpu"))
+    weight = replace(weight, scales=weight.scales.to(scale_dtype))
     matrices = {name: weight}
-    if coded.role == "experts":  # transformers expands them in the dtype that their scales are stored in
-        weight = replace(weight, scales=weight.scales.to(dtype))
+    if coded.role == "experts":
         matrices = {layer: weight.rows(rows) for layer, rows in stored_matrices(skeleton, key).items()}
     tensors = {
         f"{layer}.{part}": tensor

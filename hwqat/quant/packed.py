@@ -20,6 +20,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.register_parameter("bias", bias)
         self.packed_bytes = weight.codes.numel() * kernels.scheme.weight_bits // 8 + weight.scales.nbytes
+        self.packed_bytes += 0 if weight.zero_points is None else weight.zero_points.nbytes
         self._dtype = kernels.dtype
         self._product = kernels.pack(weight)
 

@@ -83,6 +83,14 @@ def test_a_scheme_that_gguf_cannot_hold_is_refused_with_the_one_to_use(assets, t
     assert not list(tmp_path.iterdir())
 
 
+def test_one_such_layer_is_named(run, tmp_path):
+    made = run("quantize", "quant.scheme=q4_0", "quant.init=rtn", "quant.layers=layers.1.*.v_proj=w8a16")
+    assert (
+        "q8_0 or float for model.layers.1.self_attn.v_proj"
+        in export(made.model, "gguf", tmp_path / "m").stderr
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "family", "changes", "message"),
     [

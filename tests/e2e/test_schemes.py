@@ -202,6 +202,14 @@ def test_experts_are_trained_through_and_packed(run, trained, tmp_path, family, 
     assert not torch.equal(ours(*given), theirs(*given))
 
 
+def test_layers_that_transformers_expands_on_loading_keep_their_fp16_scales(run, trained, tmp_path):
+    source = make_model(tmp_path / "source", "gpt2", torch.bfloat16)
+    shipped = expanded(run("qat", *QUICK, f"model={source}", "quant.scheme=q4_0").model)
+    used = weights_of_a_pass(trained())
+    assert len(used) == 8
+    assert all(torch.equal(shipped.get_parameter(key).T, weight) for key, weight in used.items())
+
+
 def test_compiled_blocks_round_their_experts(run, monkeypatch, tmp_path):
     monkeypatch.setattr(Backend, "capabilities", Capabilities(compile_backend=lambda graph, inputs: graph))
     source = make_model(tmp_path / "source", "mixtral", num_hidden_layers=1, **MIXTRAL)

@@ -11,7 +11,7 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from torch import Tensor
 
 from hwqat.errors import UserError
-from hwqat.formats.compressed import Coded
+from hwqat.formats.compressed import Coded, StoredSchemes
 from hwqat.formats.export.contents import Contents
 from hwqat.formats.export.gguf_architecture import ARCH, Architecture
 from hwqat.formats.export.gguf_vocabulary import Vocabulary
@@ -50,12 +50,8 @@ class _Part:
 
 class GgufFile:
     def __init__(self, source: ModelSource) -> None:
-        for scheme in sorted(source.schemes.all(), key=str) if source.schemes else ():
-            if scheme.name not in BLOCK_TYPES:
-                raise UserError(
-                    f"GGUF cannot hold {scheme.name} exactly, and rounding again would undo the training. "
-                    f"Make the model with quant.scheme={'q8_0' if scheme.weight_bits == 8 else 'q4_0'}."
-                )
+        if source.schemes:
+            _check_schemes(source.schemes)
         self._architecture = Architecture(source.config)
         self._vocabulary = Vocabulary(source.tokenizer, source.vocabulary)
         self.notes = self._architecture.notes
@@ -107,6 +103,17 @@ class GgufFile:
                 rows = torch.arange(shape[0]).view(-1, 2, architecture.head_size // 2).mT.flatten()
             # Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight.
             yield _Part(name, key, shape, rows, float(architecture.family.is_gemma and "norm" in key))
+
+
+def _check_schemes(schemes: StoredSchemes) -> None:
+    for layer, scheme in {"": schemes.main, **schemes.exceptions}.items():
+        if scheme.name not in BLOCK_TYPES:
+            nearest = "q8_0" if scheme.weight_bits == 8 else "q4_0"
+            remedy = f"{nearest} or float for {layer} and its like" if layer else f"quant.scheme={nearest}"
+            raise UserError(
+                f"GGUF cannot hold {scheme.name} exactly, and rounding again would undo the training. "
+                f"Make the model with {remedy}."
+            )
 
 
 def _expert_parts(key: str, shape: tuple[int, ...]) -> Iterator[_Part]:
