@@ -52,7 +52,6 @@ def test_recipe_saves_memory(backend, train, saver):
         report, folder = train(recipe, settings)
         peaks.append(report.speed.peak_memory_bytes)
         weights.append(load_file(folder / "model/model.safetensors"))
-    print("DIFF", saver, peaks, max((weights[0][k] - weights[1][k]).abs().max().item() for k in weights[0]))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
     assert peaks[0] is None or peaks[1] < peaks[0]
 
