@@ -1,5 +1,6 @@
 """Imported by the fork server of `processes`, so that no forked run has to import torch again."""
 
+import atexit
 import gc
 from importlib import import_module
 
@@ -11,4 +12,5 @@ for _name in recipe_names():
     find_recipe(_name)
 for _module in "hwqat.cli.main", "torch.distributed.run", "transformers.models.llama.modeling_llama":
     import_module(_module)
-gc.freeze()
+gc.freeze()  # so that no fork walks and copies all of it
+atexit.register(gc.unfreeze)
