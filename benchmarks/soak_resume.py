@@ -11,13 +11,14 @@ import random
 import shutil
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hwqat.testing import make_assets, make_model
 from hwqat_conformance.processes import Command, complete, overrides
 
-PARTIALS = {".step_*": "writing a checkpoint", ".model.*": "writing the model", "checkpoints/.*": "pruning"}
+PARTIALS = {".step_*.partial": "writing a checkpoint", ".model.partial": "writing the model"}
 
 
 def outcome(folder: Path) -> dict[str, object]:
@@ -45,18 +46,23 @@ def soak(folder: Path, kills: int, ranks: int = 1, seed: int = 0) -> Counter[str
     complete([*arguments, f"output_dir={folder / 'unbroken'}"], ranks)
     duration, expected, output = time.monotonic() - started, outcome(folder / "unbroken"), folder / "killed"
 
-    def doing() -> str:
-        return next(
-            (name for pattern, name in PARTIALS.items() if any(output.glob(pattern))), "anything else"
-        )
+    def doing(since: float) -> str:
+        """A killed run's partial folder stays until the next start clears it, so only a new one counts."""
+        for pattern, name in PARTIALS.items():
+            with suppress(FileNotFoundError):
+                if any(path.stat().st_mtime > since for path in output.glob(f"{pattern}/*")):
+                    return name
+        return "anything else"
 
     done = 0
     while done < kills or output.exists():
+        since = time.time()
         with Command([*arguments, f"output_dir={output}"], ranks) as run:
             if done < kills:
                 time.sleep(chance.uniform(0, 0.8 * duration))
-                # Every other kill waits for a save, which chance alone would seldom hit.
-                while done % 2 and run.running and not any(output.glob(".step_*/*")):
+                # Half of the kills wait for a save, which chance alone would seldom hit.
+                awaited = "writing the model" if done % 10 == 9 else "writing a checkpoint"
+                while done % 2 and run.running and doing(since) != awaited:
                     time.sleep(0.001)
                 for process in run.processes:
                     process.kill()
@@ -65,7 +71,7 @@ def soak(folder: Path, kills: int, ranks: int = 1, seed: int = 0) -> Counter[str
                 raise SystemExit("\n".join(run.outputs))
         if any(statuses):
             done += 1
-            counts[doing()] += 1
+            counts[doing(since)] += 1
             continue
         found = outcome(output)
         if differing := [name for name in expected | found if found.get(name) != expected.get(name)]:

@@ -8,6 +8,10 @@ class UserError(Exception):
     """The config, data, model or device needs mending. The command exits with status 2."""
 
 
+class OnlyConfig(UserError):
+    """The model's folder has only its config. A dry run still gives the plan as far as that goes."""
+
+
 class RunError(Exception):
     """A run that was set up correctly failed. The command exits with status 1."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hwqat import place
 from hwqat.backend.discovery import select
-from hwqat.errors import UserError
+from hwqat.errors import OnlyConfig, UserError
 from hwqat.faults import explaining, stopping_at_once
 from hwqat.recipe import find_recipe
 from hwqat.terminal import say
@@ -78,17 +78,26 @@ def run(
         record = PlanRecord(decisions=plan.decisions, notes=plan.notes)
         return Report(recipe=recipe, backend=backend.name, plan=record, **dict(results))
 
+    def only_plan() -> Report:
+        if place.is_lead():
+            print(plan.show())
+        return report(Results())
+
     with stopping_at_once(), explaining(output.explain_full_disk, output.way_on):
-        job = chosen.prepare(settings, plan)
+        try:
+            job = chosen.prepare(settings, plan)
+        except OnlyConfig as lack:
+            if not dry_run:
+                raise
+            plan.note(str(lack))
+            return only_plan()
         if output.folder:
             plan.decisions["output"] = str(output.folder)
         with nullcontext() if dry_run else output.lock():
             if resume:
                 job.resume(output)  # type: ignore[attr-defined]
             if dry_run:
-                if place.is_lead():
-                    print(plan.show())
-                return report(Results())
+                return only_plan()
             output.begin(job.config)
             say(plan.show())
             finished = report(job.run(output))

@@ -135,10 +135,11 @@ class Output:
         return f"The disk is full: {error}\nFree some space for {places}. {self.way_on()}".strip()
 
     def explain_failed_write(self, final: Path, error: BaseException) -> str:
+        free = shutil.disk_usage(final.parent.parent).free
         return (
             f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
-            f"The disk has {shutil.disk_usage(self / '.').free / 1e9:.1f} GB left. Free some "
-            f"space: it must hold one checkpoint more than train.keep_last. {self.way_on()}"
+            f"The disk has {free / 1e9:.1f} GB left. Free some space: it must hold one checkpoint more than "
+            f"train.keep_last. {self.way_on()}"
         ).strip()
 
     def _lock(self, held: ExitStack) -> None:

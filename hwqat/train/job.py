@@ -1,8 +1,10 @@
 """A training run from plan to report. A recipe gives it a model and an objective, and nothing else."""
 
 import gc
+import os
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -12,7 +14,8 @@ from hwqat.config.schema import SELF, Lora, TrainedQuantization, TrainingConfig
 from hwqat.data.batches import Batch, Order, epoch_steps
 from hwqat.data.samples import Sample
 from hwqat.data.splits import SELF_ROWS, source_names
-from hwqat.errors import UserError
+from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
+from hwqat.errors import OnlyConfig, UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Results
 from hwqat.formats.sealed import Damaged, seal, unseal
@@ -96,9 +99,14 @@ class TrainingJob:
         self._trained_parameters = sum(parameter.numel() for parameter in trained)
         self._optimizer = OptimizerPlan(config, trained[0].dtype, plan)
         self._savers = Savers(config, skeleton, plan)
+        teacher = objective.companion and objective.companion.rehearse()
+        if _has_only_config(Path(model.source.name)):
+            length = config.data.max_seq_len or (BLOCK_LENGTH if config.data.train == SELF else ROW_LENGTH)
+            Estimate(config, plan, skeleton, teacher, length).write_in_plan()
+            plan.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
+            raise OnlyConfig(f"{model.source.name} has no tokenizer and no weights, so it cannot be trained.")
         self._data = open_data(config.data, model.source, plan, objective.pairs)
         self._delivery = Delivery(config, model.source, self._data, self._quant, plan, self._sharding)
-        teacher = objective.companion and objective.companion.rehearse()
         Estimate(config, plan, skeleton, teacher, self._data.longest).write_in_plan()
         self._resuming = False
         self._resumed: Checkpoint | None = None
@@ -264,6 +272,10 @@ def _resolved(config: TrainingConfig, default_lr: float, least_self_rows: int) -
         rows = train.steps * train.batch_size * train.grad_accum * place.count()
         data = data.model_copy(update={"self_rows": max(rows, least_self_rows)})
     return config.model_copy(update={"optimizer": optimizer, "data": data})
+
+
+def _has_only_config(folder: Path) -> bool:
+    return folder.is_dir() and set(os.listdir(folder)) <= {"config.json", "generation_config.json"}
 
 
 def _check_data(config: TrainingConfig, objective: Objective) -> None:

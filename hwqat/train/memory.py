@@ -81,7 +81,9 @@ class Estimate:
             room //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 5e7)
         known = f" of {room / 1e9:.1f}" if room else ""
-        self._plan.decisions["memory"] = f"about {needed / 1e9:.1f}{known} GB a device ({listed or 'little'})"
+        self._plan.decisions["memory"] = f"about {needed / 1e9:.1f}{known} GB a device" + (
+            listed and f" ({listed})"
+        )
         if room and needed > room:
             self._plan.note(f"The run may not fit. {self._advice(room)}")
 

@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import shutil
 from pathlib import Path
 
 import pytest
@@ -17,9 +16,9 @@ from hwqat.testing import make_model
 
 
 @pytest.fixture
-def plan_7b(run, assets, tmp_path, monkeypatch):
-    """The plan for a folder with Llama-2-7B's config and no weights."""
-    folder = shutil.copytree(assets.model, tmp_path / "7b", ignore=shutil.ignore_patterns("*.safetensors"))
+def plan_7b(run, tmp_path, monkeypatch):
+    """The plan for a folder with nothing but Llama-2-7B's config."""
+    folder = tmp_path / "7b"
     LlamaConfig(dtype="float16").save_pretrained(folder)
 
     def plan(gigabytes, *overrides):
