@@ -119,7 +119,9 @@ def test_options_give_one_devices_result(run, arguments, tmp_path, recipe, setti
 
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
 def test_calibration_finds_one_devices_grid(run, arguments, tmp_path, recipe):
-    common = "quant.scheme=w4a16", "quant.init=calibrated", "train.steps=1", "optimizer.lr=0"
+    common = ["quant.scheme=w4a16", "quant.init=calibrated", "train.steps=1", "optimizer.lr=0"]
+    if recipe == "qat":
+        common += ["quant.embedding=int8", "quant.symmetric=false"]
     one = run(recipe, *common, "train.batch_size=2")
     complete(arguments(recipe, *common, "train.batch_size=1"), ranks=2)
     torch.testing.assert_close(weights(tmp_path / "ranks"), one.weights, atol=1e-6, rtol=0)
