@@ -28,6 +28,9 @@ def write_samples(
     rounds = ceil(rows / _rows_at_once(model, length))
     # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
     own, model.generation_config = model.generation_config, GenerationConfig()
+    # Fused attention kernels are tiled for long queries. For one token a row, plain products are faster.
+    attention = model.config._attn_implementation
+    model.set_attn_implementation("eager")
     try:
         with progress("Writing", rounds * (length - 1)) as advance:
             for chosen in np.array_split(np.arange(rows), rounds):
@@ -38,6 +41,7 @@ def write_samples(
                 yield from map(Sample.of, written.tolist())
     finally:
         model.generation_config = own
+        model.set_attn_implementation(attention)
 
 
 def _write(model: Any, given: Tensor, draws: Tensor, plan: Plan, advance: Any) -> Tensor:
