@@ -78,3 +78,15 @@ def own_task(tmp_path):
         return tmp_path / "tasks"
 
     return own_task
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The module that the latest run trained."""
+    from hwqat.train.trainer import Trainer
+
+    modules, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda self, n: (modules.append(self.model.module), step(self, n))[1]
+    )
+    return lambda: modules[-1].eval()

@@ -1,7 +1,9 @@
 """The `hwqat` command."""
 
+import io
 import os
 import signal
+import sys
 from typing import Any
 
 import click
@@ -44,6 +46,8 @@ def main() -> None:
 
     Start with `hwqat run qat`, which needs no data and no flags.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 main.add_command(backends)

@@ -1,6 +1,7 @@
 """YAML text to plain values, within limits."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -70,3 +71,12 @@ def _check_limits(text: str, origin: str) -> None:
             raise UserError(f"{origin} is nested deeper than the limit of {MAX_DEPTH} levels.")
         if count > MAX_VALUES:
             raise UserError(f"{origin} expands to more than the limit of {MAX_VALUES:,} values.")
+
+
+def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is not a section, by its dotted key."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,12 +1,12 @@
 """What makes a run the same run, and so what `--resume` may and may not change."""
 
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import ValidationError
 
 from hwqat.config.schema import TrainingConfig
+from hwqat.config.text import leaves
 from hwqat.errors import UserError
 from hwqat.formats.report import Record
 
@@ -35,10 +35,10 @@ class Identity(Record):
     def changed_settings(self, config: TrainingConfig) -> dict[str, tuple[Any, Any]]:
         """Each key that differs in `config`, with the value then and now."""
         try:  # gives keys from later releases their defaults
-            then = dict(_flatten(type(config).model_validate(self.settings).model_dump(mode="json")))
+            then = dict(leaves(type(config).model_validate(self.settings).model_dump(mode="json")))
         except ValidationError as error:
             raise UserError(f"The checkpoint has settings that this hwqat does not know: {error}") from None
-        now = dict(_flatten(config.model_dump(mode="json")))
+        now = dict(leaves(config.model_dump(mode="json")))
         return {
             key: (then.get(key), now.get(key))
             for key in then | now
@@ -82,11 +82,3 @@ class Identity(Record):
         if "-" in optimizer["name"] and (now.ranks != self.ranks or "sharding.replicas" in changed):
             lines.append(f"The {optimizer['name']} state is quantized again, to fit the new shards.")
         return lines
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

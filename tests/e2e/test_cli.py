@@ -93,3 +93,10 @@ def test_recipes_are_listed_and_a_shown_config_runs(qat, tmp_path):
     assert [line.split()[0] for line in listed.split("\n\n")[0].splitlines()] == recipe_names()
     (tmp_path / "qat.yaml").write_text(CliRunner().invoke(main, ["recipes", "show", "qat"]).stdout)
     assert qat("--config", str(tmp_path / "qat.yaml")).exit_code == 0
+
+
+def test_the_plan_prints_where_the_terminal_has_only_ascii(assets):
+    arguments = ["run", "full", f"model={assets.model}", f"data.train={assets.chat}", "--dry-run"]
+    result = CliRunner(charset="ascii").invoke(main, arguments)
+    assert result.exit_code == 0
+    assert "u27e6" in result.stdout

@@ -14,19 +14,8 @@ import hwqat
 from hwqat.formats.source import ModelSource
 from hwqat.quant.qat import set_quantization
 from hwqat.testing import make_model
-from hwqat.train.trainer import Trainer
 
 IDS = torch.arange(2, 42).view(2, 20)
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The module that the latest run trained."""
-    modules, step = [], Trainer.step
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, n: (modules.append(self.model.module), step(self, n))[1]
-    )
-    return lambda: modules[-1].eval()
 
 
 def weights_of_a_pass(model):

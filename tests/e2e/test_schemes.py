@@ -18,7 +18,6 @@ from hwqat.quant.qat import QatLinear, set_quantization
 from hwqat.quant.schemes import SCHEMES
 from hwqat.quant.shadow import Shadowed
 from hwqat.testing import make_model
-from hwqat.train.trainer import Trainer
 
 IDS = torch.arange(2, 42).view(2, 20)
 QUICK = (
@@ -30,15 +29,6 @@ QUICK = (
 )
 MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    modules, step = [], Trainer.step
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, n: (modules.append(self.model.module), step(self, n))[1]
-    )
-    return lambda: modules[-1].eval()
 
 
 @torch.no_grad()

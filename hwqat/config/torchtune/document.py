@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from hwqat.config.text import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse_yaml
+from hwqat.config.text import MAX_BYTES, MAX_DEPTH, MAX_VALUES, leaves, parse_yaml
 from hwqat.errors import UserError
 
 COMPONENT = "_component_"
@@ -27,13 +27,13 @@ class Document:
             self._override(override)
         self._budget = MAX_VALUES
         self._referred: set[str] = set()
-        self._left = dict(_leaves(self._tree))
+        self._left = dict(leaves(self._tree))
         self.native: dict[str, Any] = {}
         self.notes: list[str] = []
 
     def interpolate(self) -> None:
         """Before any key is taken."""
-        self._left = dict(_leaves(self._resolve(self._tree, 0)))
+        self._left = dict(leaves(self._resolve(self._tree, 0)))
 
     def peek(self, key: str) -> Any:
         return self._left.get(key)
@@ -141,11 +141,3 @@ def _copy(value: Any) -> Any:
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
     return {str(key): _copy(item) for key, item in value.items()} if isinstance(value, Mapping) else value
-
-
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -64,7 +64,7 @@ def translate_training(document: Document) -> None:
 
 
 def translate_losses(document: Document, recipe: str) -> None:
-    expected = {"loss": ("DPOLoss",) if recipe == "dpo" else LABEL_LOSSES}
+    expected: dict[str, tuple[str, ...]] = {"loss": ("DPOLoss",) if recipe == "dpo" else LABEL_LOSSES}
     if recipe == "distill":
         expected["kd_loss"] = ("ForwardKLLoss", "ForwardKLWithChunkedOutputLoss")
         document.honour("kd_ratio", "kd_ratio")

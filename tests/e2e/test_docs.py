@@ -1,0 +1,89 @@
+"""The manual's commands, run on a tiny model that stands under the default model's name."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from hwqat.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A synopsis has placeholders. Other tests run the conformance check and the plugin tutorial.
+ELSEWHERE = re.compile(r"\b[A-Z]{2,}\b|\bacme\b|backends check")
+SHORT = ["data.max_seq_len=32", "data.max_eval_tokens=64", "report_samples=0"]
+TORCHTUNE = """
+model: {_component_: torchtune.models.llama3.lora_llama3_8b, lora_attn_modules: [q_proj]}
+checkpointer:
+  _component_: torchtune.training.FullModelHFCheckpointer
+  checkpoint_dir: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: {_component_: torchtune.datasets.instruct_dataset, source: json, data_files: torchtune.json}
+device: cuda
+"""
+
+
+def commands(page):
+    """Lines of shell blocks, and commands that fill a table's cell."""
+    text = page.read_text(encoding="utf-8")
+    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    found = re.findall(r"^(?:\.venv/bin/)?hwqat (.*)", blocks, re.MULTILINE)
+    found += re.findall(r"\| `hwqat ([^`]*)` \|", text)
+    return [
+        shlex.split(line, comments=True) for line in found if not ELSEWHERE.search(line.partition("#")[0])
+    ]
+
+
+def shortened(words):
+    if words[0] != "run" or words[1] == "eval":
+        return words
+    if words[1] == "generate":
+        return [*words, "max_new_tokens=2"]
+    calibration = ["quant.calibration_tokens=128"] * words[1].startswith("q")
+    steps = ["train.steps=1"] * (words[1] != "quantize")
+    return [*words, *SHORT, *calibration, *steps, *["--dry-run"] * ("--nproc-per-node" in words)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(page, assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", dict(os.environ))  # a planned launch sets the ranks in it
+    for name in "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-hf":
+        shutil.copytree(assets.model, name)
+    shutil.copy(assets.chat, "rows.jsonl")
+    shutil.copy(assets.preferences, "pairs.jsonl")
+    Path("torchtune.yaml").write_text(TORCHTUNE)
+    Path("torchtune.json").write_text(json.dumps([{"input": "the cat", "output": "a dog"}] * 8))
+    first = [["run", "qat"]] if "make run" in page.read_text(encoding="utf-8") else []
+    for words in first + commands(page):
+        result = CliRunner().invoke(main, shortened(words))
+        assert result.exit_code == 0, f"hwqat {shlex.join(words)}\n{result.output}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_pages_and_headings_that_exist(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+        ]
+
+
+def test_the_config_reference_is_current():
+    rendered = runpy.run_path(str(ROOT / "docs/make_config.py"))["render"]()
+    assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == rendered, "run python docs/make_config.py"
+
+
+def test_the_shell_completes_recipe_names():
+    request = {"_HWQAT_COMPLETE": "bash_complete", "COMP_WORDS": "hwqat run qa", "COMP_CWORD": "2"}
+    assert CliRunner().invoke(main, env=request, prog_name="hwqat").stdout.split() == [
+        "plain,qat",
+        "plain,qat-lora",
+    ]
