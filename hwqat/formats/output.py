@@ -200,6 +200,11 @@ class Output:
                 f"{self.folder} holds an unfinished run, saved at step {steps[-1]}. "
                 "Pass --resume to continue it, or --overwrite to start again."
             )
+        config = self / "config.yaml"
+        if config.is_file() and not config.read_bytes().startswith(b"format_version:"):
+            raise UserError(
+                f"The run would replace {config}, which no run wrote. Rename it, or choose another output_dir."
+            )
 
     def _set_aside(self) -> None:
         for left_over in (*(self / ".").glob(".*.partial"), *(self / "checkpoints").glob(".*.partial")):

@@ -100,3 +100,11 @@ def test_the_plan_prints_where_the_terminal_has_only_ascii(assets):
     result = CliRunner(charset="ascii").invoke(main, arguments)
     assert result.exit_code == 0
     assert "u27e6" in result.stdout
+
+
+def test_a_users_own_config_in_the_output_folder_is_not_written_over(qat, tmp_path):
+    mine = tmp_path / "out/config.yaml"
+    mine.parent.mkdir()
+    mine.write_text("seed: 3  # my notes")
+    assert qat("--config", str(mine)).exit_code == 2
+    assert mine.read_text() == "seed: 3  # my notes"
