@@ -26,7 +26,7 @@ from hwqat.train.quality import Yardstick
 from hwqat.train.schedule import learning_rate
 
 ROWS, LENGTH = 2, 256
-WAYS = ("round-to-nearest", "torchao QAT", "calibration alone", "hwqat", "hwqat, no data")
+WAYS = ("round-to-nearest", "torchao QAT", "calibration alone", "hwqat")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--scheme", default="w4a8")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--way", action="append", choices=WAYS, help="by default, all but the last")
+    parser.add_argument("--way", action="append", choices=WAYS, help="by default, all")
+    parser.add_argument("--also", action="append", default=[], help="a finished run's folder to measure too")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, default=Path("outputs/quality"))
     return parser.parse_args()
@@ -51,7 +52,6 @@ def with_hwqat(way: str, arguments: argparse.Namespace, folder: Path) -> Callabl
         "round-to-nearest": ("quantize", {"quant.init": "rtn", "data.eval": None}),
         "calibration alone": ("quantize", data),
         "hwqat": ("qat", data | {"objective": "distill", "train.steps": arguments.steps}),
-        "hwqat, no data": ("qat", {}),
     }[way]
     common = {"model": arguments.model, "quant.scheme": arguments.scheme, "output_dir": folder}
     if recipe == "qat":
@@ -82,7 +82,7 @@ def with_torchao(arguments: argparse.Namespace, source: ModelSource) -> Callable
 
 def main() -> None:
     arguments = parse_arguments()
-    ways = arguments.way or [way for way in WAYS[:-1] if arguments.scheme == "w4a8" or "torchao" not in way]
+    ways = arguments.way or [way for way in WAYS if arguments.scheme == "w4a8" or "torchao" not in way]
     if "torchao QAT" in ways and arguments.scheme != "w4a8":
         raise SystemExit("torchao's side is set up for w4a8 only.")
     out = arguments.out / f"{Path(arguments.model).name}-{arguments.scheme}-{arguments.steps}"
@@ -117,6 +117,9 @@ def main() -> None:
             scores = [one.measure(model, 0).model_dump() for one in yardsticks]
             record.write_text(json.dumps({"seconds": seconds, "scores": scores}))
         table[way] = json.loads(record.read_text())
+    for folder in arguments.also:
+        model = LanguageModel(ModelSource(folder).load_for_inference(plan), plan)
+        table[folder] = {"seconds": 0, "scores": [one.measure(model, 0).model_dump() for one in yardsticks]}
     print_table(table)
 
 
@@ -132,7 +135,8 @@ def print_table(table: dict[str, Any]) -> None:
                 f"{score['kl']:.3f}",
                 f"{1 - score['kl'] / gap:.0%}" if gap else "",
             ]
-        print(f"| {way} | {' | '.join(cells)} | {row['seconds'] / 60:.1f} |")
+        minutes = f"{row['seconds'] / 60:.1f}" if row["seconds"] else ""
+        print(f"| {way} | {' | '.join(cells)} | {minutes} |")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ def hwqat_backend_info() -> BackendInfo:
 
 @hookimpl
 def hwqat_probe() -> Probe:
-    return Probe(devices=(f"{_cpu_name()} ({torch.get_num_threads()} threads)",))
+    threads = torch.get_num_threads()
+    return Probe(devices=(f"{_cpu_name()} ({threads} thread{'s' * (threads > 1)})",))
 
 
 @hookimpl
