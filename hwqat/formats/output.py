@@ -203,7 +203,7 @@ class Output:
         config = self / "config.yaml"
         if config.is_file() and not config.read_bytes().startswith(b"format_version:"):
             raise UserError(
-                f"The run would replace {config}, which no run wrote. Rename it, or choose another output_dir."
+                f"The run would replace {config}, which no run wrote. Rename it, or change output_dir."
             )
 
     def _set_aside(self) -> None:
