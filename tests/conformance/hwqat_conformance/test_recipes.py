@@ -6,6 +6,7 @@ import pytest
 from filelock import FileLock
 
 import hwqat
+from hwqat.config.loading import load_config
 from hwqat.recipe import find_recipe, recipe_names
 
 EXACT = 1e-3  # relative, in fp32
@@ -41,7 +42,13 @@ def on_the_cpu(name, config, plan, shared):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_recipe(backend, name, assets, shared, tmp_path):
-    config = find_recipe(name).example(assets) | {"dtype": "fp32"}
+    recipe = find_recipe(name)
+    config = recipe.example(assets) | {"dtype": "fp32"}
+    settings = load_config(recipe.config, config)
+    if hasattr(settings, "train") and hasattr(settings, "quant") and settings.quant.scheme:
+        # In calibration one flipped code moves all later ones, so training would not start from the
+        # reference's model. The recipes that do not train hold calibration, by its perplexity.
+        config |= {"quant.init": "rtn"}
     # bf16 is what dtype=auto gives users where it is fast, and what vendors' packed kernels take.
     for dtype in dict.fromkeys(("fp32", *backend.capabilities.fast_dtypes)):
         try:
