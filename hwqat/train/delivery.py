@@ -60,9 +60,9 @@ class Delivery:
         self._plan = plan
         self._native = quant is None or quant.kernels == "auto"
         # In the stored dtype the weights stay mapped from their file, and saving rounds one at a time.
-        self.rounded = Blueprint(source, source.dtype, [quantizing(quant, source, plan)]) if quant else None
-        if self.rounded:
-            self.rounded.rehearse()
+        self._rounded = Blueprint(source, source.dtype, [quantizing(quant, source, plan)]) if quant else None
+        if self._rounded:
+            self._rounded.rehearse()
         self._yardstick: Yardstick | None = None
         self._float: Score | None = None
         self._ptq: Score | None = None
@@ -83,15 +83,11 @@ class Delivery:
         self._float = self._yardstick.measure_float(model, source.parameters * source.dtype.itemsize)
         self._before = self._continue(model.module, self._config.report_samples)
 
-    def round_to_nearest(self) -> Any:
-        """The starting model on the host, with QAT layers from which `save_model` takes the codes."""
-        assert self.rounded is not None
-        return self.rounded.transform(self._source.load_float(self.rounded.dtype))
-
     def measure_rounded(self, output: Output) -> None:
         """The baseline takes the result's whole way, which shows before training that the format holds it."""
         say("Measuring round-to-nearest")
-        model = self.round_to_nearest()
+        assert self._rounded is not None
+        model = self._rounded.transform(self._source.load_float(self._rounded.dtype))
         with output.scratch("rounded") as folder:
             saved = save_model(model, self._source, folder)
             try:
@@ -183,7 +179,7 @@ class Delivery:
     def _quality(self, result: Score, claim_recovery: bool) -> Quality:
         assert self._data is not None
         assert self._yardstick is not None
-        ptq = self._ptq or (result if self.rounded else None)
+        ptq = self._ptq or (result if self._rounded else None)
         recovered: float | Literal["undefined"] | None = None
         if claim_recovery and ptq and ptq.kl is not None and result.kl is not None:
             recovered = 1 - result.kl / ptq.kl if ptq.kl > NO_GAP else "undefined"
