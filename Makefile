@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNELS := $(wildcard backends/cpu/kernels/*) backends/cpu/compile_kernels.py
+SANITIZED := outputs/sanitized
 
-.PHONY: run test conformance lint
+.PHONY: run test conformance sanitize lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
@@ -15,18 +17,31 @@ conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
 		--json outputs/conformance.json --junit outputs/conformance.xml --html outputs/conformance.html $(ARGS)
 
+# Python is not built with the sanitizers, so their library is preloaded. It needs libstdc++ at once, to
+# follow torch's exceptions.
+sanitize: $(VENV)/.installed-dev $(SANITIZED)/.built
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 HWQAT_SANITIZED_KERNELS=$(SANITIZED) OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q --capture=sys -k "portable or avx" tests/unit/test_cpu_*kernels.py $(ARGS)
+
+$(SANITIZED)/.built: $(KERNELS)
+	mkdir -p $(SANITIZED)
+	CC="$(CC)" $(PYTHON) backends/cpu/compile_kernels.py $(SANITIZED) \
+		-O1 -g1 -Wall -Wextra -Werror -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+	touch $@
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.installed: pyproject.toml constraints.txt $(wildcard backends/cpu/hwqat_cpu/*.[ch])
+$(VENV)/.installed: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt $(wildcard backends/cpu/hwqat_cpu/*.[ch])
+$(VENV)/.installed-dev: pyproject.toml constraints.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/.installed

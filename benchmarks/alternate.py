@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -46,13 +46,30 @@ def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, 
     }
 
 
-def print_table(timings: Mapping[str, Timing], against: str, device: str) -> None:
+def device_name(device: str) -> str:
     backend = select(device)
-    print(f"{backend.name}: {backend.probe.devices[backend.index]}\n")
-    print(f"| | seconds | speed against {against} | peak GB |\n|---|---|---|---|")
-    for name, timing in timings.items():
-        peak = f"{timing.peak_bytes / 1e9:.2f}" if timing.peak_bytes else "unknown"
-        print(f"| {name} | {timing.seconds:.2f} | {timings[against].seconds / timing.seconds:.2f} | {peak} |")
+    return f"{backend.name}: {backend.probe.devices[backend.index]}"
+
+
+def print_table(
+    timings: Mapping[str, Timing],
+    against: Sequence[str],
+    device: str,
+    more: Mapping[str, Mapping[str, str]] | None = None,
+) -> None:
+    """`more` has further columns, each with a cell for every side."""
+    columns = {"seconds": {name: f"{timing.seconds:.2f}" for name, timing in timings.items()}}
+    for peer in against:
+        ratios = {name: f"{timings[peer].seconds / timing.seconds:.2f}" for name, timing in timings.items()}
+        columns[f"speed against {peer}"] = ratios
+    columns["peak GB"] = {
+        name: f"{timing.peak_bytes / 1e9:.2f}" if timing.peak_bytes else "unknown"
+        for name, timing in timings.items()
+    }
+    columns |= {title: dict(cells) for title, cells in (more or {}).items()}
+    print(f"{device_name(device)}\n\n| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for name in timings:
+        print(f"| {name} | {' | '.join(cells[name] for cells in columns.values())} |")
 
 
 def _serve(side: Side, device: str, pipe: Connection) -> None:

@@ -31,7 +31,7 @@ def main() -> None:
     for start in range(0, len(savers), arguments.at_once):
         names = ["full", *savers[start : start + arguments.at_once]]
         sides: dict[str, Side] = {name: partial(work.hwqat, *name.split()) for name in names}
-        print_table(alternate(sides, work.rounds, work.device), "full", work.device)
+        print_table(alternate(sides, work.rounds, work.device), ["full"], work.device)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def simulate(overrides: Sequence[str] = (), blocks: int = 32) -> dict[str, float
 
 
 def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
-    plan, length = Plan(select("cpu"), config.dtype), config.data.max_seq_len or 0
+    plan, length = Plan(select("cpu"), config.dtype, native=False), config.data.max_seq_len or 0
     model = trained_model(config, source, plan, quant=config.quant).rehearse()
     estimate = Estimate(config, plan, model, None, length)
     parts = estimate.parts(estimate.chosen)

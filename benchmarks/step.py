@@ -1,28 +1,60 @@
-"""Time a w4a8 QAT step beside torchao's and beside plain fine-tuning, all at one dtype."""
+"""Time hwqat's training steps beside torchao's QAT and plain fine-tuning, each peer at its best dtype."""
 
 from functools import partial
+from pathlib import Path
 
-from alternate import Side, alternate, print_table
+import limits
+from alternate import Side, alternate, device_name, print_table
+from plot import plot
 from workload import Workload
+
+from hwqat.backend.discovery import select
+
+PLAIN, TORCHAO, LIMIT = "plain fine-tuning", "torchao QAT", "matmul"
+SIDES = ["torchao", "full", "qat", "qat quant.backward=int8"]
 
 
 def main() -> None:
     parser = Workload.parser(__doc__)
-    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="bf16 keeps fp32 weights")
+    parser.add_argument(
+        "--side", action="append", help=f"torchao, or a recipe and its overrides. Default: {', '.join(SIDES)}"
+    )
+    parser.add_argument("--dtype", choices=["auto", "fp32", "bf16"], default="auto", help="for all sides")
     parser.add_argument(
         "--peers-keep-memory", action="store_true", help="give the peers hwqat's malloc settings"
     )
     parser.add_argument(
-        "--init", choices=["rtn", "calibrated"], default="rtn", help="the latter learns scales too"
+        "--init", choices=["rtn", "calibrated"], default="calibrated", help="the latter learns scales too"
     )
+    parser.add_argument("--plot", type=Path, default=Path("outputs/step.svg"))
     arguments = parser.parse_args()
-    work, dtype = Workload.of(arguments), arguments.dtype
-    sides: dict[str, Side] = {
-        "plain fine-tuning": partial(work.peer, dtype, False, arguments.peers_keep_memory),
-        "torchao QAT": partial(work.peer, dtype, True, arguments.peers_keep_memory),
-        "hwqat qat": partial(work.hwqat, "qat", f"dtype={dtype}", f"quant.init={arguments.init}"),
-    }
-    print_table(alternate(sides, work.rounds, work.device), "torchao QAT", work.device)
+    work, dtype, keep = Workload.of(arguments), arguments.dtype, arguments.peers_keep_memory
+    dtypes = select(work.device).capabilities.fast_dtypes if dtype == "auto" else (dtype,)
+
+    sides: dict[str, Side] = {f"{PLAIN}, {one}": partial(work.peer, one, False, keep) for one in dtypes}
+    flop = dict.fromkeys(sides, work.flop(all_weights=True))
+    for side in arguments.side or SIDES:
+        recipe, *overrides = side.split()
+        if recipe == "torchao":  # where bf16 is fast, it is at its fastest with bf16 weights
+            best = "bf16 weights" if "bf16" in dtypes else "fp32"
+            name, run = f"{TORCHAO}, {best}", partial(work.peer, best, True, keep)
+        else:
+            init = [f"quant.init={arguments.init}"] * recipe.startswith("qat")
+            name, run = f"hwqat {side}", partial(work.hwqat, recipe, f"dtype={dtype}", *init, *overrides)
+        sides[name], flop[name] = run, work.flop(all_weights="lora" not in recipe)
+
+    timings = alternate(
+        sides | {LIMIT: partial(limits.multiplying, dtype, work.device)}, work.rounds, work.device
+    )
+    rate = limits.MATMUL_FLOP / timings.pop(LIMIT).seconds
+    plain = min((name for name in timings if name.startswith(PLAIN)), key=lambda name: timings[name].seconds)
+    against = [plain, *(name for name in timings if name.startswith(TORCHAO))]
+    shares = {name: f"{flop[name] / timing.seconds / rate:.0%}" for name, timing in timings.items()}
+    print_table(timings, against, work.device, {f"share of {rate / 1e9:,.0f} GFLOP/s": shares})
+    title = (
+        f"A step of {Path(work.model).name} on {work.rows} x {work.length} tokens; {device_name(work.device)}"
+    )
+    plot(arguments.plot, title, timings, work.rows * work.length)
 
 
 if __name__ == "__main__":

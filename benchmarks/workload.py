@@ -34,6 +34,17 @@ class Workload:
     def of(cls, arguments: argparse.Namespace) -> "Workload":
         return cls(*(getattr(arguments, name) for name in cls.__dataclass_fields__))
 
+    def flop(self, all_weights: bool) -> int:
+        """Of a step's matmuls in the linear layers and the head: three each, or two if they are frozen."""
+        hush_imports()
+        import torch
+
+        from hwqat.formats.source import ModelSource
+
+        layers = ModelSource(self.model).skeleton().modules()
+        weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
+        return (3 if all_weights else 2) * 2 * weights * self.rows * self.length
+
     def hwqat(self, recipe: str, *overrides: str) -> Callable[[int], object]:
         """The trainer's own step, with its data loading, gradient norm and metrics."""
         backend = select(self.device)

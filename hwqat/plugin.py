@@ -1,21 +1,45 @@
 """The public API for backends: all that a plugin may import from hwqat."""
 
-from hwqat.backend.answers import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels
+from hwqat.backend.answers import (
+    BackendInfo,
+    Capabilities,
+    Decoder,
+    DecoderBlock,
+    MemoryStats,
+    ModelKernels,
+    Probe,
+    Projection,
+    QuantKernels,
+)
 from hwqat.backend.fused import fused_step_works
 from hwqat.backend.hookspecs import hookimpl
-from hwqat.quant.reference import QuantizedWeight, fake_quantize_activations, quantize_activations
+from hwqat.quant.gradients import int8_input_gradient, int8_weight_gradient, split_scales
+from hwqat.quant.reference import (
+    QuantizedActivations,
+    QuantizedWeight,
+    fake_quantize_activations,
+    quantize_activations,
+)
 from hwqat.quant.schemes import Scheme
 
 __all__ = [
     "BackendInfo",
     "Capabilities",
+    "Decoder",
+    "DecoderBlock",
     "MemoryStats",
+    "ModelKernels",
     "Probe",
+    "Projection",
     "QuantKernels",
+    "QuantizedActivations",
     "QuantizedWeight",
     "Scheme",
     "fake_quantize_activations",
     "fused_step_works",
     "hookimpl",
+    "int8_input_gradient",
+    "int8_weight_gradient",
     "quantize_activations",
+    "split_scales",
 ]

@@ -71,7 +71,9 @@ def run(
         if not dry_run:
             ranks.join(carrier)
     output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
-    plan = Plan(backend, settings.dtype)
+    plan = Plan(
+        backend, settings.dtype, getattr(getattr(settings, "quant", None), "kernels", None) != "reference"
+    )
     plan.notes += request.notes
 
     def report(results: Results) -> Report:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     import torch
+    from torch import Tensor
 
-    from hwqat.quant.reference import QuantizedWeight
+    from hwqat.quant.reference import QuantizedActivations, QuantizedWeight
 
 API_VERSION = 1
 
 Matmul: TypeAlias = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
 TensorFunction: TypeAlias = Callable[["torch.Tensor"], "torch.Tensor"]
+DecoderStep: TypeAlias = Callable[["Tensor", "Tensor", "Tensor", Sequence["Tensor"], int], "Tensor"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,10 @@ class QuantKernels:
     """Faster ways to the reference's results, for one scheme, layer shape and compute dtype.
 
     Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must be left as they
-    are. Outputs have the compute dtype.
+    are. Outputs have the compute dtype, unless they are codes or it is said otherwise.
+
+    Training works from codes, which it keeps for a step, if `dequantize` is offered or no `fake_` kernel is.
+    Otherwise it rounds anew in each pass, with the `fake_` kernels.
     """
 
     name: str
@@ -106,3 +111,90 @@ class QuantKernels:
     bias. The layer quantizes its input if the scheme says so."""
     note: str = ""
     """A line for the plan, such as why a kernel is missing."""
+    quantize_weight: Callable[[Tensor], QuantizedWeight] | None = None
+    """The codes and scales that `fake_quantize_weight` multiplies."""
+    quantize_on_grid: Callable[[Tensor, Tensor, Tensor], QuantizedWeight] | None = None
+    """Those that `fake_quantize_on_grid` multiplies."""
+    quantize_activations: Callable[[Tensor], QuantizedActivations] | None = None
+    """Those that `fake_quantize_activations` multiplies."""
+    dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor] | None = None
+    """From either kind of codes to their values."""
+    integer_product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None = None
+    """The activations times the transposed weight, with each group's scale applied to an exact sum."""
+    scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
+    """Of a weight's gradient, in fp32 or the compute dtype, and the weight: each group's sum of gradient
+    times code, in fp32."""
+    input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None = None
+    """For `quant.backward=int8`: what `int8_input_gradient` gives for a gradient, a weight and noise."""
+    weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None = None
+    """Likewise `int8_weight_gradient`, in fp32."""
+    variants: tuple[QuantKernels, ...] = ()
+    """What other hardware would be offered, as far as it runs here. Only the conformance suite uses them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKernels:
+    """Faster ways through the parts of a model that are not quantized, for one compute dtype.
+
+    Each is optional, and `hwqat/speed/reference.py` defines it. Inputs are on the device and not empty, but
+    need not be contiguous. The first three must be differentiable, and keep their input's dtype.
+    """
+
+    name: str
+    """For the plan."""
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
+    """Of x, a weight and an epsilon. The two tensors are both fp32 or both of the compute dtype."""
+    swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
+    """`silu(gate) * up`."""
+    attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """Causal attention, of (rows, heads, length, size) queries, keys and values, and a scale. Several query
+    heads may share a key head. Without gradients there may also be one query, which sees all keys."""
+    token_losses: Callable[[Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]] | None = None
+    """Of (tokens, vocabulary) logits, which it may overwrite, the targets, any teacher's logits and the KL's
+    share: the summed label loss and KL as an fp32 pair, and the logits' gradient of their mix."""
+    decoder: Callable[[Decoder], DecoderStep | None] | None = None
+    """Take a whole model, or decline with None. The step gets a token's embedding, its rotary cosines and
+    sines, each block's keys and values as (heads, capacity, size), and its position. It writes its own keys
+    and values there, and gives the logits."""
+    variants: tuple[ModelKernels, ...] = ()
+    """As in `QuantKernels`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    """A linear layer of a `Decoder`."""
+
+    weight: Tensor | TensorFunction
+    """(out, in) floats, or a layer such as the backend's `packed_linear` returned."""
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderBlock:
+    """Rotary attention and then a SwiGLU MLP, each after an RMS norm and added to its input."""
+
+    query: Projection
+    key: Projection
+    value: Projection
+    output: Projection
+    gate: Projection
+    up: Projection
+    down: Projection
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    query_norm: Tensor | None = None
+    """Of each head, before it is rotated."""
+    key_norm: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    """A model of Llama's shape, after its embedding."""
+
+    blocks: tuple[DecoderBlock, ...]
+    norm: Tensor
+    head: Projection
+    head_size: int
+    """Of an attention head."""
+    eps: float
+    """Of every norm."""

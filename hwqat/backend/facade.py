@@ -16,6 +16,7 @@ from hwqat.backend.answers import (
     Capabilities,
     Matmul,
     MemoryStats,
+    ModelKernels,
     Probe,
     QuantKernels,
 )
@@ -108,6 +109,11 @@ class Backend:
             scheme=scheme, in_features=in_features, out_features=out_features, dtype=dtype, device=self.device
         )
         return cast("QuantKernels | None", kernels)
+
+    def model_kernels(self, dtype: torch.dtype) -> ModelKernels | None:
+        return cast(
+            "ModelKernels | None", self._manager.hook.hwqat_model_kernels(dtype=dtype, device=self.device)
+        )
 
     def matmul(self, dtype: torch.dtype) -> Matmul | None:
         return cast("Matmul | None", self._manager.hook.hwqat_matmul(dtype=dtype, device=self.device))

@@ -14,7 +14,15 @@ import pluggy
 if TYPE_CHECKING:
     import torch
 
-    from hwqat.backend.answers import BackendInfo, Capabilities, Matmul, MemoryStats, Probe, QuantKernels
+    from hwqat.backend.answers import (
+        BackendInfo,
+        Capabilities,
+        Matmul,
+        MemoryStats,
+        ModelKernels,
+        Probe,
+        QuantKernels,
+    )
     from hwqat.quant.schemes import Scheme
 
 hookimpl = pluggy.HookimplMarker("hwqat")
@@ -61,6 +69,11 @@ def hwqat_quant_kernels(
     scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype, device: torch.device
 ) -> QuantKernels | None:
     """Offer kernels for a linear layer that computes in `dtype`. Default: the reference kernels."""
+
+
+@hookspec
+def hwqat_model_kernels(dtype: torch.dtype, device: torch.device) -> ModelKernels | None:
+    """Offer kernels for norms, attention, the loss and decoding. Default: the model's own code runs."""
 
 
 @hookspec

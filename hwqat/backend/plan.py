@@ -18,7 +18,9 @@ class Plan:
     A gap that only costs speed becomes a `note`. One that would change the result is a `UserError`.
     """
 
-    def __init__(self, backend: Backend, dtype: str = "auto") -> None:
+    def __init__(self, backend: Backend, dtype: str = "auto", native: bool = True) -> None:
+        """Without `native`, the backend's `ModelKernels` stay unused."""
+        self.native = native
         self.backend = backend
         self.device = backend.device
         self.decisions = {"device": f"{backend.name}, {backend.probe.devices[backend.index]}"}

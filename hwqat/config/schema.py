@@ -175,7 +175,7 @@ class Quantization(Kernels):
 
     @model_validator(mode="after")
     def _needs_scheme(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True)
+        changed = self.model_dump(exclude_defaults=True, exclude={"kernels"})
         if self.scheme is None and changed:
             raise ValueError(f"quant.{next(iter(changed))} has no effect without a quant.scheme")
         return self
@@ -184,6 +184,10 @@ class Quantization(Kernels):
 class TrainedQuantization(Quantization):
     start_step: Count = 0
     """Steps to train in float before quantization starts."""
+    backward: Literal["exact", "int8"] = "exact"
+    """int8 takes the gradients of w4a8 and w8a8 layers in integers too: faster, unbiased, and noisier."""
+    keep_codes: bool = True
+    """Quantize each weight once a step. false saves a byte a weight, and quantizes it in every pass."""
 
 
 class Lora(Section):

@@ -13,6 +13,8 @@ from hwqat.backend.plan import Plan
 from hwqat.data.chat import PLACEHOLDER, render
 from hwqat.data.samples import Sample
 from hwqat.data.tokenizing import opening_tokens
+from hwqat.speed.decoding import Writer
+from hwqat.speed.self_check import model_kernels
 from hwqat.terminal import progress
 
 MAX_ROWS_AT_ONCE = 160
@@ -28,9 +30,10 @@ def write_samples(
     rounds = ceil(rows / _rows_at_once(model, length))
     # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
     own, model.generation_config = model.generation_config, GenerationConfig()
-    # Fused attention kernels are tiled for long queries. For one token a row, plain products are faster.
+    # torch's attention kernels are tiled for long queries. For one token a row, plain products are faster.
     attention = model.config._attn_implementation
-    model.set_attn_implementation("eager")
+    if not model_kernels(plan).attention:
+        model.set_attn_implementation("eager")
     try:
         with progress("Writing", rounds * (length - 1)) as advance:
             for chosen in np.array_split(np.arange(rows), rounds):
@@ -56,17 +59,7 @@ def _write(model: Any, given: Tensor, draws: Tensor, plan: Plan, advance: Any) -
         advance("")
         return cumulative.zero_().scatter_(1, token.clamp(max=scores.shape[1] - 1), 1.0)
 
-    first = given[:, :1]
-    with plan.autocast():
-        written: Tensor = model.generate(
-            first,
-            attention_mask=torch.ones_like(first),
-            max_new_tokens=given.shape[1] - 1,
-            do_sample=False,
-            use_cache=True,
-            logits_processor=[choose],
-        )
-    return written
+    return Writer(model, plan)(given[:, :1], given.shape[1] - 1, do_sample=False, logits_processor=[choose])
 
 
 def _openings(tokenizer: Any, vocabulary: int, rows: int, random: np.random.Generator) -> list[list[int]]:

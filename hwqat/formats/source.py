@@ -22,9 +22,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from hwqat.backend.plan import Plan
 from hwqat.errors import UserError, first_few
 from hwqat.formats.compressed import expand_layers, loaded_layers, stored_schemes
-from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
-from hwqat.quant.packed import PackedLinear
+from hwqat.quant.packed import PackedEmbedding, PackedHead, PackedLinear
+from hwqat.quant.self_check import FOR_INFERENCE
+from hwqat.speed.blocks import use_kernels
 
 FINGERPRINT_SAMPLES = 256
 
@@ -154,8 +155,8 @@ class ModelSource:
         """On the plan's device. Quantized layers stay packed, unless an adapter must be merged into them."""
         dtype = self.frozen_dtype(plan)
         if self.scheme and not self.adapter:
-            model, chooser = self.load_stored(dtype), KernelChooser(plan, native)
-            expand_layers(model, loaded_layers(model, self.schemes, "vocabulary"), dtype)
+            model, chooser = self.load_stored(dtype), KernelChooser(plan, native, FOR_INFERENCE)
+            self._pack_vocabulary(model, chooser, plan)
             for name, coded in loaded_layers(model, self.schemes):
                 kernels, bias = (
                     chooser.choose(coded.scheme, *coded.weight.codes.shape),
@@ -164,8 +165,23 @@ class ModelSource:
                 model.set_submodule(name, PackedLinear(coded.weight.to(plan.device), bias, kernels))
         else:
             model = self.load_float(dtype)
-        use_matmul(model, plan.matmul, plan.dtype)
+        use_kernels(model, plan)
         return model.to(plan.device).eval().requires_grad_(False)
+
+    def _pack_vocabulary(self, model: Any, chooser: KernelChooser, plan: Plan) -> None:
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        layers, dtype = loaded_layers(model, self.schemes, "vocabulary"), self.frozen_dtype(plan)
+        if type(embedding) is not nn.Embedding:  # it has code of its own, such as a scale
+            expand_layers(model, layers, dtype)
+            return
+        is_tied, table = embedding.weight is head.weight, None
+        for name, coded in layers:
+            table = table if is_tied and table else coded.weight.to(plan.device)
+            if model.get_submodule(name) is embedding:
+                model.set_submodule(name, PackedEmbedding(table, dtype))
+            else:
+                kernels = chooser.choose(coded.scheme, *table.codes.shape)
+                model.set_submodule(name, PackedHead(table, head.bias, kernels))
 
     def _download(self) -> None:
         """Fetch the usual weights file ahead of the quiet load, so that its progress shows."""
@@ -196,8 +212,16 @@ class ModelSource:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    packed = sum(module.packed_bytes for module in model.modules() if isinstance(module, PackedLinear))
-    return packed + sum(parameter.nbytes for parameter in model.parameters())
+    packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
+    tables = {id(m.table): m.table for m in model.modules() if isinstance(m, PackedEmbedding)}
+    for head in packed:  # a tied table counts once
+        tables.pop(id(getattr(head, "table", None)), None)
+    floats = sum(parameter.nbytes for parameter in model.parameters())
+    return (
+        floats
+        + sum(m.packed_bytes for m in packed)
+        + sum(t.codes.nbytes + t.scales.nbytes for t in tables.values())
+    )
 
 
 def _locate(name: str, inner: str = "model") -> str:

@@ -1,8 +1,9 @@
 """Choosing each layer's kernels: the backend's where they match the reference, else the reference."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
@@ -11,10 +12,25 @@ from torch import Tensor
 
 from hwqat.backend.answers import Matmul, QuantKernels, TensorFunction
 from hwqat.backend.plan import Plan
-from hwqat.quant import reference
-from hwqat.quant.reference import QuantizedWeight
+from hwqat.quant import gradients, reference
+from hwqat.quant.reference import QuantizedActivations, QuantizedWeight
 from hwqat.quant.schemes import Scheme
-from hwqat.quant.self_check import self_check
+from hwqat.quant.self_check import FOR_INT8_BACKWARD, FOR_TRAINING, KERNELS, self_check
+
+
+@dataclass(frozen=True)
+class CodeKernels:
+    """For training from codes."""
+
+    weight: Callable[[Tensor], QuantizedWeight]
+    on_grid: Callable[[Tensor, Tensor, Tensor], QuantizedWeight]
+    activations: Callable[[Tensor], QuantizedActivations]
+    dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor]
+    scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor]
+    product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None
+    input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None
+    weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None
+    """These two only where the backward pass is in int8."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,8 @@ class LayerKernels:
     on_grid: Callable[[Tensor, Tensor, Tensor], Tensor]
     activations: TensorFunction
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None
+    codes: CodeKernels | None
+    """None where the backend has only kernels that round to floats."""
 
     def pack(self, weight: QuantizedWeight) -> TensorFunction:
         """A layer that keeps `weight` packed. Without a native one, each call expands it for a moment."""
@@ -64,7 +82,9 @@ def expander(weight: QuantizedWeight, scheme: Scheme) -> Callable[[], QuantizedW
 class KernelChooser:
     """Asks the backend once for each scheme and layer shape, and writes the outcome in the plan."""
 
-    def __init__(self, plan: Plan, native: bool = True) -> None:
+    def __init__(self, plan: Plan, native: bool = True, wanted: Collection[str] = FOR_TRAINING) -> None:
+        """Only the `wanted` kernels are checked and used."""
+        self._wanted = wanted
         self._plan = plan
         self._native = native
         self._chosen: dict[tuple[Scheme, int, int], LayerKernels] = {}
@@ -86,10 +106,36 @@ class KernelChooser:
                 native.fake_quantize_on_grid or bind(reference.fake_quantize_on_grid),
                 native.fake_quantize_activations or bind(reference.fake_quantize_activations),
                 native.packed_linear,
+                self._code_kernels(native, scheme),
             )
             self._names.add(native.name)
             self._plan.decisions["kernels"] = ", ".join(sorted(self._names))
         return self._chosen[layer]
+
+    def _code_kernels(self, native: QuantKernels, scheme: Scheme) -> CodeKernels | None:
+        plan = self._plan
+        in_int8 = scheme.name in gradients.SCHEMES and set(FOR_INT8_BACKWARD) <= set(self._wanted)
+        rounds = (
+            native.fake_quantize_weight or native.fake_quantize_on_grid or native.fake_quantize_activations
+        )
+        if rounds and not (native.dequantize or in_int8):
+            return None
+        if in_int8 and not (native.input_gradient and native.weight_gradient):
+            plan.note(
+                "Without native kernels for it, quant.backward=int8 is imitated in float, which is slow."
+            )
+        input_gradient = native.input_gradient or partial(gradients.int8_input_gradient, scheme=scheme)
+        return CodeKernels(
+            native.quantize_weight or partial(reference.quantize_weight, scheme=scheme),
+            native.quantize_on_grid
+            or (lambda weight, *grid: reference.quantize_on_grid(weight, scheme, *grid)),
+            native.quantize_activations or partial(reference.quantize_activations, scheme=scheme),
+            native.dequantize or (lambda coded: coded.dequantize(plan.dtype)),
+            native.scale_gradient or reference.scale_gradient,
+            native.integer_product,
+            input_gradient if in_int8 else None,
+            (native.weight_gradient or gradients.int8_weight_gradient) if in_int8 else None,
+        )
 
     def _checked_offer(self, scheme: Scheme, out_features: int, in_features: int) -> QuantKernels:
         plan = self._plan
@@ -103,4 +149,5 @@ class KernelChooser:
             return QuantKernels(name="reference")
         if offer.note:
             plan.note(offer.note)
-        return self_check(offer, scheme, out_features, in_features, plan)
+        unwanted: dict[str, Any] = {kernel: None for kernel in KERNELS if kernel not in self._wanted}
+        return self_check(replace(offer, **unwanted), scheme, out_features, in_features, plan)

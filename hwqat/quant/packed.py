@@ -22,11 +22,41 @@ class PackedLinear(nn.Module):
         self.packed_bytes = weight.codes.numel() * kernels.scheme.weight_bits // 8 + weight.scales.nbytes
         self.packed_bytes += 0 if weight.zero_points is None else weight.zero_points.nbytes
         self._dtype = kernels.dtype
-        self._product = kernels.pack(weight)
+        self.product = kernels.pack(weight)
 
     def forward(self, x: Tensor) -> Tensor:
         bias: Any = self.bias
-        return finish(self._product(rows(x).to(self._dtype)), x, bias)
+        return finish(self.product(rows(x).to(self._dtype)), x, bias)
+
+
+class PackedEmbedding(nn.Module):
+    """Expands only the rows that are looked up."""
+
+    def __init__(self, table: QuantizedWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.table = table
+        self.num_embeddings, self.embedding_dim = table.codes.shape
+        self._dtype = dtype
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.dequantize(self._dtype)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.table.rows(ids.flatten()).dequantize(self._dtype).view(*ids.shape, -1)
+
+
+class PackedHead(PackedLinear):
+    """A loss takes its logits a chunk at a time, from a `weight` that is expanded for one batch."""
+
+    def __init__(self, table: QuantizedWeight, bias: nn.Parameter | None, kernels: LayerKernels) -> None:
+        super().__init__(table, bias, kernels)
+        self.table = table
+        self.out_features = len(table.codes)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.dequantize(self._dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):

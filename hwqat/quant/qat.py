@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from hwqat.quant import reference
 from hwqat.quant.dense import dense, finish, rows
 from hwqat.quant.kernels import LayerKernels
-from hwqat.quant.reference import QuantizedWeight
+from hwqat.quant.reference import QuantizedActivations, QuantizedWeight
+from hwqat.quant.reuse import KeepsCodes, shared_codes
 from hwqat.quant.selection import is_transposed
 from hwqat.quant.shadow import Shadowed
 
@@ -36,42 +37,77 @@ def merge(weight: Tensor, adapter: Adapter | None, transposed: bool) -> Tensor:
 
 
 class _QuantizedProduct(torch.autograd.Function):
-    """Q(x) @ Q(W + BA).T. The backward pass rounds the weight again, so that no copy of it is kept."""
+    """Q(x) @ Q(W + BA).T. Each side is its codes, or a float tensor that is rounded already."""
 
     @staticmethod
     def forward(
-        ctx: Any, layer: "QatLinear", x: Tensor, weight: Tensor, scales: Any, a: Any, b: Any, scaling: float
+        ctx: Any,
+        layer: "QatLinear",
+        inputs: Any,
+        x: Tensor,
+        weight: Tensor,
+        scales: Any,
+        a: Any,
+        b: Any,
+        scaling: float,
     ) -> Tensor:
-        x = layer.kernels.activations(x)
         ctx.layer, ctx.scaling = layer, scaling
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, weight, a, b)
-        rounded = layer.rounded(
-            merge(weight, None if a is None else Adapter(a, b, scaling), layer.transposed)
-        )
-        return layer.kernels.matmul(x, rounded if layer.transposed else rounded.T)
+        parts = [inputs] if isinstance(inputs, Tensor) else vars(inputs).values()
+        ctx.save_for_backward(weight, a, b, *(parts if any(ctx.needs_input_grad[3:]) else ()))
+        adapter, kernels = None if a is None else Adapter(a, b, scaling), layer.kernels
+        coded = layer.coded(weight, adapter, again=any(ctx.needs_input_grad))
+        if kernels.codes and kernels.codes.product and not isinstance(coded, Tensor):
+            return kernels.codes.product(inputs, coded)
+        rounded = layer.floats(coded)
+        return kernels.matmul(layer.floats(inputs), rounded if layer.transposed else rounded.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b = ctx.saved_tensors
-        layer, matmul = ctx.layer, ctx.layer.kernels.matmul
-        _, for_x, for_weight, for_scales = ctx.needs_input_grad[:4]
+        weight, a, b, *parts = ctx.saved_tensors
+        layer, grad = ctx.layer, grad.contiguous()
+        for_x, for_weight, for_scales = ctx.needs_input_grad[2:5]
         adapter = None if a is None else Adapter(a, b, ctx.scaling)
+        inputs = QuantizedActivations(*parts) if len(parts) > 1 else next(iter(parts), None)
         grad_x = grad_weight = grad_scales = grad_a = grad_b = None
         if for_x or for_scales:
-            rounded = layer.rounded(merge(weight, adapter, layer.transposed))
-            grad_x = matmul(grad, rounded.T if layer.transposed else rounded) if for_x else None
+            coded = layer.coded(weight, adapter, again=False)
+            grad_x = _input_gradient(layer, grad, coded) if for_x else None
         if for_weight:
-            grad_weight = matmul(x.T, grad) if layer.transposed else matmul(grad.T, x)
-        if for_scales:  # a weight is its code times its scale
-            sums = rounded.mul_(grad_weight).view(*layer.scales.shape, -1).sum(-1)
-            grad_scales = sums / layer.stored_scales()
+            grad_weight = _weight_gradient(layer, grad, inputs)
+            grad_scales = _scale_gradient(layer, grad_weight, coded) if for_scales else None
         if adapter:
+            x = layer.floats(inputs)
             grad_a = (grad @ b.to(grad.dtype)).T @ x * ctx.scaling
             grad_b = grad.T @ (x @ a.to(grad.dtype).T) * ctx.scaling
-        return None, grad_x, grad_weight, grad_scales, grad_a, grad_b, None
+        return None, None, grad_x, grad_weight, grad_scales, grad_a, grad_b, None
 
 
-class QatLinear(nn.Module):
+def _input_gradient(layer: "QatLinear", grad: Tensor, weight: Any) -> Tensor:
+    codes = layer.kernels.codes
+    if codes and codes.input_gradient:
+        out, width = weight.codes.shape
+        return codes.input_gradient(grad, weight, torch.rand(len(grad) + 2 * out + width, device=grad.device))
+    rounded = layer.floats(weight)
+    return layer.kernels.matmul(grad, rounded.T if layer.transposed else rounded)
+
+
+def _weight_gradient(layer: "QatLinear", grad: Tensor, inputs: Any) -> Tensor:
+    codes, matmul = layer.kernels.codes, layer.kernels.matmul
+    if codes and codes.weight_gradient:
+        return codes.weight_gradient(grad, inputs, torch.rand(sum(grad.shape), device=grad.device))
+    x = layer.floats(inputs)
+    return matmul(x.T, grad) if layer.transposed else matmul(grad.T, x)
+
+
+def _scale_gradient(layer: "QatLinear", grad_weight: Tensor, weight: Any) -> Tensor:
+    if layer.kernels.codes:
+        return layer.kernels.codes.scale_gradient(grad_weight.contiguous(), weight)
+    scales = layer.stored_scales()
+    sums: Tensor = weight.mul_(grad_weight).view(*scales.shape, -1).sum(-1)
+    return sums / scales
+
+
+class QatLinear(KeepsCodes):
     """Stands in for a linear layer, with the same parameters under the same names.
 
     Without a grid, each pass takes the scales from the weight's range. With one, which calibration fills,
@@ -140,13 +176,44 @@ class QatLinear(nn.Module):
             return self.quantized(weight).dequantize(self.kernels.dtype)
         return self.kernels.on_grid(weight.contiguous(), self.steps.detach(), self.stored_scales())
 
+    def coded(self, weight: Tensor, adapter: Adapter | None, again: bool) -> QuantizedWeight | Tensor:
+        """Q(W + BA), as codes if the kernels work from those. `again`: the backward pass will ask too."""
+        codes, kept, key = self.kernels.codes, self.kept, (self, adapter is not None)
+        found = kept.codes.pop(key, None) if kept else None
+        if found is None:
+            merged = merge(weight, adapter, self.transposed).contiguous()
+            if codes is None:
+                return self.rounded(merged)
+            if self.steps is None:
+                found = codes.weight(merged)
+            elif self.zero_points is None:
+                found = codes.on_grid(merged, self.steps.detach(), self.stored_scales())
+            else:
+                found = self.quantized(merged)
+        if kept and (again or not kept.last_pass):
+            kept.codes[key] = found
+        return found
+
+    def floats(self, operand: QuantizedWeight | QuantizedActivations | Tensor) -> Tensor:
+        if isinstance(operand, Tensor):
+            return operand
+        assert self.kernels.codes is not None
+        return self.kernels.codes.dequantize(operand)
+
     # A compiler may reorder the arithmetic, and would then train other codes than the saved ones.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
-        if not self.enabled:
+        if not (self.enabled and x.numel()):  # an expert may get no token
             return dense(x, self.matrix, self.bias, self.kernels.matmul, self.kernels.dtype)
+        flat, codes, kind = rows(x), self.kernels.codes, self.kernels.scheme.activations
+        plain = flat.detach()
+        inputs = (
+            shared_codes(x, kind, lambda: codes.activations(plain))
+            if codes and kind
+            else self.kernels.activations(plain)
+        )
         product = _QuantizedProduct.apply(
-            self, rows(x), self.weight, self.scales, *(adapter or (None, None, 0.0))
+            self, inputs, flat, self.weight, self.scales, *(adapter or (None, None, 0.0))
         )
         return finish(product, x, self.bias)
 

@@ -4,7 +4,7 @@ All arithmetic is fp32, in torchao's order: a code is `round(x * (1 / scale))`, 
 Dividing by the scale would flip some codes. Only for fp8 do torchao and compressed-tensors divide.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -56,6 +56,11 @@ class QuantizedActivations:
     codes: Tensor
     scales: Tensor
     zero_points: Tensor
+
+    def to(self, device: torch.device) -> "QuantizedActivations":
+        return QuantizedActivations(
+            self.codes.to(device), self.scales.to(device), self.zero_points.to(device)
+        )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return ((self.codes.float() - self.zero_points) * self.scales).to(dtype)
@@ -152,6 +157,12 @@ def fake_quantize_on_grid(
 
 def fake_quantize_activations(x: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
     return quantize_activations(x, scheme).dequantize(dtype) if scheme.activations else x.to(dtype)
+
+
+def scale_gradient(grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    """From the gradient of the dequantized weight, in fp32: a weight is its code times its scale."""
+    units = replace(weight, scales=torch.ones_like(weight.scales)).dequantize(torch.float32)
+    return units.mul_(grad).view(*weight.scales.shape, -1).sum(-1)
 
 
 def _groups(weight: Tensor, scheme: Scheme) -> Tensor:

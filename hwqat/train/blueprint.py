@@ -12,13 +12,15 @@ from hwqat.backend.plan import Plan
 from hwqat.config.schema import Lora, Quantization
 from hwqat.errors import UserError
 from hwqat.formats.source import ModelSource
+from hwqat.quant import gradients
 from hwqat.quant.assignment import assign
-from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import FrozenLinear
 from hwqat.quant.prepare import prepare_qat
 from hwqat.quant.schemes import make_scheme
 from hwqat.quant.selection import check_patterns, is_transposed, linear_layers, matches
+from hwqat.quant.self_check import FOR_TRAINING, KERNELS
+from hwqat.speed.blocks import use_kernels
 from hwqat.train.prediction import LanguageModel
 from hwqat.train.sharding import Sharding
 
@@ -47,7 +49,7 @@ class Blueprint:
         """On the plan's device, or sharded. `prepare` comes last before either."""
         # In the stored dtype the weights stay mapped from their files, so a rank reads only its own rows.
         model = self.transform(self.source.load_float(self.source.dtype if sharding else self.dtype))
-        use_matmul(model, plan.matmul, plan.dtype)
+        use_kernels(model, plan)
         prepare(model)
         if sharding:
             sharding.scatter(model, {name: p.dtype for name, p in self.rehearse().named_parameters()})
@@ -71,11 +73,22 @@ def remove_dropout(model: nn.Module) -> None:
 
 
 def quantizing(config: Quantization, source: ModelSource, plan: Plan) -> Transform:
-    chooser = KernelChooser(plan, native=config.kernels == "auto")
+    in_int8 = getattr(config, "backward", None) == "int8"
+    chooser = KernelChooser(plan, config.kernels == "auto", KERNELS if in_int8 else FOR_TRAINING)
 
     def quantize(model: Any) -> None:
         assignment = assign(model, config, source.dtype)
         plan.decisions["scheme"] = str(assignment)
+        if in_int8:
+            count = sum(scheme.name in gradients.SCHEMES for scheme in assignment.linear.values())
+            if not count:
+                raise UserError(
+                    f"quant.backward=int8 needs layers in {' or '.join(gradients.SCHEMES)} with symmetric "
+                    f"weights, and this run has {assignment}."
+                )
+            plan.decisions["backward"] = (
+                f"int8, in {count} of {len(assignment.linear)} quantized linear layers"
+            )
         prepare_qat(model, assignment, chooser)
 
     return quantize

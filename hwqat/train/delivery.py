@@ -18,6 +18,7 @@ from hwqat.formats.output import Output
 from hwqat.formats.report import Continuation, Quality, Results, Score
 from hwqat.formats.saving import Saved, save_adapter, save_model, verify_model
 from hwqat.formats.source import ModelSource
+from hwqat.speed.self_check import model_kernels
 from hwqat.terminal import say
 from hwqat.train.blueprint import Blueprint, quantizing
 from hwqat.train.calibrating import is_calibrated
@@ -33,6 +34,7 @@ NO_GAP = 1e-7  # a KL that fp32 cannot tell from zero
 def open_model(config: RunConfig, plan: Plan, adapter: str | None = None) -> ModelSource:
     source = ModelSource(config.model, config.trust_remote_code, adapter)
     plan.decisions["model"] = str(source)
+    model_kernels(plan)
     return source
 
 

@@ -25,7 +25,7 @@ from hwqat.train.calibrating import calibrate, initializing, is_calibrated, want
 from hwqat.train.checkpoints import Checkpoint, Checkpoints, Progress, newest_checkpoint
 from hwqat.train.delivery import Delivery, open_data
 from hwqat.train.identity import BATCH, Identity
-from hwqat.train.memory import Estimate
+from hwqat.train.memory import Estimate, keeps_codes
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import check_observers, observing
 from hwqat.train.optimizer import OptimizerPlan, Updater
@@ -78,7 +78,7 @@ class TrainingJob:
         """Checks all it can without weights. `claim_recovery`: the run only imitates the float model."""
         self._sizes_self_data = config.data.self_rows is None and SELF in source_names(config.data.train)
         quant = getattr(config, "quant", None)
-        self._quant: TrainedQuantization | None = quant if quant and quant.scheme else None
+        self._quant: TrainedQuantization | None = quant if getattr(quant, "scheme", None) else None
         skeleton = LanguageModel(model.rehearse(), plan).module
         least_rows = wanted_rows(skeleton, self._quant, config.data.max_seq_len) if self._quant else 0
         self.config = config = _resolved(config, default_lr, least_rows)
@@ -211,6 +211,7 @@ class TrainingJob:
             ),
             held_out=list(self._data.held_out) if config.train.eval_every else [],
             rewrites_frozen=self._quant is not None,
+            keeps_codes=keeps_codes(config),
         )
 
     def _prepare_weights(self, model: LanguageModel) -> None:

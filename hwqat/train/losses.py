@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hwqat.speed import reference
 from hwqat.train.prediction import Prediction
 
 
@@ -27,9 +28,14 @@ class _HeadGradients:
             self.bias = grad.sum(0) if self.bias is None else self.bias.add_(grad.sum(0))
         grad = grad.to(p.hidden.dtype)
         self.hidden[chunk] = p.matmul(grad, p.weight)
-        if p.weight.requires_grad:
-            part = p.matmul(grad.T, p.hidden[chunk])
-            self.weight = part if self.weight is None else self.weight.float().add_(part)
+        if not p.weight.requires_grad:
+            return
+        if self.weight is None:
+            self.weight = p.matmul(grad.T, p.hidden[chunk])
+        elif p.matmul is torch.mm and grad.dtype == torch.float32:
+            self.weight.addmm_(grad.T, p.hidden[chunk])
+        else:
+            self.weight = self.weight.float().add_(p.matmul(grad.T, p.hidden[chunk]))
 
 
 def _sums(
@@ -40,22 +46,18 @@ def _sums(
     grads: _HeadGradients | None,
 ) -> Tensor:
     """The summed label loss and forward KL. The gradient of their mix goes to `grads`."""
-    sums = torch.zeros(2, device=targets.device)
+    sums, kernel = torch.zeros(2, device=targets.device), student.kernels and student.kernels.token_losses
     for chunk in student.chunks():
-        logits = student.logits(chunk)
-        log_q, wanted = logits.log_softmax(-1), targets[chunk, None]
-        sums[0] -= log_q.gather(1, wanted).sum()
-        if teacher is not None:
-            # Models that share a tokenizer may pad their vocabularies to different sizes.
-            shared = min(len(teacher.weight), len(student.weight))
-            log_p = teacher.logits(chunk)[:, :shared].log_softmax(-1)
-            p = log_p.exp()
-            sums[1] += log_p.sub_(log_q[:, :shared]).mul_(p).sum()
+        logits = student.logits(chunk, widen=False)
+        taught = None if teacher is None else teacher.logits(chunk, widen=False)
+        given = targets[chunk], taught, kl_share
+        if kernel and (taught is None or (taught.shape, taught.dtype) == (logits.shape, logits.dtype)):
+            is_needed = grads is not None and student.shaping.cap is not None
+            losses, grad = kernel(logits.clone() if is_needed else logits, *given)
+        else:
+            losses, grad = reference.token_losses(logits, *given, gradient=grads is not None)
+        sums += losses
         if grads is not None:
-            grad = log_q.exp_()
-            grad.scatter_(1, wanted, grad.gather(1, wanted) - (1 - kl_share))
-            if teacher is not None:
-                grad[:, :shared].sub_(p, alpha=kl_share)
             grads.add(chunk, logits, grad)
     return sums
 

@@ -10,12 +10,18 @@ from torch import Tensor
 from hwqat import place
 from hwqat.backend.plan import Plan
 from hwqat.config.schema import TrainingConfig
+from hwqat.quant.qat import QatLinear
 from hwqat.train.optimizer import HOST
 from hwqat.train.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE
 from hwqat.train.savers import blocks
 
 # Of one moment, for each parameter: its code, and its share of a block's fp32 scale.
 MOMENT_BYTES = {"8bit": 1 + 4 / 256, "fp8": 1 + 4 / 256, "4bit": 0.5 + 4 / 128}
+
+
+def keeps_codes(config: TrainingConfig) -> bool:
+    """Never on several ranks, where each would hold the codes of the whole model."""
+    return place.count() == 1 and getattr(getattr(config, "quant", None), "keep_codes", False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Choices:
     activations_on_host: bool
     optimizer_on_host: bool
     weights_on_host: bool
+    keep_codes: bool
 
 
 class Estimate:
@@ -59,6 +66,11 @@ class Estimate:
         self._row_length = row_length
         self._weights, self._gradients = Sizes.of(model), Sizes.of(model, trained_only=True)
         self._teacher = Sizes.of(teacher) if teacher else Sizes(0, 0, 0)
+        self._codes = sum(
+            layer.weight.numel() * (2 if layer.kernels.scheme.codes == "float" else 1)
+            for layer in model.modules()
+            if isinstance(layer, QatLinear) and layer.kernels.codes
+        )
         self._is_host = plan.device == HOST
         self._stats = plan.backend.memory_stats()
         away = not self._is_host
@@ -72,6 +84,7 @@ class Estimate:
             activations_on_host=away and config.train.activation_offloading,
             optimizer_on_host=away and (config.optimizer.cpu_offload or config.sharding.cpu_offload),
             weights_on_host=away and config.sharding.cpu_offload,
+            keep_codes=keeps_codes(config),
         )
 
     def write_in_plan(self) -> None:
@@ -100,6 +113,7 @@ class Estimate:
             held_gradients = max(0.0, held_gradients - self._activations(choices))
         parts = {
             "weights": weights.total * resident,
+            "codes": self._codes * choices.keep_codes,
             "teacher": teacher.total * resident,
             "optimizer": self._state(choices.optimizer) * kept,
             "activations and gradients": passing + held_gradients,
@@ -166,6 +180,7 @@ class Estimate:
         chosen = self.chosen
         if self._model.supports_gradient_checkpointing:
             yield "train.activation_checkpointing=true", {"checkpointing": True}
+        yield "quant.keep_codes=false", {"keep_codes": False}
         if chosen.optimizer in ("adam", "adamw"):
             yield f"optimizer.name={chosen.optimizer}-8bit", {"optimizer": f"{chosen.optimizer}-8bit"}
         if chosen.grad_accum == 1 and not self._config.train.clip_grad_norm:

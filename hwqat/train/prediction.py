@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwqat.backend.answers import Matmul
+from hwqat.backend.answers import Matmul, ModelKernels
 from hwqat.backend.plan import Plan
 from hwqat.data.batches import Batch
 from hwqat.errors import UserError
+from hwqat.quant.packed import PackedHead
 from hwqat.quant.shadow import weight_in_use
+from hwqat.speed.self_check import model_kernels
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
@@ -56,6 +58,7 @@ class Prediction:
     bias: Tensor | None
     shaping: Shaping
     matmul: Matmul
+    kernels: ModelKernels | None = None
 
     def with_head_on(self, device: torch.device) -> "Prediction":
         """With a copy of the head, which outlives the model's own."""
@@ -67,10 +70,12 @@ class Prediction:
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
     @torch.no_grad()
-    def logits(self, chunk: slice) -> Tensor:
-        """(tokens, vocabulary), in fp32."""
-        z = self.matmul(self.hidden[chunk], self.weight.T).float()
-        return self.shaping(z if self.bias is None else z.add_(self.bias))
+    def logits(self, chunk: slice, widen: bool = True) -> Tensor:
+        """(tokens, vocabulary), in fp32. Without `widen`, as the matmul left them if nothing follows it."""
+        z = self.matmul(self.hidden[chunk], self.weight.T)
+        if not widen and self.bias is None and self.shaping == Shaping():
+            return z
+        return self.shaping(z.float() if self.bias is None else z.float().add_(self.bias))
 
 
 class LanguageModel:
@@ -80,7 +85,7 @@ class LanguageModel:
         self.module = module
         self.plan = plan
         self.shaping: Shaping | None = None
-        if not isinstance(module.get_output_embeddings(), torch.nn.Linear):
+        if not isinstance(module.get_output_embeddings(), torch.nn.Linear | PackedHead):
             raise UserError("This model's head is not a linear layer, so hwqat cannot take its loss.")
 
     def predict(self, batch: Batch) -> Prediction:
@@ -108,5 +113,10 @@ class LanguageModel:
             self.shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
         hidden = inputs[0].flatten(0, -2).index_select(0, batch.supervised)
         return Prediction(
-            hidden.to(plan.dtype), weight_in_use(head).to(plan.dtype), head.bias, self.shaping, plan.matmul
+            hidden.to(plan.dtype),
+            weight_in_use(head).to(plan.dtype),
+            head.bias,
+            self.shaping,
+            plan.matmul,
+            model_kernels(plan),
         )

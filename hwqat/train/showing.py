@@ -7,6 +7,7 @@ import torch
 
 from hwqat.backend.plan import Plan
 from hwqat.data.samples import IGNORE, Corpus
+from hwqat.speed.decoding import Writer
 
 OPENING_TOKENS = 16
 NEW_TOKENS = 32
@@ -25,17 +26,10 @@ def prompts(held_out: Corpus, count: int) -> list[list[int]]:
 def continuations(
     model: Any, tokenizer: Any, given: list[list[int]], context: int | None, plan: Plan
 ) -> list[str]:
-    texts = []
+    texts, write = [], Writer(model, plan)
     for prompt in given:
+        most = min(NEW_TOKENS, context - len(prompt)) if context else NEW_TOKENS
         ids = torch.tensor([prompt], device=plan.device)
-        with plan.autocast():
-            written = model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=min(NEW_TOKENS, context - len(prompt)) if context else NEW_TOKENS,
-                do_sample=False,
-                use_cache=True,
-                pad_token_id=tokenizer.eos_token_id,
-            )
+        written = write(ids, most, do_sample=False, pad_token_id=tokenizer.eos_token_id)
         texts.append(tokenizer.decode(written[0, len(prompt) :].tolist(), skip_special_tokens=True))
     return texts

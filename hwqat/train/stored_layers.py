@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from hwqat.backend.plan import Plan
 from hwqat.formats.compressed import expand_layers, loaded_layers, read_tensors
 from hwqat.formats.source import ModelSource
-from hwqat.quant.dense import use_matmul
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.packed import PackedLinear
 from hwqat.quant.schemes import Scheme
+from hwqat.quant.self_check import FOR_INFERENCE
+from hwqat.speed.blocks import use_kernels
 from hwqat.train.sharding import Sharding
 
 
@@ -34,12 +35,12 @@ def load_sharded(source: ModelSource, plan: Plan, sharding: Sharding, native: bo
     """Computes what `source.load_for_inference` does."""
     model, chooser = (
         source.load_stored(source.dtype).eval().requires_grad_(False),
-        KernelChooser(plan, native),
+        KernelChooser(plan, native, FOR_INFERENCE),
     )
     expand_layers(model, loaded_layers(model, source.schemes, "vocabulary"), source.frozen_dtype(plan))
     for name, coded in loaded_layers(model, source.schemes):
         model.set_submodule(name, _StoredLinear(model.get_submodule(name), coded.scheme, chooser))
-    use_matmul(model, plan.matmul, plan.dtype)
+    use_kernels(model, plan)
     wanted = {source.dtype: source.frozen_dtype(plan)}
     sharding.scatter(model, {name: wanted.get(p.dtype, p.dtype) for name, p in model.named_parameters()})
     return model

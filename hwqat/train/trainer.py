@@ -18,6 +18,7 @@ from hwqat.errors import RunError, Stopped
 from hwqat.faults import stopping_later
 from hwqat.formats.report import Speed
 from hwqat.quant.qat import set_quantization
+from hwqat.quant.reuse import keeping_codes
 from hwqat.train.checkpoints import Checkpoints, Progress
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import Metrics, Observer
@@ -45,6 +46,7 @@ class Trainer:
     held_out: Sequence[Sample]
     rewrites_frozen: bool
     """Whether frozen weights may differ from the input model's, so that checkpoints must hold them."""
+    keeps_codes: bool = False
 
     def run(self, done: Progress, observe: Observer, checkpoints: Checkpoints) -> Speed:
         every, peak = self.config.train.eval_every, None
@@ -127,13 +129,16 @@ class Trainer:
         ]
         (weight,) = ranks.totals([sum(self.objective.weight(batch) * counts for batch, counts in window)])
         totals: dict[str, Tensor | float] = defaultdict(float)
-        for batch, counts in window:
-            with self.savers.forward_pass():
-                sums = self.objective(self.model, self.frozen, batch)
-            if torch.is_grad_enabled():
-                (sums["loss"] * counts / weight).backward()
-            for name, value in sums.items():
-                totals[name] += value.detach() * counts
+        models = [model.module for model in (self.model, self.frozen) if model and self.keeps_codes]
+        with keeping_codes(models) as kept:
+            for number, (batch, counts) in enumerate(window, 1):
+                kept.last_pass = number == len(window)
+                with self.savers.forward_pass():
+                    sums = self.objective(self.model, self.frozen, batch)
+                if torch.is_grad_enabled():
+                    (sums["loss"] * counts / weight).backward()
+                for name, value in sums.items():
+                    totals[name] += value.detach() * counts
         summed = ranks.totals([float(total) for total in totals.values()])
         return {name: total / weight for name, total in zip(totals, summed, strict=True)}
 

@@ -1,11 +1,15 @@
 """Plain fine-tuning of every weight."""
 
 from hwqat.backend.plan import Plan
-from hwqat.config.schema import TrainingConfig
+from hwqat.config.schema import Kernels, TrainingConfig
 from hwqat.recipe import Recipe
 from hwqat.train.delivery import open_model
 from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Labels
+
+
+class FullConfig(TrainingConfig):
+    quant: Kernels = Kernels()
 
 
 def prepare(config: TrainingConfig, plan: Plan) -> TrainingJob:
@@ -15,7 +19,7 @@ def prepare(config: TrainingConfig, plan: Plan) -> TrainingJob:
 
 RECIPE = Recipe(
     summary="Fine-tune every weight.",
-    config=TrainingConfig,
+    config=FullConfig,
     prepare=prepare,
     example=lambda assets: assets.training(assets.chat),
 )

@@ -16,6 +16,7 @@ from hwqat.formats.output import Output
 from hwqat.formats.report import Continuation, Results, Speed
 from hwqat.formats.source import weight_bytes
 from hwqat.recipe import Recipe
+from hwqat.speed.decoding import Writer
 from hwqat.train.delivery import open_model
 
 
@@ -56,6 +57,8 @@ class GenerateJob:
     def run(self, output: Output) -> Results:
         config, plan, tokenizer = self.config, self._plan, self._source.tokenizer
         model = self._source.load_for_inference(plan, config.quant.kernels == "auto")
+        write = Writer(model, plan)
+        plan.decisions["decoder"] = "the backend's" if write.step else "the model's own code"
         prompt = torch.tensor([self._prompt], device=plan.device)
         sampling = {"temperature": config.temperature, "top_k": config.top_k or 0, "top_p": config.top_p}
         own_stops = model.generation_config.eos_token_id
@@ -65,18 +68,15 @@ class GenerateJob:
         torch.manual_seed(config.seed)
         plan.backend.reset_peak_memory()
         started = time.perf_counter()
-        with plan.autocast():
-            written = model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                max_new_tokens=self._most,
-                do_sample=config.temperature > 0,
-                **(sampling if config.temperature else {}),
-                use_cache=True,
-                eos_token_id=sorted(stops) or None,
-                pad_token_id=min(stops, default=None),
-                streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-            )[0, len(self._prompt) :].tolist()
+        written = write(
+            prompt,
+            self._most,
+            do_sample=config.temperature > 0,
+            **(sampling if config.temperature else {}),
+            eos_token_id=sorted(stops) or None,
+            pad_token_id=min(stops, default=None),
+            streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        )[0, len(self._prompt) :].tolist()
         seconds = time.perf_counter() - started
         speed = Speed(
             tokens=len(written),

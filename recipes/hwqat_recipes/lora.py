@@ -1,7 +1,7 @@
 """Fine-tuning through LoRA, DoRA or QLoRA adapters."""
 
 from hwqat.backend.plan import Plan
-from hwqat.config.schema import Lora, TrainingConfig
+from hwqat.config.schema import Kernels, Lora, TrainingConfig
 from hwqat.recipe import Recipe
 from hwqat.train.delivery import open_model
 from hwqat.train.job import TrainingJob, trained_model
@@ -10,6 +10,7 @@ from hwqat.train.objectives import Labels
 
 class LoraConfig(TrainingConfig):
     lora: Lora = Lora()
+    quant: Kernels = Kernels()
 
 
 def prepare(config: LoraConfig, plan: Plan) -> TrainingJob:

@@ -43,7 +43,12 @@ def weights_of_a_pass(model):
                 found[key] = weight.T.float()
                 return x @ weight
 
-            layer.kernels = replace(layer.kernels, matmul=spy)
+            def integer_spy(x, weight, spy=spy):
+                return spy(x.dequantize(torch.float32), weight.dequantize(torch.float32).T)
+
+            codes = layer.kernels.codes
+            codes = replace(codes, product=codes.product and integer_spy)
+            layer.kernels = replace(layer.kernels, matmul=spy, codes=codes)
     model(IDS)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if isinstance(head, Shadowed):
@@ -203,7 +208,7 @@ def test_layers_that_transformers_expands_on_loading_keep_their_fp16_scales(run,
 def test_compiled_blocks_round_their_experts(run, monkeypatch, tmp_path):
     monkeypatch.setattr(Backend, "capabilities", Capabilities(compile_backend=lambda graph, inputs: graph))
     source = make_model(tmp_path / "source", "mixtral", num_hidden_layers=1, **MIXTRAL)
-    settings = *QUICK, f"model={source}", "quant.scheme=w2a16"
+    settings = *QUICK, f"model={source}", "quant.scheme=w2a16", "quant.kernels=reference"
     assert run("qat", *settings, "compile=true").losses == pytest.approx(
         run("qat", *settings).losses, rel=1e-5
     )

@@ -1,4 +1,4 @@
-"""Each instruction set's kernels against the reference, to the last bit."""
+"""Each instruction set's kernels against the reference, to the last bit. `make sanitize` runs these too."""
 
 import pytest
 import torch
@@ -6,15 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from hwqat.plugin import QuantizedWeight, QuantKernels
+from hwqat.plugin import QuantizedWeight
 from hwqat.quant import reference
 from hwqat.quant.schemes import make_scheme
 from hwqat.quant.self_check import Trial
-from hwqat_cpu import native, packed, plugin
+from hwqat_cpu import library, offer, plugin
 
-each_instruction_set = pytest.mark.parametrize("isa", native.instruction_sets())
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 HUGE = 2.0**126
+
+
+def native(isa, scheme, dtype=torch.float32, width=32):
+    return offer.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
 
 
 @st.composite
@@ -29,7 +32,6 @@ def matrices(draw, width, largest):
     return torch.from_numpy(matrix).to(draw(DTYPES))
 
 
-@each_instruction_set
 @given(
     st.data(),
     st.sampled_from(["w4a16", "w8a8"]),
@@ -42,50 +44,43 @@ def test_weights_equal_the_reference(isa, data, name, group, scale_dtype, dtype)
     weight = data.draw(
         matrices(group * data.draw(st.integers(1, 3)), 6e4 if scale_dtype == torch.float16 else HUGE)
     )
-    found = native.kernels(scheme, dtype, isa).fake_quantize_weight(weight)
+    found = native(isa, scheme, dtype).fake_quantize_weight(weight)
     assert torch.equal(found, reference.fake_quantize_weight(weight, scheme, dtype))
 
 
-@each_instruction_set
 @given(st.data(), st.sampled_from(["w4a8", "w8a8"]), st.integers(1, 70), DTYPES)
 def test_activations_equal_the_reference(isa, data, name, width, dtype):
     scheme, x = make_scheme(name), data.draw(matrices(width, HUGE))
-    found = native.kernels(scheme, dtype, isa).fake_quantize_activations(x)
+    found = native(isa, scheme, dtype).fake_quantize_activations(x)
     assert torch.equal(found, reference.fake_quantize_activations(x, scheme, dtype))
 
 
-@each_instruction_set
-def test_threads_share_out_a_large_matrix_without_gaps(isa):
+def test_threads_share_out_a_large_matrix_without_gaps(isa, on_threads):
     scheme, x = make_scheme("w4a8"), torch.randn(301, 608, generator=torch.Generator().manual_seed(0))
-    kernels, threads = native.kernels(scheme, torch.float32, isa), torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        weight, activations = kernels.fake_quantize_weight(x), kernels.fake_quantize_activations(x)
-    finally:
-        torch.set_num_threads(threads)
+    kernels = native(isa, scheme)
+    weight, activations = on_threads(
+        3, lambda: (kernels.fake_quantize_weight(x), kernels.fake_quantize_activations(x))
+    )
     assert torch.equal(weight, reference.fake_quantize_weight(x, scheme, torch.float32))
     assert torch.equal(activations, reference.fake_quantize_activations(x, scheme, torch.float32))
 
 
-@each_instruction_set
 @pytest.mark.parametrize("bad", [float("nan"), -float("nan"), float("inf")])
 def test_a_value_that_is_not_finite_is_not_hidden(isa, bad):
-    kernels, x = native.kernels(make_scheme("w4a8"), torch.bfloat16, isa), torch.ones(2, 32)
+    kernels, x = native(isa, make_scheme("w4a8"), torch.bfloat16), torch.ones(2, 32)
     x[0, 5] = bad
     for kernel in kernels.fake_quantize_weight, kernels.fake_quantize_activations:
         assert kernel(x).isfinite().all(-1).tolist() == [False, True]
 
 
-@each_instruction_set
 @given(st.data(), st.sampled_from(["w2a16", "w3a16", "w4a8", "w8a8"]), st.sampled_from([3, 32, 300]), DTYPES)
 def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dtype):
     scheme, weight = make_scheme(name, group), data.draw(matrices(2 * group, HUGE))
     grid = torch.randn(2, len(weight), 2, generator=torch.Generator().manual_seed(0))
-    found = native.kernels(scheme, dtype, isa).fake_quantize_on_grid(weight, *grid)
+    found = native(isa, scheme, dtype).fake_quantize_on_grid(weight, *grid)
     assert torch.equal(found, reference.fake_quantize_on_grid(weight, *grid, scheme, dtype))
 
 
-@each_instruction_set
 @given(
     st.sampled_from(["w4a8", "w8a8", "w4a16", "w2a16", "w8a16"]),
     st.sampled_from([8, 32, 72]),
@@ -94,23 +89,21 @@ def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dty
 )
 def test_packed_layers_equal_the_reference(isa, name, group, sizes, dtype):
     scheme, (rows, groups, tokens) = make_scheme(name, group), sizes
-    offer = QuantKernels(name=isa, packed_linear=packed.packer(scheme, groups * group, dtype, isa, torch.mm))
     trial = Trial(scheme, rows, groups * group, dtype, torch.device("cpu"), tokens)
-    assert trial.fault(offer, "packed_linear") is None
+    assert trial.fault(native(isa, scheme, dtype), "packed_linear") is None
 
 
-@each_instruction_set
 @pytest.mark.parametrize("code", [-128, 127])
 def test_the_largest_integer_sums_do_not_saturate(isa, code):
     weight = QuantizedWeight(torch.full((1, 4096), code, dtype=torch.int8), torch.ones(1, 1))
-    layer = packed.packer(make_scheme("w8a8"), 4096, torch.float32, isa, torch.mm)(weight)
+    layer = native(isa, make_scheme("w8a8")).packed_linear(weight)
     assert layer(torch.full((1, 4096), -127.5)).item() == 4096 * code * -128
     assert layer(torch.full((1, 4096), float("nan"))).isnan().all()
 
 
 def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(native, "LIBRARY", tmp_path / "missing.so")
-    native.library.cache_clear()
+    monkeypatch.setattr(library, "FOLDER", tmp_path)
+    monkeypatch.setattr(offer, "libraries", library.libraries.__wrapped__)
     plan = run("qat").report.plan
     assert plan.decisions["kernels"] == "reference"
     assert any("were not built" in note for note in plan.notes)

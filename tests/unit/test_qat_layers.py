@@ -9,6 +9,7 @@ from hwqat.backend.plan import Plan
 from hwqat.quant import reference
 from hwqat.quant.kernels import KernelChooser
 from hwqat.quant.qat import Adapter, QatLinear
+from hwqat.quant.reuse import keeping_codes
 from hwqat.quant.schemes import make_scheme
 
 
@@ -38,14 +39,40 @@ def test_gradients_pass_straight_through_the_rounding(name, transposed, adapted)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_no_more_is_kept_for_the_backward_pass_than_by_a_float_layer():
-    layer, x = torch.nn.Linear(64, 128), torch.randn(16, 64, requires_grad=True)
-    kernels = KernelChooser(Plan(select("cpu"), "fp32")).choose(make_scheme("w4a8"), 128, 64)
+def qat_layers(count, scheme="w4a8"):
+    kernels = KernelChooser(Plan(select("cpu"), "fp32")).choose(make_scheme(scheme), 128, 64)
+    return [QatLinear(torch.nn.Linear(64, 128), kernels) for _ in range(count)]
 
-    def kept(module):
+
+@pytest.mark.parametrize(("scheme", "ratio"), [("w4a8", 0.3), ("w8a8", 0.3), ("w4a16", 1)])
+def test_layers_that_share_an_input_keep_at_most_this_share_of_what_float_ones_do(scheme, ratio):
+    x = torch.randn(2, 8, 64, requires_grad=True)
+
+    def kept(layers):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            module(x)
-        return sum(t.nbytes for t in saved if t.data_ptr() != layer.weight.data_ptr())
+            sum(layer(x) for layer in layers)
+        weights = {layer.weight.data_ptr() for layer in layers}
+        return sum({t.data_ptr(): t.nbytes for t in saved if t.data_ptr() not in weights}.values())
 
-    assert 0 < kept(QatLinear(layer, kernels)) <= kept(layer)
+    assert 0 < kept(qat_layers(3, scheme)) <= ratio * kept([torch.nn.Linear(64, 128) for _ in range(3)])
+
+
+def test_an_input_is_quantized_anew_once_it_has_changed_or_for_another_scheme():
+    (one,), (other,), x = qat_layers(1), qat_layers(1, "w8a8"), torch.randn(4, 64)
+    one(x)
+    assert torch.equal(other(x), other(x.clone()))
+    assert torch.equal(other(x.neg_()), other(x.clone()))
+
+
+def test_codes_are_kept_only_while_the_caller_vouches_and_go_with_the_last_backward_pass():
+    (layer,), x = qat_layers(1), torch.randn(4, 64, requires_grad=True)
+    with keeping_codes([layer]) as kept:
+        layer(x).sum().backward()
+        assert len(kept.codes) == 1
+        kept.last_pass = True
+        before = layer(x)
+        before.sum().backward()
+        assert not kept.codes
+    layer.weight.data.mul_(2)
+    torch.testing.assert_close(layer(x) - layer.bias, 2 * (before - layer.bias))

@@ -9,7 +9,9 @@ from hwqat.backend.plan import DTYPES, Plan
 from hwqat.plugin import QuantKernels
 from hwqat.quant import reference
 from hwqat.quant.schemes import SCHEMES
-from hwqat.quant.self_check import KERNELS, self_check
+from hwqat.quant.self_check import self_check
+
+KERNELS = "fake_quantize_weight", "fake_quantize_on_grid", "fake_quantize_activations", "packed_linear"
 
 
 def sound_kernels(scheme, dtype):
@@ -102,3 +104,33 @@ def test_a_packed_kernel_that_refuses_one_token_is_dropped():
         return lambda weight: lambda x: (pack(weight) if len(x) > 16 else raises(None))(x)
 
     assert "packed_linear" not in checked("w8a8", "fp32", packed_linear=needs_a_batch)[0]
+
+
+def without_zero_points(x):
+    return replace(x, zero_points=torch.zeros_like(x.zero_points))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        ("quantize_weight", lambda run: lambda weight: run(weight.bfloat16())),
+        ("quantize_on_grid", lambda run: lambda weight, steps, scales: run(weight, scales, scales)),
+        ("quantize_activations", lambda run: lambda x: without_zero_points(run(x))),
+        ("dequantize", lambda run: lambda coded: run(replace(coded, zero_points=None))),
+        ("integer_product", lambda run: lambda x, weight: run(without_zero_points(x), weight)),
+        (
+            "integer_product",
+            lambda run: lambda x, weight: run(x, replace(weight, scales=weight.scales.abs())),
+        ),
+        ("scale_gradient", lambda run: lambda grad, weight: run(grad, weight) * weight.scales),
+        ("input_gradient", lambda run: lambda grad, weight, noise: run(grad, weight, noise * 0)),
+        ("weight_gradient", lambda run: lambda grad, x, noise: run(grad, without_zero_points(x), noise)),
+    ],
+)
+def test_a_faulty_kernel_on_codes_is_dropped(kernel, fault, dtype):
+    plan, scheme = Plan(discovery.select("cpu"), dtype), SCHEMES["w4a8"]
+    offer = plan.backend.quant_kernels(scheme, 128, 48, plan.dtype).variants[-1]
+    left = self_check(replace(offer, **{kernel: fault(getattr(offer, kernel))}), scheme, 48, 128, plan)
+    assert [name for name, value in vars(left).items() if value is None] == [kernel]
+    assert "values differ" in plan.notes[-1]

@@ -1,41 +1,36 @@
-"""The layers of `packed.c`, which describes their layout."""
+"""The layers of `packed.c`. `packed.h` describes their layout."""
 
-import ctypes
 from collections.abc import Callable
-from functools import partial
+from ctypes import c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
-from hwqat.plugin import QuantizedWeight, Scheme
-from hwqat_cpu import native
+from hwqat.plugin import QuantizedWeight
+from hwqat_cpu.library import TYPES, require, structure
+from hwqat_cpu.quantize import Quantizer
 
 TILE = 16
-MAX_GROUP = 1 << 15  # so that a group's integer sum fits in 32 bits
-FEW_TOKENS = 16  # with more, expanding the weight for a float matmul is faster, except against VNNI
+FEW_TOKENS = 4  # with more, float inputs are quicker through a matmul with the expanded weight
 
-
-class _Layer(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("words", "scales")),
-        *((name, ctypes.c_int64) for name in ("rows", "width", "group")),
-        *((name, ctypes.c_int32) for name in ("bits", "activations", "type", "isa")),
-    )
+Layer = structure(
+    **dict.fromkeys(("words", "scales"), c_void_p),
+    **dict.fromkeys(("rows", "width", "group", "bits", "activations", "scale_type"), c_int64),
+)
 
 
 class PackedLayer:
     def __init__(
         self,
         weight: QuantizedWeight,
-        scheme: Scheme,
-        dtype: torch.dtype,
-        instruction_set: str,
+        quantizer: Quantizer,
         matmul: Callable[[Tensor, Tensor], Tensor],
+        always_packed: bool,
     ) -> None:
-        self._rows, self._width = rows, width = weight.codes.shape
+        scheme, (rows, width) = quantizer.scheme, weight.codes.shape
+        scales = weight.scales if weight.scales.dtype == torch.bfloat16 else weight.scales.float()
         codes, scales = (
-            torch.nn.functional.pad(part, (0, 0, 0, -rows % TILE))
-            for part in (weight.codes, weight.scales.float())
+            torch.nn.functional.pad(part, (0, 0, 0, -rows % TILE)) for part in (weight.codes, scales)
         )
         if scheme.weight_bits == 8:
             octets = codes.view(torch.uint8) ^ 128
@@ -44,44 +39,24 @@ class PackedLayer:
             octets = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
         words = octets.contiguous().view(torch.int32)
         self._tensors = [part.view(-1, TILE, part.shape[1]).mT.contiguous() for part in (words, scales)]
-        layer = _Layer(
+        self.layer = Layer(
             *(tensor.data_ptr() for tensor in self._tensors),
             *(rows, width, width // scales.shape[1]),
             8 if scheme.weight_bits == 8 else 4,
             (None, "symmetric", "asymmetric").index(scheme.activations),
-            native.TYPES[dtype],
-            native.instruction_sets().index(instruction_set),
+            TYPES[scales.dtype],
         )
-        self._layer = ctypes.byref(layer)
-        self._dtype = dtype
+        self._quantizer = quantizer
         self._matmul = matmul
-        self._round = native.kernels(scheme, dtype, instruction_set).fake_quantize_activations
-        self._always_packed = scheme.activations is not None and instruction_set == "avx512"
+        self._always_packed = always_packed
 
     def __call__(self, x: Tensor) -> Tensor:
-        tokens, width = x.shape
-        if width != self._width or x.dtype != self._dtype or not x.is_contiguous():
-            raise ValueError(f"expected contiguous {self._dtype} rows of {self._width}")
-        library, threads, address = native.library(), torch.get_num_threads(), ctypes.c_void_p
+        (tokens, width), layer, quantizer = x.shape, self.layer, self._quantizer
+        require((width, x.dtype) == (layer.width, quantizer.dtype), "rows of the layer's width and dtype")
         if tokens > FEW_TOKENS and not self._always_packed:
-            weight = x.new_empty(width, len(self._tensors[0]) * TILE)
-            library.hwqat_packed_expand(self._layer, address(weight.data_ptr()), threads)
-            return self._matmul(self._round(x) if self._round else x, weight)[:, : self._rows].contiguous()
-        out = x.new_empty(tokens, self._rows)
-        operands = address(x.data_ptr()), address(out.data_ptr()), ctypes.c_int64(tokens)
-        if library.hwqat_packed_product(self._layer, *operands, threads):
-            raise MemoryError
+            weight = x.new_empty(width, layer.rows)
+            quantizer.library.call("packed_expand", layer, weight, x.dtype)
+            return self._matmul(quantizer.fake_activations(x) if layer.activations else x, weight)
+        out = x.new_empty(tokens, layer.rows)
+        quantizer.library.call("packed_product", layer, x, out, tokens, x.dtype)
         return out
-
-
-def packer(
-    scheme: Scheme,
-    width: int,
-    dtype: torch.dtype,
-    instruction_set: str,
-    matmul: Callable[[Tensor, Tensor], Tensor],
-) -> Callable[[QuantizedWeight], PackedLayer] | None:
-    group = scheme.group_size or width
-    if group % 8 or group > MAX_GROUP:
-        return None
-    return partial(PackedLayer, scheme=scheme, dtype=dtype, instruction_set=instruction_set, matmul=matmul)

@@ -4,13 +4,21 @@ import os
 import platform
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels, Scheme, hookimpl
-from hwqat_cpu import memory, native, packed
+from hwqat.plugin import (
+    BackendInfo,
+    Capabilities,
+    MemoryStats,
+    ModelKernels,
+    Probe,
+    QuantKernels,
+    Scheme,
+    hookimpl,
+)
+from hwqat_cpu import memory, offer
 
 
 @hookimpl
@@ -63,17 +71,12 @@ def hwqat_dist_backend() -> str | None:
 
 @hookimpl
 def hwqat_quant_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype) -> QuantKernels | None:
-    if scheme.name not in ("w4a8", "w8a8", "w8a16", "w4a16", "w3a16", "w2a16", "q4_0", "q8_0"):
-        return None
-    try:
-        best = native.instruction_sets()[-1]
-    except OSError:
-        note = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
-        return QuantKernels(name="reference", note=note)
-    return replace(
-        native.kernels(scheme, dtype, best),
-        packed_linear=packed.packer(scheme, in_features, dtype, best, hwqat_matmul(dtype) or torch.mm),
-    )
+    return offer.quant_kernels(scheme, in_features, dtype, hwqat_matmul(dtype) or torch.mm)
+
+
+@hookimpl
+def hwqat_model_kernels(dtype: torch.dtype) -> ModelKernels | None:
+    return offer.model_kernels(dtype)
 
 
 @hookimpl

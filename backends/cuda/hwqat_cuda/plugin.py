@@ -75,7 +75,7 @@ def hwqat_quant_kernels(
             packer = int4.pack
         elif int8.fits(scheme, in_features, out_features):
             packer = int8.pack
-    return offer(scheme, in_features, dtype, packer)
+    return offer(scheme, in_features, dtype, packer, has_int8=_is_ampere_or_later(device))
 
 
 @hookimpl

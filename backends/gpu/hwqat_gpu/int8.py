@@ -1,4 +1,4 @@
-"""`w8a8` layers on torch's int8 matmul."""
+"""torch's int8 matmul, and `w8a8` layers on it."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,17 @@ from torch.nn.functional import pad
 from hwqat.plugin import QuantizedWeight, Scheme, quantize_activations
 
 TOKEN_TILE = 32  # on CUDA, _int_mm refuses 16 rows or fewer
+MAX_DEPTH = 1 << 16  # so that a sum fits in 32 bits
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Of two int8 matrices of any size, in fp32."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    if depth > MAX_DEPTH:
+        return matmul(a[:, :MAX_DEPTH], b[:MAX_DEPTH]) + matmul(a[:, MAX_DEPTH:], b[MAX_DEPTH:])
+    a = pad(a, (0, -depth % 8, 0, -rows % TOKEN_TILE)).contiguous()
+    b = pad(b.T, (0, -depth % 8, 0, -columns % 8)).contiguous().T
+    return torch._int_mm(a, b)[:rows, :columns].float()
 
 
 def fits(scheme: Scheme, in_features: int, out_features: int) -> bool:

@@ -3,46 +3,85 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hwqat.plugin import QuantizedWeight, QuantKernels, Scheme
+from hwqat.plugin import (
+    QuantizedActivations,
+    QuantizedWeight,
+    QuantKernels,
+    Scheme,
+    int8_input_gradient,
+    int8_weight_gradient,
+)
+from hwqat_gpu import int8
 
 SCHEMES = ("w4a8", "w4a16", "w8a8")
 MAX_GROUP = 32768  # a group is held in one program's registers
+# Each group's sum is shifted, converted and scaled outside the tensor cores, at a sixteenth of their bf16
+# rate on an A100. By that count, not by a measurement, shorter groups would lose more than int8 gains.
+MIN_GROUP_AGAINST_BF16 = 128
 
 Packer = Callable[[QuantizedWeight, Scheme], Callable[[Tensor], Tensor]]
 
 
-def offer(scheme: Scheme, in_features: int, dtype: torch.dtype, packer: Packer | None) -> QuantKernels | None:
+def offer(
+    scheme: Scheme, in_features: int, dtype: torch.dtype, packer: Packer | None, has_int8: bool = False
+) -> QuantKernels | None:
+    """`has_int8`: the device multiplies int8 matrices, through Triton and through torch."""
     if scheme.name not in SCHEMES:
         return None
-    names, note = [], ""
-    weight = activations = None
-    if find_spec("triton"):
-        from hwqat_gpu.triton_kernel import fake_quantize
-
-        if (scheme.group_size or in_features) <= MAX_GROUP:
-            weight = partial(
-                fake_quantize,
-                dtype=dtype,
-                bits=scheme.weight_bits,
-                group_size=scheme.group_size,
-                scale_dtype=scheme.scale_dtype,
-            )
-            names.append("Triton")
-        if scheme.activations and in_features <= MAX_GROUP:
-            asymmetric = scheme.activations == "asymmetric"
-            activations = partial(fake_quantize, dtype=dtype, bits=8, asymmetric=asymmetric)
-    else:
+    names, note, has_int8 = [], "", has_int8 and scheme.activations is not None
+    kernels: dict[str, Any] = {}
+    if not find_spec("triton"):
         note = "Triton is not installed, so training runs on the reference kernels."
+    elif (scheme.group_size or in_features) <= MAX_GROUP:
+        kernels = _triton_kernels(scheme, in_features, dtype, has_int8)
+        names.append("Triton")
+    if has_int8:
+        kernels["input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
+        kernels["weight_gradient"] = partial(int8_weight_gradient, matmul=int8.matmul)
     if packer:
+        kernels["packed_linear"] = partial(packer, scheme=scheme)  # type: ignore[call-arg]
         names.append(f"packed int{scheme.weight_bits}")
-    return QuantKernels(
-        name=" + ".join(names) or "reference",
-        fake_quantize_weight=weight,
-        fake_quantize_activations=activations,
-        packed_linear=partial(packer, scheme=scheme) if packer else None,  # type: ignore[call-arg]
-        note=note,
-    )
+    return QuantKernels(name=" + ".join(names) or "reference", note=note, **kernels)
+
+
+def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_int8: bool) -> dict[str, Any]:
+    from hwqat_gpu import triton_codes, triton_kernel
+
+    asymmetric = scheme.activations == "asymmetric"
+    weights: dict[str, Any] = {
+        "bits": scheme.weight_bits,
+        "group_size": scheme.group_size,
+        "scale_dtype": scheme.scale_dtype,
+    }
+    tokens: dict[str, Any] = {"bits": 8, "asymmetric": asymmetric}
+
+    def quantize_weight(weight: Tensor) -> QuantizedWeight:
+        codes, scales, _ = triton_kernel.quantize(weight, **weights)
+        return QuantizedWeight(codes, scales.to(scheme.scale_dtype))
+
+    def on_grid(weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(
+            triton_codes.on_grid(weight, steps, scheme.weight_bits), scales.to(scheme.scale_dtype)
+        )
+
+    def product(x: QuantizedActivations, weight: QuantizedWeight) -> Tensor:
+        operands = x.codes, x.scales, x.zero_points, weight.codes, weight.scales.float()
+        return triton_codes.product(*operands, asymmetric, dtype)
+
+    kernels: dict[str, Any] = {
+        "fake_quantize_weight": partial(triton_kernel.fake_quantize, dtype=dtype, **weights),
+        "quantize_weight": quantize_weight,
+        "quantize_on_grid": on_grid,
+        "dequantize": lambda x: triton_codes.expand(x.codes, x.scales.float(), x.zero_points, dtype),
+    }
+    if scheme.activations and in_features <= MAX_GROUP:
+        kernels["fake_quantize_activations"] = partial(triton_kernel.fake_quantize, dtype=dtype, **tokens)
+        kernels["quantize_activations"] = lambda x: QuantizedActivations(*triton_kernel.quantize(x, **tokens))
+    if has_int8 and (dtype == torch.float32 or (scheme.group_size or in_features) >= MIN_GROUP_AGAINST_BF16):
+        kernels["integer_product"] = product
+    return kernels

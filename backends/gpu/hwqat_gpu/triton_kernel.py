@@ -1,7 +1,9 @@
-"""One-pass fake quantization in Triton, equal to the last bit to hwqat/quant/reference.py."""
+"""One-pass quantization in Triton, equal to the last bit to hwqat/quant/reference.py."""
 
 # Triton reads a kernel's annotations as its own types, and its decorator has none.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,15 +14,15 @@ SCALE_TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 
 
 @triton.jit
-def _clamp(x, low, high):
+def clamp(x, low, high):
     # Unlike tl.clamp, this keeps NaN on every target, so that a diverged run still shows in its loss.
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
-def _nearest(x):
+def nearest(x):
     # Adding 1.5 * 2^23 rounds ties to even. The clamp keeps the sum in range.
-    return (_clamp(x, -512.0, 512.0) + 12582912.0) - 12582912.0
+    return (clamp(x, -512.0, 512.0) + 12582912.0) - 12582912.0
 
 
 @triton.jit
@@ -32,9 +34,18 @@ def _round_to_bf16(x):
 
 
 @triton.jit
-def fake_quantize_groups(
+def store(pointers, x, inside):
+    if pointers.dtype.element_ty == tl.bfloat16:
+        x = _round_to_bf16(x)
+    tl.store(pointers, x.to(pointers.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def quantize_groups(
     source,
     target,
+    scales,
+    zeros,
     groups,
     SIZE: tl.constexpr,
     HALF_RANGE: tl.constexpr,
@@ -43,7 +54,10 @@ def fake_quantize_groups(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Round ROWS of the `groups` runs of SIZE elements, each over its own range."""
+    """Round ROWS of the `groups` runs of SIZE elements, each over its own range.
+
+    An int8 `target` gets the codes, and `scales` and `zeros` the grid. Any other gets the rounded values.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     offsets, inside = rows * SIZE + columns, (rows < groups) & (columns < SIZE)
@@ -62,19 +76,22 @@ def fake_quantize_groups(
     elif SCALE_TYPE == "fp16":
         scale = scale.to(tl.float16).to(tl.float32)
 
-    codes = _nearest(x * tl.div_rn(ones, scale))
+    codes = nearest(x * tl.div_rn(ones, scale))
+    zero = ones * 0.0
     if ASYMMETRIC:
-        zero = _clamp(-HALF_RANGE - _nearest(tl.div_rn(low, scale)), -HALF_RANGE, HALF_RANGE - 1)
-        y = (_clamp(codes + zero, -HALF_RANGE, HALF_RANGE - 1) - zero) * scale
+        zero = clamp(-HALF_RANGE - nearest(tl.div_rn(low, scale)), -HALF_RANGE, HALF_RANGE - 1)
+    codes = clamp(codes + zero, -HALF_RANGE, HALF_RANGE - 1)
+    if target.dtype.element_ty == tl.int8:
+        store(target + offsets, codes, inside)
+        # tl.max passes over a NaN, and an integer cannot hold one, so the scale has to.
+        store(scales + rows, scale + tl.sum(x * 0.0, 1, keep_dims=True), rows < groups)
+        store(zeros + rows, zero, rows < groups)
     else:
-        y = _clamp(codes, -HALF_RANGE, HALF_RANGE - 1) * scale
-    if target.dtype.element_ty == tl.bfloat16:
-        y = _round_to_bf16(y)
-    tl.store(target + offsets, y.to(target.dtype.element_ty), mask=inside)
+        store(target + offsets, (codes - zero) * scale, inside)
 
 
 def constants(size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype) -> dict[str, float | str]:
-    """The compile-time arguments of `fake_quantize_groups`."""
+    """The compile-time arguments of `quantize_groups`."""
     columns = 1 << (size - 1).bit_length()
     return {
         "SIZE": size,
@@ -91,20 +108,31 @@ def options(size: int) -> dict[str, int]:
     return {"num_warps": 8 if size <= TILE else 16, "enable_fp_fusion": False}
 
 
-def fake_quantize(
+def fake_quantize(x: Tensor, *, dtype: torch.dtype, **form: Any) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    _launch(x, out, None, None, **form)
+    return out
+
+
+def quantize(x: Tensor, **form: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, and in fp32 the (rows, groups) scales and zero points."""
+    groups = x.shape[1] // (form.get("group_size") or x.shape[1])
+    codes = x.new_empty(x.shape, dtype=torch.int8)
+    scales, zeros = (x.new_empty(len(x), groups, dtype=torch.float32) for _ in range(2))
+    _launch(x, codes, scales, zeros, **form)
+    return codes, scales, zeros
+
+
+def _launch(
     x: Tensor,
-    *,
-    dtype: torch.dtype,
+    *outputs: Tensor | None,
     bits: int,
     group_size: int | None = None,
     scale_dtype: torch.dtype = torch.float32,
     asymmetric: bool = False,
-) -> Tensor:
-    x = x.contiguous()
+) -> None:
     size = group_size or x.shape[-1]
-    groups = x.numel() // size
-    out = torch.empty_like(x, dtype=dtype)
-    fixed = constants(size, bits, asymmetric, scale_dtype)
-    grid = (-(-groups // int(fixed["ROWS"])),)
-    fake_quantize_groups[grid](x, out, groups, **fixed, **options(size))
-    return out
+    groups, fixed = x.numel() // size, constants(size, bits, asymmetric, scale_dtype)
+    quantize_groups[(triton.cdiv(groups, int(fixed["ROWS"])),)](
+        x.contiguous(), *outputs, groups, **fixed, **options(size)
+    )

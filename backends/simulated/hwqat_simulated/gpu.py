@@ -45,9 +45,14 @@ def xpu() -> object:
 def _interpret_triton(device: SimulatedDevice) -> None:
     if find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-        from hwqat_gpu import triton_kernel
+        from hwqat_gpu import triton_codes, triton_kernel
 
-        triton_kernel.fake_quantize = device.kernel(triton_kernel.fake_quantize)
+        launchers = {
+            triton_kernel: ("fake_quantize", "quantize"),
+            triton_codes: ("on_grid", "expand", "product"),
+        }
+        for module, names in launchers.items():
+            vars(module).update({name: device.kernel(getattr(module, name)) for name in names})
 
 
 def _require_byte_matrix(pairs: Tensor, inner_tiles: int) -> None:

@@ -1,10 +1,13 @@
 """Every kernel that a backend offers, against the reference, over shapes and dtypes."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from hwqat.quant.schemes import ASYMMETRIC, SCHEMES, make_scheme
 from hwqat.quant.self_check import KERNELS, Trial
+from hwqat.speed import self_check
 
 # out, in, rows or tokens, group size, scale dtype
 LAYERS = (
@@ -17,6 +20,13 @@ LAYERS = (
     (7, 60, 5, 20, torch.float32),  # no power of two
     (65544, 32, 4, 32, torch.float32),  # the head of a large vocabulary
 )
+# tokens, head size, heads, key heads
+MODELS = ((1, 20, 3, 1), (37, 64, 4, 2), (65, 80, 2, 2), (530, 128, 2, 1))
+
+
+def offering(offer, kernel):
+    """Those of an offer and its variants, such as instruction sets, that have the kernel."""
+    return [one for one in (offer, *offer.variants) if getattr(one, kernel)] if offer else []
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -31,10 +41,36 @@ def test_kernel(backend, name, kernel, dtype):
         if in_features % (scheme.group_size or 1):
             continue
         offer = backend.quant_kernels(scheme, in_features, out_features, dtype)
-        if offer and getattr(offer, kernel):
+        for variant in offering(offer, kernel):
             tried = True
             trial = Trial(scheme, out_features, in_features, dtype, backend.device, rows)
-            if fault := trial.fault(offer, kernel):
-                pytest.fail(f"{scheme}, on a {out_features} by {in_features} layer: {fault}")
+            if fault := trial.fault(variant, kernel):
+                pytest.fail(f"{variant.name}: {scheme}, on a {out_features} by {in_features} layer: {fault}")
     if not tried:
         pytest.skip("no native kernel, so the reference runs")
+
+
+@pytest.mark.parametrize("kernel", self_check.KERNELS)
+def test_model_kernel(backend, kernel, dtype):
+    variants = offering(backend.model_kernels(dtype), kernel)
+    if not variants:
+        pytest.skip("no native kernel, so the model's own code runs")
+    for variant, sizes in product(variants, MODELS):
+        if fault := self_check.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
+            pytest.fail(f"{variant.name}, with (tokens, head size, heads, key heads) = {sizes}: {fault}")
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_decoder_on_packed_layers(backend, name, dtype):
+    scheme, variants = make_scheme(name, scale_dtype=dtype), offering(backend.model_kernels(dtype), "decoder")
+
+    def packer(out_features, in_features):
+        offer = backend.quant_kernels(scheme, in_features, out_features, dtype)
+        return offer and offer.packed_linear
+
+    if not (variants and packer(96, 96)):
+        pytest.skip("no decoder for these layers, so the model's own code runs")
+    for variant in variants:
+        trial = self_check.ModelTrial(dtype, backend.device, packing=(scheme, packer))
+        if fault := trial.fault(variant, "decoder"):
+            pytest.fail(f"{variant.name}: {fault}")

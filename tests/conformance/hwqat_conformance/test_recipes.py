@@ -45,7 +45,7 @@ def test_recipe(backend, name, assets, shared, tmp_path):
     recipe = find_recipe(name)
     config = recipe.example(assets) | {"dtype": "fp32"}
     settings = load_config(recipe.config, config)
-    if hasattr(settings, "train") and hasattr(settings, "quant") and settings.quant.scheme:
+    if hasattr(settings, "train") and getattr(getattr(settings, "quant", None), "scheme", None):
         # In calibration one flipped code moves all later ones, so training would not start from the
         # reference's model. The recipes that do not train hold calibration, by its perplexity.
         config |= {"quant.init": "rtn"}

@@ -75,6 +75,8 @@ def test_interpreted_triton_kernels_equal_the_reference(backend, name, shape, dt
         result = getattr(offer, kernel)(x.to(backend.device)).cpu()
         expected = getattr(reference, kernel)(x, scheme, dtype)
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+        codes = getattr(offer, kernel.removeprefix("fake_"))(x.to(backend.device))
+        torch.testing.assert_close(offer.dequantize(codes).cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -84,3 +86,5 @@ def test_triton_kernels_do_not_hide_a_nan(backend):
     offer = backend.quant_kernels(make_scheme("w4a8"), 32, 2, torch.bfloat16)
     for kernel in (offer.fake_quantize_weight, offer.fake_quantize_activations):
         assert kernel(x.to(backend.device)).isnan().any(1).tolist() == [True, False]
+    for kernel in (offer.quantize_weight, offer.quantize_activations):
+        assert kernel(x.to(backend.device)).scales.isnan().any(1).tolist() == [True, False]

@@ -1,0 +1,82 @@
+"""Which of the native kernels a run gets: those that beat torch's own on this CPU."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hwqat.plugin import ModelKernels, QuantKernels, Scheme
+from hwqat_cpu import layers
+from hwqat_cpu.attention import attention
+from hwqat_cpu.decoder import decoder
+from hwqat_cpu.integer import MAX_GROUP, IntegerMatmuls
+from hwqat_cpu.library import Library, libraries
+from hwqat_cpu.packed import PackedLayer
+from hwqat_cpu.quantize import Quantizer
+
+SCHEMES = ("w4a8", "w8a8", "w8a16", "w4a16", "w3a16", "w2a16", "q4_0", "q8_0")
+NOT_BUILT = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
+
+def quant_kernels(scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul) -> QuantKernels | None:
+    if scheme.name not in SCHEMES:
+        return None
+    if not libraries():
+        return QuantKernels(name="reference", note=NOT_BUILT)
+    kernels = partial(all_quant_kernels, scheme=scheme, width=width, dtype=dtype, matmul=matmul)
+    best = kernels(libraries()[-1], integer=_outruns_torch(dtype))
+    return replace(best, variants=tuple(map(kernels, libraries())))
+
+
+def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
+    if not libraries():
+        return None
+    every = tuple(map(all_model_kernels, libraries()))
+    best = every[-1] if _outruns_torch(dtype) else replace(every[-1], attention=None)
+    return replace(best, variants=every)
+
+
+def all_quant_kernels(
+    library: Library, scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul, integer: bool = True
+) -> QuantKernels:
+    quantizer, group = Quantizer(library, scheme, dtype), scheme.group_size or width
+    by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
+    integer = integer and scheme.activations is not None
+    packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=integer)
+    matmuls = IntegerMatmuls(library, scheme, dtype)
+    return QuantKernels(
+        name=library.name,
+        fake_quantize_weight=quantizer.fake_weight if by_range else None,
+        fake_quantize_on_grid=quantizer.fake_weight,
+        fake_quantize_activations=quantizer.fake_activations if scheme.activations else None,
+        packed_linear=packer if in_lines else None,
+        quantize_weight=quantizer.weight if by_range else None,
+        quantize_on_grid=quantizer.on_grid,
+        quantize_activations=quantizer.activations if scheme.activations else None,
+        dequantize=quantizer.dequantize,
+        scale_gradient=quantizer.scale_gradient,
+        integer_product=matmuls.product if integer and in_lines else None,
+        input_gradient=matmuls.input_gradient if scheme.activations else None,
+        weight_gradient=matmuls.weight_gradient if scheme.activations else None,
+    )
+
+
+def all_model_kernels(library: Library) -> ModelKernels:
+    return ModelKernels(
+        name=library.name,
+        rms_norm=partial(layers.RmsNorm.apply, library),
+        swiglu=partial(layers.Swiglu.apply, library),
+        attention=partial(attention, library),
+        token_losses=partial(layers.token_losses, library),
+        decoder=partial(decoder, library),
+    )
+
+
+def _outruns_torch(dtype: torch.dtype) -> bool:
+    """Whether the matmuls in C can. Plain C does not keep up with a tuned library, nor AVX-512 with AMX."""
+    has_amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    return libraries()[-1].instruction_set != "portable" and not has_amx

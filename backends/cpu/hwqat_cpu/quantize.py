@@ -1,0 +1,89 @@
+"""The kernels of `quantize.c`: from floats to codes, and back."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hwqat.plugin import QuantizedActivations, QuantizedWeight, Scheme
+from hwqat_cpu.library import Library, floating, require
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    library: Library
+    scheme: Scheme
+    dtype: torch.dtype
+
+    def fake_weight(
+        self, weight: Tensor, steps: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        return self._weight(weight, self.dtype, steps, scales)
+
+    def weight(self, weight: Tensor) -> QuantizedWeight:
+        rows, width = weight.shape
+        scales = torch.empty(rows, width // (self.scheme.group_size or width), dtype=torch.float32)
+        codes = self._weight(weight, torch.int8, found=scales)
+        return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
+
+    def on_grid(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
+        codes = self._weight(weight, torch.int8, steps, scales)
+        return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
+
+    def fake_activations(self, x: Tensor) -> Tensor:
+        return self._activations(x, self.dtype, None, None)
+
+    def activations(self, x: Tensor) -> QuantizedActivations:
+        scales, zero_points = (torch.empty(len(x), 1, dtype=torch.float32) for _ in range(2))
+        return QuantizedActivations(
+            self._activations(x, torch.int8, scales, zero_points), scales, zero_points
+        )
+
+    def dequantize(self, coded: QuantizedWeight | QuantizedActivations) -> Tensor:
+        codes, scales = coded.codes, coded.scales.float()
+        zeros = None if coded.zero_points is None else coded.zero_points.float()
+        out = torch.empty(codes.shape, dtype=self.dtype)
+        self.library.call("dequantize", codes, scales, zeros, out, *_groups(codes, scales), self.dtype)
+        return out
+
+    def scale_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        require(grad.shape == weight.codes.shape, "a gradient of the weight's shape")
+        grad, out = floating(grad), torch.empty(weight.scales.shape, dtype=torch.float32)
+        self.library.call("scale_gradient", grad, weight.codes, out, *_groups(weight.codes, out), grad.dtype)
+        return out
+
+    def _weight(
+        self,
+        weight: Tensor,
+        dtype: torch.dtype,
+        steps: Tensor | None = None,
+        scales: Tensor | None = None,
+        found: Tensor | None = None,
+    ) -> Tensor:
+        weight, scheme = floating(weight), self.scheme
+        size = scheme.group_size or weight.shape[-1]
+        require(weight.shape[-1] % size == 0, f"a width that groups of {size} divide")
+        out, groups = torch.empty_like(weight, dtype=dtype), weight.numel() // size
+        for part in (steps, scales):
+            fits = part is None or (part.dtype, part.numel()) == (torch.float32, groups)
+            require(fits, "an fp32 step and scale for each group")
+        form = weight.dtype, dtype, scheme.scale_dtype, scheme.weight_bits, False
+        self.library.call("quantize", weight, out, steps, scales, found, None, groups, size, *form)
+        return out
+
+    def _activations(
+        self, x: Tensor, dtype: torch.dtype, scales: Tensor | None, zeros: Tensor | None
+    ) -> Tensor:
+        x = floating(x)
+        out = torch.empty_like(x, dtype=dtype)
+        form = x.dtype, dtype, torch.float32, 8, self.scheme.activations == "asymmetric"
+        self.library.call(
+            "quantize", x, out, None, None, scales, zeros, x.shape[:-1].numel(), x.shape[-1], *form
+        )
+        return out
+
+
+def _groups(codes: Tensor, scales: Tensor) -> tuple[int, int]:
+    """How many there are, and their size."""
+    require(codes.dtype == torch.int8, "int8 codes")
+    return scales.numel(), codes.numel() // max(1, scales.numel())

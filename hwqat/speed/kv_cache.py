@@ -1,0 +1,55 @@
+"""A KV cache that is allocated once. transformers' own copies itself for every token, and its static one
+makes attention read the empty part too."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+
+class ReservedLayer(DynamicLayer):  # type: ignore[misc]
+    is_croppable = False
+
+    def __init__(self, capacity: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.length = 0
+        self.room: list[Tensor] = []
+        """The keys and the values, as (rows, heads, capacity, size)."""
+        self._capacity = capacity
+        self._dtype = dtype
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self.room:
+            self.lazy_initialization(keys, values)
+            self.room = [
+                x.new_empty(*x.shape[:2], self._capacity, x.shape[3], dtype=self._dtype)
+                for x in (keys, values)
+            ]
+        start, self.length = self.length, self.length + keys.shape[2]
+        for room, new in zip(self.room, (keys, values), strict=True):
+            room[:, :, start : self.length] = new
+        self.keys, self.values = (room[:, :, : self.length] for room in self.room)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+def reserve(model: Any, capacity: int, dtype: torch.dtype) -> Any:
+    """A cache for `capacity` tokens, or None if the model has to make its own."""
+    settings = model.generation_config
+    if settings.cache_implementation or (settings.num_beams or 1) > 1 or settings.prompt_lookup_num_tokens:
+        return None
+    if (
+        "cache" not in inspect.signature(model.forward).parameters
+        or not model._supports_default_dynamic_cache()
+    ):
+        return None
+    cache = DynamicCache(config=model.config)
+    if {type(layer) for layer in cache.layers} != {DynamicLayer}:  # a sliding window, or a recurrent state
+        return None
+    cache.layers = [ReservedLayer(capacity, dtype) for _ in cache.layers]
+    return cache

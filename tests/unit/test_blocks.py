@@ -1,0 +1,79 @@
+"""A model with the backend's kernels in it, against the same model without."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hwqat.backend.discovery import select
+from hwqat.backend.plan import Plan
+from hwqat.formats.source import ModelSource
+from hwqat.speed.blocks import use_kernels
+from hwqat.testing import make_model
+
+IDS = torch.randint(2, 320, (2, 20), generator=torch.Generator().manual_seed(0))
+# The family, its settings, and which parts must get a kernel.
+FAMILIES = {
+    "llama": ({}, {"RMSNorm", "MLP"}),
+    "qwen3": ({"head_dim": 32}, {"RMSNorm", "MLP"}),
+    "mistral": ({"sliding_window": 4}, {"RMSNorm", "MLP"}),
+    "granite": ({"attention_multiplier": 0.7}, {"RMSNorm", "MLP"}),
+    "gemma": ({"head_dim": 16}, set()),  # its norms add 1 to their weight, and its gate is a GELU
+    "cohere": ({}, {"MLP"}),  # its norms subtract the mean
+    "gpt2": ({"attn_pdrop": 0.3}, set()),
+}
+
+
+def with_kernels(model, dtype="fp32"):
+    fast = copy.deepcopy(model)
+    use_kernels(fast, Plan(select("cpu"), dtype))
+    return fast
+
+
+def changed(model):
+    return {type(module).__name__ for module in model.modules() if "model_kernels" in vars(module)}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_and_gradients_stay_the_same(family, tmp_path):
+    settings, parts = FAMILIES[family]
+    plain = ModelSource(make_model(tmp_path, family, **settings)).load_float(torch.float32).train()
+    torch.manual_seed(0)
+    for parameter in plain.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    fast, results = with_kernels(plain), []
+    assert {part for part in ("Norm", "MLP") for name in changed(fast) if name.endswith(part)} == {
+        part.removeprefix("RMS") for part in parts
+    }
+    for model in plain, fast:
+        torch.manual_seed(0)
+        loss = model(IDS, labels=IDS, use_cache=False).loss
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_padded_and_packed_rows_keep_their_masks(assets):
+    plain = ModelSource(assets.model).load_float(torch.float32).eval()
+    padded = {"attention_mask": (torch.arange(20) >= torch.tensor([[0], [7]])).long()}
+    for given in padded, {"position_ids": torch.arange(20).remainder(8).expand(2, -1)}:
+        logits = [
+            model(IDS, use_cache=False, **given).logits[:, 7:] for model in (plain, with_kernels(plain))
+        ]
+        torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "quirk",
+    [lambda gate: gate.clamp(max=7), lambda gate: gate * 1.01, lambda gate: nn.functional.dropout(gate, 0.5)],
+    ids=["clamp", "scale", "dropout"],
+)
+def test_an_mlp_that_only_looks_like_llamas_keeps_its_code(assets, quirk):
+    model = ModelSource(assets.model).load_float(torch.float32)
+
+    class Lookalike(type(model.model.layers[0].mlp)):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(quirk(self.gate_proj(x))) * self.up_proj(x))
+
+    model.model.layers[0].mlp.__class__ = Lookalike
+    assert changed(with_kernels(model)) & {"Lookalike", "LlamaMLP"} == {"LlamaMLP"}

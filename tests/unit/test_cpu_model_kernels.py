@@ -1,0 +1,82 @@
+"""Norms, attention, the loss and the decoder, in each instruction set. `make sanitize` runs these too."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hwqat.quant.schemes import make_scheme
+from hwqat.speed import reference
+from hwqat.speed.self_check import KERNELS, ModelTrial
+from hwqat_cpu import library, offer
+
+HOST = torch.device("cpu")
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+
+
+@settings(max_examples=15)
+@given(DTYPES, st.integers(1, 70), st.sampled_from([2, 20, 64, 72]), st.integers(1, 3), st.integers(1, 2))
+def test_every_kernel_equals_the_reference_at_any_size(isa, dtype, tokens, size, sharing, kv_heads):
+    trial, kernels = (
+        ModelTrial(dtype, HOST, tokens, size, sharing * kv_heads, kv_heads),
+        offer.all_model_kernels(isa),
+    )
+    assert not {name: fault for name in KERNELS if (fault := trial.fault(kernels, name))}
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_threads_share_out_long_rows(isa, kernel, on_threads):
+    trial = ModelTrial(torch.float32, HOST, 531, 32, 2, 1)
+    assert on_threads(3, lambda: trial.fault(offer.all_model_kernels(isa), kernel)) is None
+
+
+@pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4a16", "q8_0"])
+def test_the_decoder_runs_packed_layers(isa, name, on_threads):
+    scheme = make_scheme(name, scale_dtype=torch.bfloat16)
+
+    def packer(_, width):
+        return offer.all_quant_kernels(isa, scheme, width, torch.float32, torch.mm).packed_linear
+
+    trial = ModelTrial(torch.float32, HOST, packing=(scheme, packer))
+    assert on_threads(2, lambda: trial.fault(offer.all_model_kernels(isa), "decoder")) is None
+
+
+def test_the_gate_is_right_over_the_whole_range_of_floats(isa):
+    gate = torch.cat([torch.linspace(-59, 100, 10_001), torch.tensor([1e30, -1e30, float("nan")])])
+    found = offer.all_model_kernels(isa).swiglu(gate, torch.ones_like(gate))
+    expected = reference.swiglu(gate.double(), torch.ones_like(gate)).float()
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+def test_equal_logits_have_no_kl_and_no_gradient(isa):
+    logits = torch.randn(3, 5000, generator=torch.Generator().manual_seed(0)) * 5
+    (_, kl), grad = offer.all_model_kernels(isa).token_losses(logits.clone(), torch.arange(3), logits, 1.0)
+    assert kl == 0
+    assert not grad.any()
+
+
+def test_a_nan_reaches_the_loss_and_attentions_output(isa):
+    kernels, x = offer.all_model_kernels(isa), torch.ones(1, 1, 3, 40)
+    x[0, 0, 1, 7] = float("nan")
+    assert kernels.attention(x, torch.ones_like(x), torch.ones_like(x), 1.0).isnan().any(-1).tolist() == [
+        [[False, True, False]]
+    ]
+    assert kernels.token_losses(x[0, 0], torch.arange(3), None, 0.0)[0][0].isnan()
+
+
+@pytest.mark.parametrize("target", [-1, 40])
+def test_a_target_outside_the_vocabulary_is_refused(isa, target):
+    with pytest.raises(ValueError, match="target"):
+        offer.all_model_kernels(isa).token_losses(torch.ones(1, 40), torch.tensor([target]), None, 0.0)
+
+
+@pytest.mark.parametrize(("sets", "amx", "offered"), [(3, False, True), (3, True, False), (1, False, False)])
+def test_matmuls_in_c_are_offered_only_where_they_outrun_torch(monkeypatch, sets, amx, offered):
+    built = library.libraries()[:sets]
+    monkeypatch.setattr(offer, "libraries", lambda: built)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
+    quant = offer.quant_kernels(make_scheme("w4a8"), 64, torch.bfloat16, torch.mm)
+    model = offer.model_kernels(torch.bfloat16)
+    assert bool(quant.integer_product) == bool(model.attention) == (offered and len(built) > 1)
+    assert [one.name for one in quant.variants if one.integer_product] == [one.name for one in built]
+    assert [one.name for one in model.variants if one.attention] == [one.name for one in built]

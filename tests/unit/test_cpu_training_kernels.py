@@ -1,0 +1,120 @@
+"""The kernels that train from codes, in each instruction set. `make sanitize` runs these too."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hwqat.plugin import QuantizedActivations, QuantizedWeight, int8_input_gradient, int8_weight_gradient
+from hwqat.quant import reference
+from hwqat.quant.schemes import make_scheme
+from hwqat.quant.self_check import KERNELS, Trial
+from hwqat_cpu import offer
+
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+W4A8, W8A8 = make_scheme("w4a8"), make_scheme("w8a8")
+
+
+def native(isa, scheme, dtype=torch.float32, width=32):
+    return offer.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def noise(count):
+    return torch.rand(count, generator=torch.Generator().manual_seed(1))
+
+
+@given(
+    st.sampled_from(["w4a8", "w8a8"]),
+    st.sampled_from([3, 8, 32, 72]),
+    st.tuples(st.integers(1, 70), st.integers(1, 4), st.integers(1, 30)),
+    DTYPES,
+)
+def test_every_kernel_equals_the_reference_at_any_size(isa, name, group, sizes, dtype):
+    scheme, (rows, groups, tokens) = make_scheme(name, group, dtype), sizes
+    kernels = native(isa, scheme, dtype, groups * group)
+    trial = Trial(scheme, rows, groups * group, dtype, torch.device("cpu"), tokens)
+    assert not {
+        name: fault for name in KERNELS if getattr(kernels, name) and (fault := trial.fault(kernels, name))
+    }
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+@pytest.mark.parametrize("scheme", [W4A8, W8A8], ids=str)
+def test_training_and_the_packed_layer_give_the_same_bits(isa, scheme, tokens):
+    kernels, x = native(isa, scheme), random(tokens, 96)
+    weight = kernels.quantize_weight(random(50, 96, seed=1))
+    trained = kernels.integer_product(kernels.quantize_activations(x), weight)
+    assert torch.equal(trained, kernels.packed_linear(weight)(x))
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 4088), (4, 4096), (8, 32768)])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_largest_sums_are_exact(isa, bits, group, sign):
+    code = -(2 ** (bits - 1)) if sign < 0 else 2 ** (bits - 1) - 1
+    weight = QuantizedWeight(torch.full((1, group), code, dtype=torch.int8), torch.ones(1, 1))
+    codes = torch.tensor([[127], [-128]], dtype=torch.int8).repeat(1, group)
+    x = QuantizedActivations(codes, torch.ones(2, 1), torch.tensor([[-128.0], [127.0]]))
+    found = native(isa, make_scheme(f"w{bits}a8", group), width=group).integer_product(x, weight)
+    assert found.flatten().tolist() == [255 * code * group, -255 * code * group]
+
+
+def test_gradients_sum_more_terms_than_32_bits_hold(isa):
+    count, kernels = 140_001, native(isa, W8A8)
+    codes = torch.full((count, 8), 127, dtype=torch.int8)
+    x = QuantizedActivations(codes, torch.ones(count, 1), torch.full((count, 1), -128.0))
+    found = kernels.weight_gradient(torch.ones(count, 1), x, noise(count + 1))
+    torch.testing.assert_close(found, torch.full((1, 8), 255.0 * count), rtol=1e-4, atol=0)
+    weight = QuantizedWeight(codes, torch.ones(count, 1))
+    found = kernels.input_gradient(torch.ones(1, count), weight, noise(2 * count + 9))
+    torch.testing.assert_close(found, torch.full((1, 8), 127.0 * count), rtol=1e-2, atol=0)
+
+
+def test_threads_share_out_large_matrices_and_change_no_bit(isa, on_threads):
+    kernels, grad = native(isa, W4A8), random(601, 203, seed=2)
+    x, weight = (
+        reference.quantize_activations(random(601, 96), W4A8),
+        reference.quantize_weight(random(203, 96), W4A8),
+    )
+    for_x, for_weight = noise(601 + 2 * 203 + 96), noise(601 + 203)
+
+    def products():
+        gradients = kernels.input_gradient(grad, weight, for_x), kernels.weight_gradient(grad, x, for_weight)
+        return kernels.integer_product(x, weight), *gradients, kernels.dequantize(x)
+
+    alone, values = on_threads(1, products), x.dequantize(torch.float32)
+    torch.testing.assert_close(on_threads(3, products), alone, rtol=0, atol=0)
+    expected = int8_input_gradient(grad, weight, for_x, W4A8), int8_weight_gradient(grad, x, for_weight)
+    product = values @ weight.dequantize(torch.float32).T
+    torch.testing.assert_close(alone, (product, *expected, values), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_a_value_that_is_not_finite_reaches_the_result(isa, bad):
+    kernels, sound, spoilt = native(isa, W4A8), random(2, 32), random(2, 32)
+    spoilt[0, 1] = bad
+    weight, x = kernels.quantize_weight(random(32, 32)), kernels.quantize_activations(sound)
+
+    def finite(y):
+        return y.isfinite().all(1).tolist()
+
+    assert finite(kernels.integer_product(kernels.quantize_activations(spoilt), weight)) == [False, True]
+    assert finite(kernels.input_gradient(spoilt, weight, noise(98))) == [False, True]
+    assert finite(kernels.weight_gradient(spoilt, x, noise(34)))[:3] == [True, False, True]
+
+
+def test_operands_that_do_not_fit_are_refused_before_the_c_reads_them(isa):
+    kernels = native(isa, W4A8)
+    weight, x = kernels.quantize_weight(random(8, 32)), kernels.quantize_activations(random(2, 64))
+    for call in (
+        lambda: kernels.integer_product(x, weight),
+        lambda: kernels.input_gradient(random(2, 8), weight, noise(3)),
+        lambda: kernels.weight_gradient(random(3, 8), x, noise(11)),
+        lambda: kernels.scale_gradient(random(2, 32), weight),
+        lambda: kernels.quantize_weight(torch.empty(8, 32, device="meta")),
+    ):
+        with pytest.raises(ValueError, match="expected"):
+            call()
