@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, 
         for worker in workers:
             worker.kill()
             worker.join()
+    for name, rows in seen.items():
+        print(f"{name}: {' '.join(f'{seconds:.2f}' for seconds, _ in rows)}", file=sys.stderr)
     return {
         name: Timing(statistics.median(seconds for seconds, _ in rows[1:]), rows[-1][1])
         for name, rows in seen.items()

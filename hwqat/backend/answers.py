@@ -124,10 +124,14 @@ class QuantKernels:
     scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
     """Of a weight's gradient, in fp32 or the compute dtype, and the weight: each group's sum of gradient
     times code, in fp32."""
-    input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None = None
-    """For `quant.backward=int8`: what `int8_input_gradient` gives for a gradient, a weight and noise."""
-    weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None = None
-    """Likewise `int8_weight_gradient`, in fp32."""
+    input_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
+    """A (tokens, out) gradient times the weight, without expanding that first."""
+    weight_gradient: Callable[[Tensor, QuantizedActivations], Tensor] | None = None
+    """The transpose of such a gradient times the activations, in fp32."""
+    int8_input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None = None
+    """For `quant.backward=int8`: what the function of this name gives for a gradient, a weight and noise."""
+    int8_weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None = None
+    """Likewise, in fp32."""
     variants: tuple[QuantKernels, ...] = ()
     """What other hardware would be offered, as far as it runs here. Only the conformance suite uses them."""
 

@@ -28,9 +28,9 @@ class CodeKernels:
     dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor]
     scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor]
     product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None
-    input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None
-    weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None
-    """These two only where the backward pass is in int8."""
+    input_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None
+    weight_gradient: Callable[[Tensor, QuantizedActivations], Tensor] | None
+    """Without one of these three, the operands are expanded for a float matmul."""
 
 
 @dataclass(frozen=True)
@@ -120,11 +120,7 @@ class KernelChooser:
         )
         if rounds and not (native.dequantize or in_int8):
             return None
-        if in_int8 and not (native.input_gradient and native.weight_gradient):
-            plan.note(
-                "Without native kernels for it, quant.backward=int8 is imitated in float, which is slow."
-            )
-        input_gradient = native.input_gradient or partial(gradients.int8_input_gradient, scheme=scheme)
+        both = self._in_int8(native, scheme) if in_int8 else (native.input_gradient, native.weight_gradient)
         return CodeKernels(
             native.quantize_weight or partial(reference.quantize_weight, scheme=scheme),
             native.quantize_on_grid
@@ -133,9 +129,24 @@ class KernelChooser:
             native.dequantize or (lambda coded: coded.dequantize(plan.dtype)),
             native.scale_gradient or reference.scale_gradient,
             native.integer_product,
-            input_gradient if in_int8 else None,
-            (native.weight_gradient or gradients.int8_weight_gradient) if in_int8 else None,
+            *both,
         )
+
+    def _in_int8(self, native: QuantKernels, scheme: Scheme) -> tuple[Any, Any]:
+        """The input's gradient and the weight's. Their noise is the device's, whose state checkpoints hold."""
+        if not (native.int8_input_gradient and native.int8_weight_gradient):
+            self._plan.note("No kernel here speeds up quant.backward=int8; it is imitated in float, slowly.")
+        for_input = native.int8_input_gradient or partial(gradients.int8_input_gradient, scheme=scheme)
+        for_weight = native.int8_weight_gradient or gradients.int8_weight_gradient
+
+        def input_gradient(grad: Tensor, weight: QuantizedWeight) -> Tensor:
+            noise = torch.rand(sum(grad.shape) + sum(weight.codes.shape), device=grad.device)
+            return for_input(grad, weight, noise)
+
+        def weight_gradient(grad: Tensor, x: QuantizedActivations) -> Tensor:
+            return for_weight(grad, x, torch.rand(sum(grad.shape), device=grad.device))
+
+        return input_gradient, weight_gradient
 
     def _checked_offer(self, scheme: Scheme, out_features: int, in_features: int) -> QuantKernels:
         plan = self._plan

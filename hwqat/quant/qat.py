@@ -84,17 +84,16 @@ class _QuantizedProduct(torch.autograd.Function):
 
 def _input_gradient(layer: "QatLinear", grad: Tensor, weight: Any) -> Tensor:
     codes = layer.kernels.codes
-    if codes and codes.input_gradient:
-        out, width = weight.codes.shape
-        return codes.input_gradient(grad, weight, torch.rand(len(grad) + 2 * out + width, device=grad.device))
+    if codes and codes.input_gradient and not layer.transposed:
+        return codes.input_gradient(grad, weight)
     rounded = layer.floats(weight)
     return layer.kernels.matmul(grad, rounded.T if layer.transposed else rounded)
 
 
 def _weight_gradient(layer: "QatLinear", grad: Tensor, inputs: Any) -> Tensor:
     codes, matmul = layer.kernels.codes, layer.kernels.matmul
-    if codes and codes.weight_gradient:
-        return codes.weight_gradient(grad, inputs, torch.rand(sum(grad.shape), device=grad.device))
+    if codes and codes.weight_gradient and not isinstance(inputs, Tensor):
+        return codes.weight_gradient(grad, inputs)
     x = layer.floats(inputs)
     return matmul(x.T, grad) if layer.transposed else matmul(grad.T, x)
 

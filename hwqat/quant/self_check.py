@@ -23,9 +23,9 @@ FOR_INFERENCE = ("fake_quantize_activations", "packed_linear")
 FOR_TRAINING = (
     *("fake_quantize_weight", "fake_quantize_on_grid", *FOR_INFERENCE),
     *("quantize_weight", "quantize_on_grid", "quantize_activations", "dequantize"),
-    *("integer_product", "scale_gradient"),
+    *("integer_product", "input_gradient", "weight_gradient", "scale_gradient"),
 )
-FOR_INT8_BACKWARD = ("input_gradient", "weight_gradient")
+FOR_INT8_BACKWARD = ("int8_input_gradient", "int8_weight_gradient")
 KERNELS = (*FOR_TRAINING, *FOR_INT8_BACKWARD)
 ROWS = 19  # no multiple of any tile, and more than the 16 at which matmuls change their method
 MOST_OUTPUTS = 256  # and a remainder, for the matmuls of training, so that a large layer's trial is quick
@@ -202,13 +202,24 @@ class Trial:
 
     def _try_input_gradient(self, kernel: Callable[..., Tensor]) -> None:
         weight = self._small_weight()
+        grad = self._gradient(len(weight.codes), 0)[0]
+        expected, terms = _product(grad, weight.dequantize(torch.float32))
+        self._compare_sums(self._run(kernel, grad, weight), expected, terms, self.dtype)
+
+    def _try_weight_gradient(self, kernel: Callable[..., Tensor]) -> None:
+        x, grad = self._tokens(), self._gradient(len(self._small_weight().codes), 0)[0]
+        expected, terms = _product(grad.T, x.dequantize(torch.float32))
+        self._compare_sums(self._run(kernel, grad, x), expected, terms, torch.float32)
+
+    def _try_int8_input_gradient(self, kernel: Callable[..., Tensor]) -> None:
+        weight = self._small_weight()
         grad, noise = self._gradient(len(weight.codes), self.rows + 2 * len(weight.codes) + self.in_features)
         expected = gradients.int8_input_gradient(grad.float(), weight, noise, self.scheme)
         self._compare_sums(
             self._run(kernel, grad, weight, noise), expected, expected.abs().amax(1, True), self.dtype
         )
 
-    def _try_weight_gradient(self, kernel: Callable[..., Tensor]) -> None:
+    def _try_int8_weight_gradient(self, kernel: Callable[..., Tensor]) -> None:
         x, outputs = self._tokens(), len(self._small_weight().codes)
         grad, noise = self._gradient(outputs, self.rows + outputs)
         expected = gradients.int8_weight_gradient(grad, x, noise)

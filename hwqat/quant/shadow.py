@@ -52,9 +52,9 @@ def shadow(module: nn.Module, rounding: dict[str, LayerKernels]) -> None:
     vars(module).update(rounding=rounding, enabled=True)
 
 
-def weight_in_use(layer: Any) -> Tensor:
-    """The weight that the forward pass of a head multiplies by."""
-    weight: Tensor = layer.weight
+def weight_in_use(layer: Any, alias: Tensor | None = None) -> Tensor:
+    """The weight that the forward pass of a head multiplies by. `alias` stands for its parameter."""
+    weight: Tensor = layer.weight if alias is None else alias
     if isinstance(layer, Shadowed) and layer.enabled:
         weight = _StraightThrough.apply(weight, layer.rounding["weight"])
     return weight

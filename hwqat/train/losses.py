@@ -47,7 +47,7 @@ def _sums(
 ) -> Tensor:
     """The summed label loss and forward KL. The gradient of their mix goes to `grads`."""
     sums, kernel = torch.zeros(2, device=targets.device), student.kernels and student.kernels.token_losses
-    for chunk in student.chunks():
+    for chunk in student.chunks(2 if kernel else 1):  # a kernel needs no second copy of the logits
         logits = student.logits(chunk, widen=False)
         taught = None if teacher is None else teacher.logits(chunk, widen=False)
         given = targets[chunk], taught, kl_share

@@ -147,7 +147,7 @@ class Updater:
                 self.stepped[parameter].grad, parameter.grad = local(parameter.grad), None
         grads = {p: grad for p in parameters if (grad := self.stepped[p].grad) is not None}
         if grads:
-            self._norms.append(nn.utils.get_total_norm(list(grads.values())).float())
+            self._norms.append(_norm(list(grads.values())))
         return list(grads)
 
     @torch.no_grad()
@@ -161,3 +161,9 @@ class Updater:
             self.stepped[parameter].grad = None
             if self.how.offload:
                 local(parameter).copy_(self.stepped[parameter])
+
+
+def _norm(grads: list[Tensor]) -> Tensor:
+    if grads[0].device == HOST:  # there a whole tensor's norm takes one thread, and its rows' take all
+        grads = [torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32) for grad in grads]
+    return nn.utils.get_total_norm(grads).float()

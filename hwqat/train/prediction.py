@@ -15,6 +15,7 @@ from hwqat.errors import UserError
 from hwqat.quant.packed import PackedHead
 from hwqat.quant.shadow import weight_in_use
 from hwqat.speed.self_check import model_kernels
+from hwqat.speed.tied import sharing_gradient
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
@@ -65,8 +66,8 @@ class Prediction:
         bias = None if self.bias is None else self.bias.detach().to(device, copy=True)
         return replace(self, weight=self.weight.detach().to(device, copy=True), bias=bias)
 
-    def chunks(self) -> Iterator[slice]:
-        size = max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(self.weight))
+    def chunks(self, times: int = 1) -> Iterator[slice]:
+        size = times * max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(self.weight))
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
     @torch.no_grad()
@@ -101,7 +102,7 @@ class LanguageModel:
         positions = {} if batch.position_ids is None else {"position_ids": batch.position_ids}
         head.forward = stand_in
         try:
-            with plan.autocast():
+            with plan.autocast(), sharing_gradient(self.module.get_input_embeddings(), head) as aliases:
                 shaped = self.module(input_ids=batch.input_ids, use_cache=False, **positions).logits
         finally:
             del head.forward
@@ -114,7 +115,7 @@ class LanguageModel:
         hidden = inputs[0].flatten(0, -2).index_select(0, batch.supervised)
         return Prediction(
             hidden.to(plan.dtype),
-            weight_in_use(head).to(plan.dtype),
+            weight_in_use(head, *aliases).to(plan.dtype),
             head.bias,
             self.shaping,
             plan.matmul,

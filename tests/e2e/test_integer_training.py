@@ -92,10 +92,10 @@ def test_a_backend_with_only_fake_kernels_trains_with_them(run, monkeypatch):
 def test_the_int8_backward_pass_follows_the_exact_one(run, calls, recipe, scheme):
     settings = f"quant.scheme={scheme}", "quant.init=rtn", "objective=labels", "train.steps=8"
     exact = run(recipe, *settings)
-    assert not calls["input_gradient"]
+    assert not calls["int8_input_gradient"]
     rounded = run(recipe, *settings, "quant.backward=int8")
-    assert calls["input_gradient"]
-    assert calls["weight_gradient"] == (8 * LAYERS if recipe == "qat" else 0)
+    assert calls["int8_input_gradient"]
+    assert calls["int8_weight_gradient"] == (8 * LAYERS if recipe == "qat" else 0)
     assert rounded.losses[0] == exact.losses[0]
     assert rounded.metrics[0]["grad_norm"] == pytest.approx(exact.metrics[0]["grad_norm"], rel=0.01)
     assert rounded.losses == pytest.approx(exact.losses, rel=0.02)

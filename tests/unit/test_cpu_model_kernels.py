@@ -1,5 +1,7 @@
 """Norms, attention, the loss and the decoder, in each instruction set. `make sanitize` runs these too."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -70,13 +72,25 @@ def test_a_target_outside_the_vocabulary_is_refused(isa, target):
         offer.all_model_kernels(isa).token_losses(torch.ones(1, 40), torch.tensor([target]), None, 0.0)
 
 
-@pytest.mark.parametrize(("sets", "amx", "offered"), [(3, False, True), (3, True, False), (1, False, False)])
+@pytest.mark.parametrize(
+    ("sets", "amx", "offered"),
+    [
+        (3, False, {"w4a8", "w8a8", "int8 gradients", "attention"}),
+        (2, False, {"w4a8", "attention"}),
+        (3, True, set()),
+        (1, False, set()),
+    ],
+)
 def test_matmuls_in_c_are_offered_only_where_they_outrun_torch(monkeypatch, sets, amx, offered):
-    built = library.libraries()[:sets]
+    built = [SimpleNamespace(name=name, instruction_set=name) for name in library.INSTRUCTION_SETS[:sets]]
     monkeypatch.setattr(offer, "libraries", lambda: built)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
-    quant = offer.quant_kernels(make_scheme("w4a8"), 64, torch.bfloat16, torch.mm)
+    w4a8, w8a8 = (
+        offer.quant_kernels(make_scheme(name), 64, torch.bfloat16, torch.mm) for name in ("w4a8", "w8a8")
+    )
     model = offer.model_kernels(torch.bfloat16)
-    assert bool(quant.integer_product) == bool(model.attention) == (offered and len(built) > 1)
-    assert [one.name for one in quant.variants if one.integer_product] == [one.name for one in built]
+    kernels = {"w4a8": w4a8.integer_product, "w8a8": w8a8.integer_product, "attention": model.attention}
+    kernels["int8 gradients"] = w4a8.int8_input_gradient
+    assert {name for name, kernel in kernels.items() if kernel} == offered
+    assert [one.name for one in w8a8.variants if one.integer_product] == [one.name for one in built]
     assert [one.name for one in model.variants if one.attention] == [one.name for one in built]

@@ -66,10 +66,10 @@ def test_gradients_sum_more_terms_than_32_bits_hold(isa):
     count, kernels = 140_001, native(isa, W8A8)
     codes = torch.full((count, 8), 127, dtype=torch.int8)
     x = QuantizedActivations(codes, torch.ones(count, 1), torch.full((count, 1), -128.0))
-    found = kernels.weight_gradient(torch.ones(count, 1), x, noise(count + 1))
+    found = kernels.int8_weight_gradient(torch.ones(count, 1), x, noise(count + 1))
     torch.testing.assert_close(found, torch.full((1, 8), 255.0 * count), rtol=1e-4, atol=0)
     weight = QuantizedWeight(codes, torch.ones(count, 1))
-    found = kernels.input_gradient(torch.ones(1, count), weight, noise(2 * count + 9))
+    found = kernels.int8_input_gradient(torch.ones(1, count), weight, noise(2 * count + 9))
     torch.testing.assert_close(found, torch.full((1, 8), 127.0 * count), rtol=1e-2, atol=0)
 
 
@@ -82,14 +82,19 @@ def test_threads_share_out_large_matrices_and_change_no_bit(isa, on_threads):
     for_x, for_weight = noise(601 + 2 * 203 + 96), noise(601 + 203)
 
     def products():
-        gradients = kernels.input_gradient(grad, weight, for_x), kernels.weight_gradient(grad, x, for_weight)
-        return kernels.integer_product(x, weight), *gradients, kernels.dequantize(x)
+        gradients = (
+            kernels.int8_input_gradient(grad, weight, for_x),
+            kernels.int8_weight_gradient(grad, x, for_weight),
+        )
+        exact = kernels.input_gradient(grad, weight), kernels.weight_gradient(grad, x)
+        return kernels.integer_product(x, weight), *gradients, *exact, kernels.dequantize(x)
 
     alone, values = on_threads(1, products), x.dequantize(torch.float32)
     torch.testing.assert_close(on_threads(3, products), alone, rtol=0, atol=0)
     expected = int8_input_gradient(grad, weight, for_x, W4A8), int8_weight_gradient(grad, x, for_weight)
-    product = values @ weight.dequantize(torch.float32).T
-    torch.testing.assert_close(alone, (product, *expected, values), rtol=1e-4, atol=1e-4)
+    matrix = weight.dequantize(torch.float32)
+    floats = values @ matrix.T, *expected, grad @ matrix, grad.T @ values, values
+    torch.testing.assert_close(alone, floats, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
@@ -102,8 +107,8 @@ def test_a_value_that_is_not_finite_reaches_the_result(isa, bad):
         return y.isfinite().all(1).tolist()
 
     assert finite(kernels.integer_product(kernels.quantize_activations(spoilt), weight)) == [False, True]
-    assert finite(kernels.input_gradient(spoilt, weight, noise(98))) == [False, True]
-    assert finite(kernels.weight_gradient(spoilt, x, noise(34)))[:3] == [True, False, True]
+    assert finite(kernels.int8_input_gradient(spoilt, weight, noise(98))) == [False, True]
+    assert finite(kernels.int8_weight_gradient(spoilt, x, noise(34)))[:3] == [True, False, True]
 
 
 def test_operands_that_do_not_fit_are_refused_before_the_c_reads_them(isa):
@@ -111,8 +116,8 @@ def test_operands_that_do_not_fit_are_refused_before_the_c_reads_them(isa):
     weight, x = kernels.quantize_weight(random(8, 32)), kernels.quantize_activations(random(2, 64))
     for call in (
         lambda: kernels.integer_product(x, weight),
-        lambda: kernels.input_gradient(random(2, 8), weight, noise(3)),
-        lambda: kernels.weight_gradient(random(3, 8), x, noise(11)),
+        lambda: kernels.int8_input_gradient(random(2, 8), weight, noise(3)),
+        lambda: kernels.int8_weight_gradient(random(3, 8), x, noise(11)),
         lambda: kernels.scale_gradient(random(2, 32), weight),
         lambda: kernels.quantize_weight(torch.empty(8, 32, device="meta")),
     ):

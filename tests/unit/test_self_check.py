@@ -124,13 +124,13 @@ def without_zero_points(x):
             lambda run: lambda x, weight: run(x, replace(weight, scales=weight.scales.abs())),
         ),
         ("scale_gradient", lambda run: lambda grad, weight: run(grad, weight) * weight.scales),
-        ("input_gradient", lambda run: lambda grad, weight, noise: run(grad, weight, noise * 0)),
-        ("weight_gradient", lambda run: lambda grad, x, noise: run(grad, without_zero_points(x), noise)),
+        ("int8_input_gradient", lambda run: lambda grad, weight, noise: run(grad, weight, noise * 0)),
+        ("int8_weight_gradient", lambda run: lambda grad, x, noise: run(grad, without_zero_points(x), noise)),
     ],
 )
 def test_a_faulty_kernel_on_codes_is_dropped(kernel, fault, dtype):
     plan, scheme = Plan(discovery.select("cpu"), dtype), SCHEMES["w4a8"]
     offer = plan.backend.quant_kernels(scheme, 128, 48, plan.dtype).variants[-1]
     left = self_check(replace(offer, **{kernel: fault(getattr(offer, kernel))}), scheme, 48, 128, plan)
-    assert [name for name, value in vars(left).items() if value is None] == [kernel]
+    assert [name for name, value in vars(left).items() if value is None and getattr(offer, name)] == [kernel]
     assert "values differ" in plan.notes[-1]

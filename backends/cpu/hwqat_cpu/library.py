@@ -11,7 +11,6 @@ from torch import Tensor
 FOLDER = Path(__file__).parent
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-PLAIN = Tensor, torch.nn.Parameter  # a subclass may have no memory of its own
 
 
 class Library:
@@ -56,13 +55,15 @@ def require(holds: bool, expected: str) -> None:
 
 
 def _for_c(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        require(type(value) in PLAIN and value.is_cpu and value.is_contiguous(), "a contiguous host tensor")
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, int):
+    """By exact type, which is quicker to test and keeps out tensor subclasses, whose memory may not exist."""
+    kind = type(value)
+    if kind is int or kind is bool:
         return ctypes.c_int64(value)
-    if isinstance(value, torch.dtype):
+    if kind is Tensor or kind is torch.nn.Parameter:
+        require(value.is_cpu and value.is_contiguous(), "a contiguous host tensor")
+        return ctypes.c_void_p(value.data_ptr())
+    if kind is torch.dtype:
         return ctypes.c_int64(TYPES[value])
-    if isinstance(value, float):
+    if kind is float:
         return ctypes.c_double(value)
     return None if value is None else ctypes.byref(value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from hwqat.plugin import ModelKernels, QuantKernels, Scheme
 from hwqat_cpu import layers
 from hwqat_cpu.attention import attention
 from hwqat_cpu.decoder import decoder
-from hwqat_cpu.integer import MAX_GROUP, IntegerMatmuls
+from hwqat_cpu.matmuls import MAX_GROUP, Matmuls
 from hwqat_cpu.library import Library, libraries
 from hwqat_cpu.packed import PackedLayer
 from hwqat_cpu.quantize import Quantizer
 
 SCHEMES = ("w4a8", "w8a8", "w8a16", "w4a16", "w3a16", "w2a16", "q4_0", "q8_0")
+GRADIENTS = ("input_gradient", "weight_gradient", "int8_input_gradient", "int8_weight_gradient")
 NOT_BUILT = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
@@ -28,8 +30,13 @@ def quant_kernels(scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul
     if not libraries():
         return QuantKernels(name="reference", note=NOT_BUILT)
     kernels = partial(all_quant_kernels, scheme=scheme, width=width, dtype=dtype, matmul=matmul)
-    best = kernels(libraries()[-1], integer=_outruns_torch(dtype))
-    return replace(best, variants=tuple(map(kernels, libraries())))
+    has_vnni = _outruns_torch(dtype) and libraries()[-1].instruction_set == "avx512"
+    # AVX2 has to split 8-bit weights in two, which leaves it no faster than a float matmul.
+    in_integers = has_vnni or (_outruns_torch(dtype) and scheme.weight_bits == 4)
+    slower: dict[str, Any] = dict.fromkeys([] if has_vnni else GRADIENTS)
+    slower |= {} if in_integers else {"integer_product": None}
+    best = kernels(libraries()[-1], always_packed=in_integers)
+    return replace(best, **slower, variants=tuple(map(kernels, libraries())))
 
 
 def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
@@ -41,27 +48,34 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
 
 
 def all_quant_kernels(
-    library: Library, scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul, integer: bool = True
+    library: Library,
+    scheme: Scheme,
+    width: int,
+    dtype: torch.dtype,
+    matmul: Matmul,
+    always_packed: bool = True,
 ) -> QuantKernels:
     quantizer, group = Quantizer(library, scheme, dtype), scheme.group_size or width
     by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
-    integer = integer and scheme.activations is not None
-    packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=integer)
-    matmuls = IntegerMatmuls(library, scheme, dtype)
+    integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
+    packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed and integer)
+    matmuls = Matmuls(library, scheme, dtype)
     return QuantKernels(
         name=library.name,
         fake_quantize_weight=quantizer.fake_weight if by_range else None,
         fake_quantize_on_grid=quantizer.fake_weight,
-        fake_quantize_activations=quantizer.fake_activations if scheme.activations else None,
+        fake_quantize_activations=quantizer.fake_activations if integer else None,
         packed_linear=packer if in_lines else None,
         quantize_weight=quantizer.weight if by_range else None,
         quantize_on_grid=quantizer.on_grid,
-        quantize_activations=quantizer.activations if scheme.activations else None,
+        quantize_activations=quantizer.activations if integer else None,
         dequantize=quantizer.dequantize,
         scale_gradient=quantizer.scale_gradient,
         integer_product=matmuls.product if integer and in_lines else None,
-        input_gradient=matmuls.input_gradient if scheme.activations else None,
-        weight_gradient=matmuls.weight_gradient if scheme.activations else None,
+        input_gradient=matmuls.input_gradient if in_fp32 else None,
+        weight_gradient=matmuls.weight_gradient if in_fp32 and integer else None,
+        int8_input_gradient=matmuls.int8_input_gradient if integer else None,
+        int8_weight_gradient=matmuls.int8_weight_gradient if integer else None,
     )
 
 

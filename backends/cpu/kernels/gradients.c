@@ -1,150 +1,113 @@
-/* The int8 gradients of hwqat/quant/gradients.py, with the same codes. */
-#include "product.h"
+/* The exact gradients: an fp32 matrix times one of codes. The codes are expanded a panel at a time, in
+ * cache, where a library's matmul would need them all written out first. */
+#include "vector.h"
 
-#define LIMIT 127.f
-#define TINY 0x1p-100f
-#define SWATH 64 /* columns of the gradient that are transposed together */
+#define ROWS (LANES == 16 ? 8 : 4) /* of a tile, which is 3 vectors wide */
+#define COLUMNS (3 * LANES)
+#define DEPTH 384   /* terms of a sum that one pass takes */
+#define PITCH (DEPTH + 2) /* between strips, so that they fall into different sets of the cache */
+#define HEIGHT 320  /* rows a task at most, so that they stay in cache over all its panels */
 
-/* x rounded down or up, as the two uniform numbers say. A NaN gives any code: the scale carries it on. */
-INLINE ints dithered(floats x, floats one, floats other) {
-    const floats both = one + other, noise = choose(both < 1, both, both - 1);
-    const floats sum = smaller(larger(x + noise, splat(-LIMIT)), splat(LIMIT));
-#if LANES == 16
-    return (ints)_mm512_cvt_roundps_epi32(sum, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-#else
-    const ints code = truncated(sum);
-    return code + (to_floats(code) > sum);
-#endif
-}
-
-/* Magnitudes order as their bits do, with NaN above all. */
-INLINE ints greater(ints top, floats x) {
-    const ints bits = (ints)magnitude(x);
-    return (ints)choose(bits > top, (floats)bits, (floats)top);
-}
-
-INLINE float greatest_of(ints top) {
-    int32_t bits = 0;
-    for (int n = 0; n < LANES; n++) bits = top[n] > bits ? top[n] : bits;
-    return ((floats)(bits - (ints){0}))[0];
-}
-
-INLINE floats scale_for(floats top) { return larger(splat(TINY), top) / LIMIT; }
-INLINE uints into_byte(ints codes, int byte) { return ((uints)codes & 255) << 8 * byte; }
-
-/* A matrix of codes whose rows are summed over. With `ratios`, each is first multiplied by its group's. */
-struct stacked {
+/* (depth, width) codes, with a scale for each group of a row, and any zero point for each row. */
+struct coded {
     const int8_t *codes;
-    const float *ratios, *row_noise, *column_noise;
-    i64 rows, width, group;
+    const float *scales, *zeros;
+    i64 depth, width, groups;
 };
 
-static void fill_from_columns(const void *source, i64 first, struct panel panel) {
-    const struct stacked m = *(const struct stacked *)source;
-    const i64 groups = m.width / m.group;
-    for (int v = 0; v < 2 && first + v * LANES < m.width; v++) {
-        const i64 column = first + v * LANES, count = m.width - column, g = column / m.group;
-        const int one_group = (column + least(count, LANES) - 1) / m.group == g;
-        const floats noise = m.ratios ? get(m.column_noise, column, count, FP32) : splat(0);
-        for (i64 line = 0; line < pieces(m.rows, 4); line++) {
-            uints word = {0};
-            UNROLL for (int byte = 0; byte < 4; byte++) {
-                const i64 row = 4 * line + byte;
-                if (row >= m.rows) break;
-                __builtin_prefetch(m.codes + least(row + 16, m.rows - 1) * m.width + column);
-                const floats codes = get(m.codes, row * m.width + column, count, INT8);
-                if (!m.ratios) {
-                    word |= into_byte(truncated(codes), byte);
-                    continue;
-                }
-                floats ratio = splat(m.ratios[row * groups + g]);
-                if (!one_group)
-                    for (int n = 0; n < least(count, LANES); n++) ratio[n] = m.ratios[row * groups + (column + n) / m.group];
-                word |= into_byte(dithered(codes * ratio, splat(m.row_noise[row]), noise), byte);
-            }
-            ((uints *)panel.words)[2 * line + v] = word;
+static void expand_panel(float *panel, const struct coded *b, i64 first, i64 depth, i64 column) {
+    const i64 width = b->width, groups = b->groups, group = width / groups;
+    i64 own[3]; /* the group of each vector, or -1 if it spans several */
+    for (int v = 0; v < 3; v++) {
+        const i64 start = least(column + v * LANES, width - 1), last = least(start + LANES, width) - 1;
+        own[v] = start / group == last / group ? start / group : -1;
+    }
+    for (i64 k = first; k < first + depth; k++, panel += COLUMNS) {
+        const floats zero = splat(b->zeros ? b->zeros[k] : 0);
+        __builtin_prefetch(b->codes + k * width + least(column + 2 * COLUMNS - 1, width - 1), 0, 2);
+        UNROLL for (int v = 0; v < 3; v++) {
+            const i64 start = column + v * LANES;
+            floats scale = splat(b->scales[k * groups + (own[v] < 0 ? 0 : own[v])]);
+            if (own[v] < 0)
+                for (int n = 0; n < least(LANES, width - start); n++) scale[n] = b->scales[k * groups + (start + n) / group];
+            ((floats *)panel)[v] = (get(b->codes, k * width + start, width - start, INT8) - zero) * scale;
         }
     }
 }
 
-static void round_token(const struct left *left, i64 token, const void *grad, i64 rows, int type, const float *reach,
-                        float own_noise, const float *noise, int8_t *codes) {
-    ints top = {0};
-    for (i64 o = 0; o < rows; o += LANES) top = greater(top, get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32));
-    const floats scale = scale_for(splat(greatest_of(top))), inverse = 1 / scale;
-    for (i64 o = 0; o < rows; o += LANES) {
-        const floats x = get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32) * inverse;
-        const ints rounded = dithered(x, splat(own_noise), get(noise, o, rows - o, FP32));
-        *(bytes *)(codes + o) = __builtin_convertvector(rounded, bytes);
+/* `a` has ROWS rows, `down` apart, whose terms lie `across` apart. */
+INLINE void tile(float *out, i64 width, i64 rows, i64 columns, const float *a, i64 down, i64 across,
+                 const float *panel, i64 depth, int add) {
+    floats sums[ROWS][3] = {0};
+    for (int r = 0; r < rows; r++)
+        for (int v = 0; v < 3 && v * LANES < columns; v++) __builtin_prefetch(out + r * width + v * LANES, 1);
+    for (i64 k = 0; k < depth; k++, a += across, panel += COLUMNS) {
+        UNROLL for (int v = 0; v < 3; v++) __builtin_prefetch(panel + 8 * COLUMNS + v * LANES);
+        UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < 3; v++) sums[r][v] = accumulate(sums[r][v], splat(a[r * down]), ((const floats *)panel)[v]);
     }
-    set_row(left, token, codes, scale[0], 0);
+    UNROLL for (int r = 0; r < ROWS; r++)
+        UNROLL for (int v = 0; v < 3; v++) {
+            if (r >= rows) continue;
+            const i64 i = r * width + v * LANES, count = columns - v * LANES;
+            if (add) sums[r][v] += get(out, i, count, FP32);
+            put(out, i, count, FP32, sums[r][v]);
+        }
 }
 
-/* out (tokens, width) = grad (tokens, rows) times a weight of (rows, width), whose scales are `reach`, one a
- * row, times `ratios`. `noise` has a number for each token, each row twice over, and each input. */
-int hwqat_input_gradient(const void *grad, const int8_t *codes, const float *ratios, const float *reach,
-                         const float *noise, void *out, i64 tokens, i64 rows, i64 width, i64 groups, i64 type,
-                         i64 threads) {
-    const struct left left = new_left(tokens, rows);
-    int failed = !left.words;
+/* Copy `count` rows of a into strips of (depth, ROWS), with zeros after the last. */
+static void make_strips(float *strips, const float *a, i64 down, i64 across, i64 count, i64 depth) {
+    const i64 whole = down == 1 ? count / ROWS * ROWS : 0;
+    for (i64 k = 0; k < depth; k++) {
+        for (i64 row = 0; row < whole; row += ROWS) {
+            __builtin_prefetch(a + least(k + 4, depth - 1) * across + row);
+            memcpy(strips + row * PITCH + k * ROWS, a + k * across + row, 4 * ROWS);
+        }
+        for (i64 row = whole; row < padded(count, ROWS); row++)
+            strips[row / ROWS * ROWS * PITCH + k * ROWS + row % ROWS] = row < count ? a[row * down + k * across] : 0;
+    }
+}
+
+static void task(float *out, const float *a, i64 down, i64 across, i64 count, const struct coded *b, i64 column,
+                 i64 end, float *panel, float *strips) {
+    const i64 step = pieces(b->depth, pieces(b->depth, DEPTH)), width = b->width;
+    const i64 direct = across == 1 ? count / ROWS * ROWS : 0; /* rows that are read where they lie */
+    for (i64 first = 0; first < b->depth; first += step) {
+        const i64 depth = least(step, b->depth - first);
+        make_strips(strips, a + direct * down + first * across, down, across, count - direct, depth);
+        for (i64 c = column; c < end; c += COLUMNS) {
+            expand_panel(panel, b, first, depth, c);
+            for (i64 row = 0; row < direct; row += ROWS)
+                tile(out + row * width + c, width, ROWS, width - c, a + row * down + first, down, 1, panel, depth, first > 0);
+            for (i64 row = direct; row < count; row += ROWS)
+                tile(out + row * width + c, width, least(ROWS, count - row), width - c, strips + (row - direct) * PITCH, 1,
+                     ROWS, panel, depth, first > 0);
+        }
+    }
+}
+
+/* out (rows, width) = a (rows, depth) times the codes (depth, width). With `transposed`, a lies as (depth, rows). */
+int hwqat_float_product(const float *a, const int8_t *codes, const float *scales, const float *zeros, float *out,
+                        i64 rows, i64 depth, i64 width, i64 groups, i64 transposed, i64 threads) {
+    const struct coded b = {codes, scales, zeros, depth, width, groups};
+    const i64 down = transposed ? 1 : depth, across = transposed ? rows : 1;
+    /* Few rows go to every thread, each with its own columns. Many go in as many blocks as keep all busy. */
+    const i64 fewest = pieces(rows, HEIGHT), parts = fewest < threads ? pieces(threads, fewest) : 1;
+    const i64 height = padded(pieces(rows, parts > 1 ? fewest : padded(fewest, threads)), ROWS);
+    const i64 blocks = pieces(rows, height), span = padded(pieces(width, parts), COLUMNS);
+    int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
-        int8_t *row = left.words ? allocate(rows + LANES) : NULL;
-        failed = !row;
-#pragma omp for schedule(static)
-        for (i64 t = 0; t < tokens; t++)
-            if (row) round_token(&left, t, at(grad, t * rows, type), rows, type, reach, noise[t], noise + tokens, row);
-        free(row);
-    }
-    if (failed) return free(left.words), 1;
-    const struct stacked weight = {codes, ratios, noise + tokens + rows, noise + tokens + 2 * rows, rows, width, width / groups};
-    return multiply(left, (struct right){fill_from_columns, &weight, width, MAX_GROUP_LINES, 8}, out, type, threads);
-}
-
-/* Make SWATH columns of the gradient, times each token's scale, into rows of `left`. */
-static void round_swath(const struct left *left, i64 first, const void *grad, i64 tokens, int type,
-                        const float *x_scales, const float *x_zeros, const float *noise) {
-    enum { COUNT = SWATH / LANES };
-    const i64 rows = left->rows, count = least(SWATH, rows - first);
-    ints top[COUNT] = {0};
-    for (i64 t = 0; t < tokens; t++)
-        UNROLL for (int v = 0; v < COUNT; v++) {
-            if (v * LANES < count) __builtin_prefetch(at(grad, least(t + 8, tokens - 1) * rows + first + v * LANES, type));
-            top[v] = greater(top[v], get(grad, t * rows + first + v * LANES, count - v * LANES, type) * x_scales[t]);
+        float *panel = allocate(4 * (DEPTH * COLUMNS + PITCH * HEIGHT));
+        failed = !panel;
+#pragma omp for schedule(dynamic) nowait
+        for (i64 number = 0; number < blocks * parts; number++) {
+            const i64 row = number / parts * height, column = number % parts * span;
+            if (panel && column < width)
+                task(out + row * width, a + row * down, down, across, least(height, rows - row), &b, column,
+                     least(column + span, width), panel, panel + DEPTH * COLUMNS);
         }
-    for (int v = 0; v * LANES < count; v++) {
-        const i64 column = first + v * LANES, lanes = least(LANES, rows - column);
-        const floats scale = scale_for((floats)top[v]), inverse = 1 / scale, own = get(noise + tokens, column, lanes, FP32);
-        uint32_t *targets[LANES];
-        for (int n = 0; n < lanes; n++) targets[n] = row_of(left, column + n);
-        floats shift = {0};
-        ints zeros = {0}; /* the codes times the tokens' zero points */
-        for (i64 line = 0; line < left->lines; line++) {
-            uints word = {0};
-            UNROLL for (int byte = 0; byte < 4; byte++) {
-                const i64 t = 4 * line + byte;
-                if (t >= tokens) break;
-                const ints codes = dithered(get(grad, t * rows + column, lanes, type) * x_scales[t] * inverse, splat(noise[t]), own);
-                word |= into_byte(codes, byte);
-                zeros += codes * (x_zeros[t] == x_zeros[t] ? (int32_t)x_zeros[t] : 0);
-            }
-            uint32_t words[LANES];
-            *(uints *)words = word ^ UNSIGNED;
-            for (int n = 0; n < lanes; n++) targets[n][line * STRIP] = words[n];
-            if ((line + 1) % MAX_GROUP_LINES == 0) shift -= to_floats(zeros), zeros = (ints){0};
-        }
-        put(left->factor, column, lanes, FP32, scale);
-        put(left->shift, column, lanes, FP32, shift - to_floats(zeros));
+        free(panel);
     }
-}
-
-/* fp32 out (rows, width) = the transpose of grad (tokens, rows) times the codes x (tokens, width). */
-int hwqat_weight_gradient(const void *grad, const int8_t *x, const float *x_scales, const float *x_zeros,
-                          const float *noise, float *out, i64 tokens, i64 rows, i64 width, i64 type, i64 threads) {
-    const struct left left = new_left(rows, tokens);
-    if (!left.words) return 1;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 first = 0; first < rows; first += SWATH) round_swath(&left, first, grad, tokens, type, x_scales, x_zeros, noise);
-    const struct stacked inputs = {.codes = x, .rows = tokens, .width = width, .group = width};
-    return multiply(left, (struct right){fill_from_columns, &inputs, width, MAX_GROUP_LINES, 8}, out, FP32, threads);
+    return failed;
 }

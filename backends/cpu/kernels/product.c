@@ -74,7 +74,7 @@ INLINE void strip_times_panel(const struct task *t, i64 row, i64 group_lines, in
         add_lines(sums, strip + line * STRIP, t->panel.words + line * PANEL, count, small);
         UNROLL for (int r = 0; r < STRIP; r++)
             UNROLL for (int v = 0; v < 2; v++)
-                totals[r][v] = madd(to_floats(sums[r][v]), ((const floats *)(t->panel.scales + g))[v], totals[r][v]);
+                totals[r][v] = accumulate(totals[r][v], to_floats(sums[r][v]), ((const floats *)(t->panel.scales + g))[v]);
     }
     UNROLL for (int r = 0; r < STRIP; r++)
         UNROLL for (int v = 0; v < 2; v++)

@@ -72,6 +72,16 @@ INLINE ints from_halves(halves x) { return __builtin_convertvector(x, ints); }
 INLINE ints from_bytes(bytes x) { return __builtin_convertvector(x, ints); }
 #endif
 
+/* sum + a * b. As assembly, because GCC would copy a loop's sums between registers, which is not free. */
+INLINE floats accumulate(floats sum, floats a, floats b) {
+#if LANES > 4
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return madd(a, b, sum);
+#endif
+}
+
 INLINE float sum_of(floats x) {
 #if LANES == 16
     return _mm512_reduce_add_ps(x);

@@ -41,8 +41,8 @@ def offer(
         kernels = _triton_kernels(scheme, in_features, dtype, has_int8)
         names.append("Triton")
     if has_int8:
-        kernels["input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
-        kernels["weight_gradient"] = partial(int8_weight_gradient, matmul=int8.matmul)
+        kernels["int8_input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
+        kernels["int8_weight_gradient"] = partial(int8_weight_gradient, matmul=int8.matmul)
     if packer:
         kernels["packed_linear"] = partial(packer, scheme=scheme)  # type: ignore[call-arg]
         names.append(f"packed int{scheme.weight_bits}")

@@ -1,4 +1,4 @@
-"""The kernels of `product.c` and `gradients.c`: the three matmuls of a training step, in integers."""
+"""A training step's matmuls from codes: `product.c`, `gradients.c` and `int8_gradients.c`."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ MAX_GROUP = 1 << 15  # so that a group's integer sum fits in 32 bits
 
 
 @dataclass(frozen=True)
-class IntegerMatmuls:
+class Matmuls:
     library: Library
     scheme: Scheme
     dtype: torch.dtype
@@ -26,19 +26,37 @@ class IntegerMatmuls:
         self.library.call("integer_product", *operands, *sizes, self.dtype)
         return out
 
-    def input_gradient(self, grad: Tensor, weight: QuantizedWeight, noise: Tensor) -> Tensor:
+    def input_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        return self._float_product(grad, weight, transposed=False)
+
+    def weight_gradient(self, grad: Tensor, x: QuantizedActivations) -> Tensor:
+        return self._float_product(grad, x, transposed=True)
+
+    def _float_product(
+        self, a: Tensor, b: QuantizedWeight | QuantizedActivations, transposed: bool
+    ) -> Tensor:
+        rows, depth = a.T.shape if transposed else a.shape
+        require((depth, a.dtype) == (len(b.codes), torch.float32), "an fp32 gradient of the layer's size")
+        out = torch.empty(rows, b.codes.shape[1], dtype=torch.float32)
+        sizes = rows, depth, out.shape[1], b.scales.shape[1]
+        self.library.call(
+            "float_product", a, b.codes, b.scales.float(), b.zero_points, out, *sizes, transposed
+        )
+        return out
+
+    def int8_input_gradient(self, grad: Tensor, weight: QuantizedWeight, noise: Tensor) -> Tensor:
         (rows, width), tokens = weight.codes.shape, len(grad)
         require((grad.shape[1], len(noise)) == (rows, tokens + 2 * rows + width), "the layer's sizes")
         reach, ratios = split_scales(weight, self.scheme)
         out = torch.empty(tokens, width, dtype=self.dtype)
         operands = grad.to(self.dtype), weight.codes, ratios, reach, noise, out
-        self.library.call("input_gradient", *operands, tokens, rows, width, ratios.shape[1], self.dtype)
+        self.library.call("int8_input_gradient", *operands, tokens, rows, width, ratios.shape[1], self.dtype)
         return out
 
-    def weight_gradient(self, grad: Tensor, x: QuantizedActivations, noise: Tensor) -> Tensor:
+    def int8_weight_gradient(self, grad: Tensor, x: QuantizedActivations, noise: Tensor) -> Tensor:
         grad, (tokens, width), rows = floating(grad), x.codes.shape, grad.shape[1]
         require((len(grad), len(noise)) == (tokens, tokens + rows), "the layer's sizes")
         out = torch.empty(rows, width, dtype=torch.float32)
         operands = grad, x.codes, x.scales, x.zero_points, noise, out
-        self.library.call("weight_gradient", *operands, tokens, rows, width, grad.dtype)
+        self.library.call("int8_weight_gradient", *operands, tokens, rows, width, grad.dtype)
         return out

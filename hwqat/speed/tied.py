@@ -1,0 +1,51 @@
+"""One gradient for a tied embedding and head. Autograd would fill a second of that size for the few rows
+that were looked up, and add the two."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Lookup(torch.autograd.Function):
+    """The rows, and an alias of the table for the head. Their gradients then arrive together."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        ctx.padding = padding
+        return nn.functional.embedding(ids, table), table.view_as(table)
+
+    @staticmethod
+    def backward(ctx: Any, grad_rows: Tensor, grad_table: Tensor) -> tuple[Tensor, None, None]:
+        # Repeated ids are summed first: a GPU's index_add_ would take them in any order.
+        distinct, places = ctx.saved_tensors[0].unique(return_inverse=True)
+        sums = torch.ops.aten.embedding_dense_backward(grad_rows, places, len(distinct), -1, False)
+        if ctx.padding is not None:
+            sums *= (distinct != ctx.padding).unsqueeze(1)
+        return grad_table.contiguous().index_add_(0, distinct, sums), None, None
+
+
+@contextmanager
+def sharing_gradient(embedding: Any, head: Any) -> Iterator[list[Tensor]]:
+    """After a forward pass, the list holds the tensor to take for the head's weight, if there is one."""
+    aliases: list[Tensor] = []
+    is_plain = type(embedding) is nn.Embedding and "forward" not in vars(embedding)
+    if not (is_plain and torch.is_grad_enabled() and embedding.weight.requires_grad):
+        yield aliases
+        return
+
+    def look_up(ids: Tensor) -> Any:
+        if aliases or embedding.weight is not head.weight:
+            return nn.Embedding.forward(embedding, ids)
+        rows, alias = _Lookup.apply(embedding.weight, ids, embedding.padding_idx)
+        aliases.append(alias)
+        return rows
+
+    embedding.forward = look_up
+    try:
+        yield aliases
+    finally:
+        del embedding.forward
