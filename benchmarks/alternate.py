@@ -24,15 +24,14 @@ class Timing:
 def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, Timing]:
     context = multiprocessing.get_context("spawn")
     pipes, workers = {}, []
-    for name, side in sides.items():
-        pipes[name], theirs = context.Pipe()
-        workers.append(context.Process(target=_serve, args=(side, device, theirs)))
-        workers[-1].start()
-        theirs.close()
     seen: dict[str, list[tuple[float, int | None]]] = {name: [] for name in sides}
     try:
-        for pipe in pipes.values():
-            pipe.recv()
+        for name, side in sides.items():  # one at a time, or their threads would fight over the cores
+            pipes[name], theirs = context.Pipe()
+            workers.append(context.Process(target=_serve, args=(side, device, theirs)))
+            workers[-1].start()
+            theirs.close()
+            pipes[name].recv()
         for number in range(rounds + 1):
             for name, pipe in pipes.items():
                 pipe.send(number)

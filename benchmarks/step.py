@@ -11,13 +11,13 @@ from workload import Workload
 from hwqat.backend.discovery import select
 
 PLAIN, TORCHAO, LIMIT = "plain fine-tuning", "torchao QAT", "matmul"
-SIDES = ["torchao", "full", "qat", "qat quant.backward=int8"]
+SIDES = ["plain", "torchao", "full", "qat", "qat quant.backward=int8"]
 
 
 def main() -> None:
     parser = Workload.parser(__doc__)
     parser.add_argument(
-        "--side", action="append", help=f"torchao, or a recipe and its overrides. Default: {', '.join(SIDES)}"
+        "--side", action="append", help=f"a peer, or a recipe and its overrides. Default: {', '.join(SIDES)}"
     )
     parser.add_argument("--dtype", choices=["auto", "fp32", "bf16"], default="auto", help="for all sides")
     parser.add_argument(
@@ -31,24 +31,28 @@ def main() -> None:
     work, dtype, keep = Workload.of(arguments), arguments.dtype, arguments.peers_keep_memory
     dtypes = select(work.device).capabilities.fast_dtypes if dtype == "auto" else (dtype,)
 
-    sides: dict[str, Side] = {f"{PLAIN}, {one}": partial(work.peer, one, False, keep) for one in dtypes}
-    flop = dict.fromkeys(sides, work.flop(all_weights=True))
+    sides: dict[str, Side] = {}
     for side in arguments.side or SIDES:
         recipe, *overrides = side.split()
-        if recipe == "torchao":  # where bf16 is fast, it is at its fastest with bf16 weights
+        if recipe == "plain":
+            sides |= {f"{PLAIN}, {one}": partial(work.peer, one, False, keep) for one in dtypes}
+        elif recipe == "torchao":  # where bf16 is fast, it is at its fastest with bf16 weights
             best = "bf16 weights" if "bf16" in dtypes else "fp32"
-            name, run = f"{TORCHAO}, {best}", partial(work.peer, best, True, keep)
+            sides[f"{TORCHAO}, {best}"] = partial(work.peer, best, True, keep)
         else:
             init = [f"quant.init={arguments.init}"] * recipe.startswith("qat")
-            name, run = f"hwqat {side}", partial(work.hwqat, recipe, f"dtype={dtype}", *init, *overrides)
-        sides[name], flop[name] = run, work.flop(all_weights="lora" not in recipe)
+            sides[f"hwqat {side}"] = partial(work.hwqat, recipe, f"dtype={dtype}", *init, *overrides)
+    flop = {name: work.flop(all_weights="lora" not in name) for name in sides}
 
     timings = alternate(
         sides | {LIMIT: partial(limits.multiplying, dtype, work.device)}, work.rounds, work.device
     )
     rate = limits.MATMUL_FLOP / timings.pop(LIMIT).seconds
-    plain = min((name for name in timings if name.startswith(PLAIN)), key=lambda name: timings[name].seconds)
-    against = [plain, *(name for name in timings if name.startswith(TORCHAO))]
+    fastest_first = sorted(timings, key=lambda name: timings[name].seconds)
+    peers = (
+        next((name for name in fastest_first if name.startswith(peer)), None) for peer in (PLAIN, TORCHAO)
+    )
+    against = list(filter(None, peers)) or [next(iter(timings))]
     shares = {name: f"{flop[name] / timing.seconds / rate:.0%}" for name, timing in timings.items()}
     print_table(timings, against, work.device, {f"share of {rate / 1e9:,.0f} GFLOP/s": shares})
     title = (

@@ -141,7 +141,7 @@ class ModelKernels:
     """Faster ways through the parts of a model that are not quantized, for one compute dtype.
 
     Each is optional, and `hwqat/speed/reference.py` defines it. Inputs are on the device and not empty, but
-    need not be contiguous. The first three must be differentiable, and keep their input's dtype.
+    need not be contiguous. The first four must be differentiable, and keep their input's dtype.
     """
 
     name: str
@@ -150,6 +150,9 @@ class ModelKernels:
     """Of x, a weight and an epsilon. The two tensors are both fp32 or both of the compute dtype."""
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     """`silu(gate) * up`."""
+    rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """Turn each value of (rows, heads, length, size) with the one half a head away, by cosines and sines of
+    (rows or 1, length, size), which need no gradient."""
     attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """Causal attention, of (rows, heads, length, size) queries, keys and values, and a scale. Several query
     heads may share a key head. Without gradients there may also be one query, which sees all keys."""

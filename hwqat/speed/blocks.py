@@ -11,17 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from hwqat.backend.answers import ModelKernels
 from hwqat.backend.plan import Plan
 from hwqat.quant.dense import use_matmul
 from hwqat.speed import reference
+from hwqat.speed.attention import Rotating, has_plain_rotary, wrap_sdpa
 from hwqat.speed.self_check import model_kernels
 
 MLP_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
-# With any of these, attention is more than its causal mask.
-ATTENTION_EXTRAS = ("dropout", "position_bias", "softcap", "output_attentions")
 
 
 def use_kernels(model: nn.Module, plan: Plan) -> None:
@@ -33,8 +31,11 @@ def use_kernels(model: nn.Module, plan: Plan) -> None:
             module.__class__ = _mixed(_Norm, kind)
         elif kernels.swiglu and _is_swiglu(module):
             module.__class__ = _mixed(_Mlp, kind)
-        elif kernels.attention and getattr(module, "is_causal", None) is True:
-            _wrap_sdpa()
+        elif (kernels.attention or kernels.rotary) and getattr(module, "is_causal", None) is True:
+            wrap_sdpa()
+            if kernels.rotary and has_plain_rotary(kind.__module__):
+                vars(module)["source"] = kind.__module__
+                module.__class__ = _mixed(Rotating, kind)
         else:
             continue
         vars(module).update(model_kernels=kernels, compute_dtype=plan.dtype)
@@ -44,11 +45,12 @@ class _Norm(nn.Module):
     model_kernels: ModelKernels
     weight: Tensor
 
-    def forward(self, x: Tensor) -> Any:
-        kernel, dtype = self.model_kernels.rms_norm, torch.promote_types(x.dtype, self.weight.dtype)
-        if torch.compiler.is_compiling() or not (kernel and x.numel()):
-            return super().forward(x)
-        return kernel(x.to(dtype), self.weight.to(dtype), _epsilon(self))
+    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
+        kernel = self.model_kernels.rms_norm
+        if not (kernel and _is_plain_call(args, kwargs)):
+            return super().forward(*args, **kwargs)
+        dtype = torch.promote_types(args[0].dtype, self.weight.dtype)
+        return kernel(args[0].to(dtype), self.weight.to(dtype), _epsilon(self))
 
 
 class _Mlp(nn.Module):
@@ -57,47 +59,22 @@ class _Mlp(nn.Module):
     up_proj: nn.Module
     down_proj: nn.Module
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
         kernel = self.model_kernels.swiglu
-        if torch.compiler.is_compiling() or not (kernel and x.numel()):
-            return super().forward(x)
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        if not (kernel and _is_plain_call(args, kwargs)):
+            return super().forward(*args, **kwargs)
+        gate, up = self.gate_proj(*args), self.up_proj(*args)
         return self.down_proj((kernel if gate.dtype == up.dtype else reference.swiglu)(gate, up))
+
+
+def _is_plain_call(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
+    """As the probe was: with one tensor, which holds something."""
+    return not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and args[0].numel() > 0
 
 
 @cache
 def _mixed(mixin: type, kind: type) -> type[nn.Module]:
     return type(kind.__name__, (mixin, kind), {})
-
-
-@cache
-def _wrap_sdpa() -> None:
-    """Under its own name, because models choose their masks by that. Other models' calls pass through."""
-    plain = AttentionInterface()["sdpa"]
-
-    def sdpa(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        kernels = None if torch.compiler.is_compiling() else vars(module).get("model_kernels")
-        is_plain = attention_mask is None and not args and kwargs.get("is_causal") is not False
-        if not (kernels and is_plain and _fits(query, key, value, kwargs)):
-            return plain(module, query, key, value, attention_mask, *args, **kwargs)
-        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-        out = kernels.attention(*(x.to(module.compute_dtype) for x in (query, key, value)), scale)
-        return out.transpose(1, 2).contiguous(), None
-
-    AttentionInterface.register("sdpa", sdpa)
-
-
-def _fits(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
-    if any(isinstance(extra, Tensor) or extra for extra in map(options.get, ATTENTION_EXTRAS)):
-        return False
-    is_decoding = query.shape[2] == 1 and not torch.is_grad_enabled()
-    return (
-        key.shape == value.shape
-        and len(query) == len(key)
-        and (is_decoding or query.shape[2] == key.shape[2])
-    )
 
 
 def _epsilon(norm: nn.Module) -> Any:
@@ -137,9 +114,8 @@ def _is_swiglu(module: Any) -> bool:
 
 @torch.no_grad()
 def _computes(module: nn.Module, changes: dict[str, Any], x: Tensor, expected: Tensor) -> bool:
-    """Whether a copy of `module` takes x alone, and with `changes` to it gives that in training."""
-    code = getattr(type(module).forward, "__code__", None)
-    if "forward" in vars(module) or code is None or code.co_argcount != 2:
+    """Whether a copy of `module`, with `changes` to its attributes, gives that for x in training."""
+    if "forward" in vars(module) or "model_kernels" in vars(module):
         return False
     twin = copy.copy(module)
     vars(twin).update(changes, training=True)

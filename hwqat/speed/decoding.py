@@ -24,6 +24,8 @@ class Writer:
         """The model's weights must stay as they are while this lives."""
         self._model = model
         self._plan = plan
+        self.bytes_spared = 0
+        """Of the model's weights, for each token, once `step` reads a narrower head."""
 
     @cached_property
     def step(self) -> DecoderStep | None:
@@ -31,7 +33,10 @@ class Writer:
         kernel = model_kernels(self._plan).decoder
         has_cache = reserve(self._model, 0, self._plan.dtype) is not None
         described = kernel and has_cache and place.count() == 1 and describe(self._model)
-        return kernel(described) if kernel and described else None
+        step = kernel(described) if kernel and described else None
+        if step and described and isinstance(head := described.head.weight, Tensor):
+            self.bytes_spared = self._model.lm_head.weight.nbytes - head.nbytes
+        return step
 
     def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
         """(rows, length) `prompts`, without padding, with what the model adds. `options` are `generate`'s."""
@@ -63,11 +68,13 @@ class Writer:
 
         @wraps(plain)  # generate reads its signature
         def forward(input_ids: Tensor, **kwargs: Any) -> Any:
+            nonlocal rooms
             position = layers[0].length
-            if not position or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
+            # The model's own pass takes the prompt, and makes room whenever the cache is full.
+            if position == layers[0].capacity or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
+                rooms = []
                 return plain(input_ids=input_ids, **kwargs)
-            if not rooms:
-                rooms.extend(room[0] for layer in layers for room in layer.room)
+            rooms = rooms or [room[0] for layer in layers for room in layer.room]
             hidden = body.embed_tokens(input_ids).flatten().float()
             cos, sin = body.rotary_emb(hidden, torch.full_like(input_ids, position))
             logits = step(hidden, cos.flatten(), sin.flatten(), rooms, position)

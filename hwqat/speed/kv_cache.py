@@ -1,4 +1,4 @@
-"""A KV cache that is allocated once. transformers' own copies itself for every token, and its static one
+"""A KV cache that is allocated ahead. transformers' own copies itself for every token, and its static one
 makes attention read the empty part too."""
 
 import inspect
@@ -9,26 +9,31 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+AHEAD = 2048  # tokens to make room for at a time, since most texts stop well short of a generous limit
+
 
 class ReservedLayer(DynamicLayer):  # type: ignore[misc]
     is_croppable = False
 
-    def __init__(self, capacity: int, dtype: torch.dtype) -> None:
+    def __init__(self, most: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.length = 0
+        self.length = self.capacity = 0
         self.room: list[Tensor] = []
         """The keys and the values, as (rows, heads, capacity, size)."""
-        self._capacity = capacity
+        self._most = most
         self._dtype = dtype
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if not self.room:
+        start, self.length = self.length, self.length + keys.shape[2]
+        if self.length > self.capacity:
             self.lazy_initialization(keys, values)
+            self.capacity, before = max(self.length, min(self._most, self.length + AHEAD)), self.room
             self.room = [
-                x.new_empty(*x.shape[:2], self._capacity, x.shape[3], dtype=self._dtype)
+                x.new_empty(*x.shape[:2], self.capacity, x.shape[3], dtype=self._dtype)
                 for x in (keys, values)
             ]
-        start, self.length = self.length, self.length + keys.shape[2]
+            for room, old in zip(self.room, before, strict=False):
+                room[:, :, :start] = old[:, :, :start]
         for room, new in zip(self.room, (keys, values), strict=True):
             room[:, :, start : self.length] = new
         self.keys, self.values = (room[:, :, : self.length] for room in self.room)
@@ -38,8 +43,8 @@ class ReservedLayer(DynamicLayer):  # type: ignore[misc]
         return self.length
 
 
-def reserve(model: Any, capacity: int, dtype: torch.dtype) -> Any:
-    """A cache for `capacity` tokens, or None if the model has to make its own."""
+def reserve(model: Any, most: int, dtype: torch.dtype) -> Any:
+    """A cache for at `most` so many tokens, or None if the model has to make its own."""
     settings = model.generation_config
     if settings.cache_implementation or (settings.num_beams or 1) > 1 or settings.prompt_lookup_num_tokens:
         return None
@@ -51,5 +56,5 @@ def reserve(model: Any, capacity: int, dtype: torch.dtype) -> Any:
     cache = DynamicCache(config=model.config)
     if {type(layer) for layer in cache.layers} != {DynamicLayer}:  # a sliding window, or a recurrent state
         return None
-    cache.layers = [ReservedLayer(capacity, dtype) for _ in cache.layers]
+    cache.layers = [ReservedLayer(most, dtype) for _ in cache.layers]
     return cache

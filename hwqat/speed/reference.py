@@ -17,6 +17,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return (x * cos.unsqueeze(1) + torch.cat([-second, first], -1) * sin.unsqueeze(1)).to(x.dtype)
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     return functional.scaled_dot_product_attention(
         query, key, value, is_causal=query.shape[2] > 1, scale=scale, enable_gqa=True
@@ -53,8 +58,7 @@ def decode(
     def rotated(layer: Projection, x: Tensor, norm: Tensor | None) -> Tensor:
         heads = project(layer, x).view(-1, model.head_size)
         heads = heads if norm is None else rms_norm(heads, norm, model.eps)
-        first, second = heads.chunk(2, 1)
-        return heads * cos + torch.cat([-second, first], 1) * sin
+        return rotary(heads[None, :, None], cos[None, None], sin[None, None])[0, :, 0]
 
     hidden = hidden.float()
     for block, keys, values in zip(model.blocks, cache[::2], cache[1::2], strict=True):

@@ -17,7 +17,7 @@ from hwqat.quant.reference import QuantizedWeight
 from hwqat.quant.schemes import Scheme
 from hwqat.speed import reference
 
-KERNELS = ("rms_norm", "swiglu", "attention", "token_losses", "decoder")
+KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder")
 FLIPPED = 0.03  # what a few activations that round the other way do to a small model's logits
 
 _CHECKED: WeakKeyDictionary[Plan, ModelKernels] = WeakKeyDictionary()
@@ -98,6 +98,15 @@ class ModelTrial:
         gate, up = self._sample(2, 1, self.tokens, self.head_size, size=3)
         gate[0, 0, :2] = torch.tensor([-200, 20])
         self._try_both_ways(kernel, reference.swiglu, gate, up)
+
+    def _try_rotary(self, kernel: Callable[..., Tensor]) -> None:
+        x = self._sample(2, self.tokens, self.heads, self.head_size).transpose(1, 2)
+        for rows, dtype in (1, torch.float32), (2, self.dtype):
+            cos, sin = self._sample(2, rows, self.tokens, self.head_size, size=0.5, dtype=dtype)
+            angles = cos.to(self.device), sin.to(self.device)
+            self._try_both_ways(
+                lambda x, angles=angles: kernel(x, *angles), partial(reference.rotary, cos=cos, sin=sin), x
+            )
 
     def _try_attention(self, kernel: Callable[..., Tensor]) -> None:
         scale = 2 * self.head_size**-0.5

@@ -82,7 +82,8 @@ class GenerateJob:
             tokens=len(written),
             seconds=seconds,
             tokens_per_second=len(written) / seconds,
-            bytes_per_second=weight_bytes(model) * len(written) / seconds,  # each token reads every weight
+            # Each token reads every weight.
+            bytes_per_second=(weight_bytes(model) - write.bytes_spared) * len(written) / seconds,
             peak_memory_bytes=plan.backend.memory_stats().peak_allocated,
         )
         text = tokenizer.decode(written, skip_special_tokens=True)

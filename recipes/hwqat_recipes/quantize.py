@@ -57,12 +57,6 @@ RECIPE = Recipe(
     config=QuantizeConfig,
     prepare=QuantizeJob,
     example=lambda assets: (
-        assets.measuring()
-        | {
-            "quant.scheme": "w8a8",
-            "quant.calibration_tokens": 512,
-            "data.train": assets.text,
-            "report_samples": 0,
-        }
+        assets.measuring() | {"quant.scheme": "w8a8", "data.train": assets.text, "report_samples": 0}
     ),
 )

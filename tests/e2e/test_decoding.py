@@ -44,7 +44,8 @@ def writer(folder, dtype="fp32", native=True):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_step_gives_transformers_logits(name, tmp_path):
+def test_every_step_gives_transformers_logits(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("hwqat.speed.kv_cache.AHEAD", 6)  # so that the cache fills up on the way
     family, settings, is_native = MODELS[name]
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, family, **settings), use_kernels=False)
     torch.manual_seed(0)
@@ -101,3 +102,10 @@ def test_a_quantized_embedding_and_head_stay_codes(run, tmp_path, tied):
     assert weight_bytes(model) == pytest.approx(finished.report.quality.result.bytes, rel=0.03)
     expected = ModelSource(finished.model).load_float(torch.float32)(PROMPTS).logits
     torch.testing.assert_close(model(PROMPTS).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_head_is_narrowed_only_if_that_loses_nothing(tmp_path):
+    for dtype, spared in (torch.bfloat16, 320 * 64 * 2), (torch.float32, 0):
+        write = writer(make_model(tmp_path / str(dtype), dtype=dtype))
+        assert write.step
+        assert write.bytes_spared == spared

@@ -9,19 +9,21 @@ from torch import nn
 from hwqat.backend.discovery import select
 from hwqat.backend.plan import Plan
 from hwqat.formats.source import ModelSource
+from hwqat.speed.attention import Rotating
 from hwqat.speed.blocks import use_kernels
 from hwqat.testing import make_model
 
 IDS = torch.randint(2, 320, (2, 20), generator=torch.Generator().manual_seed(0))
 # The family, its settings, and which parts must get a kernel.
 FAMILIES = {
-    "llama": ({}, {"RMSNorm", "MLP"}),
-    "qwen3": ({"head_dim": 32}, {"RMSNorm", "MLP"}),
-    "mistral": ({"sliding_window": 4}, {"RMSNorm", "MLP"}),
-    "granite": ({"attention_multiplier": 0.7}, {"RMSNorm", "MLP"}),
-    "gemma": ({"head_dim": 16}, set()),  # its norms add 1 to their weight, and its gate is a GELU
-    "cohere": ({}, {"MLP"}),  # its norms subtract the mean
-    "gpt2": ({"attn_pdrop": 0.3}, set()),
+    "llama": ({}, "Norm MLP rotary"),
+    "qwen3": ({"head_dim": 32}, "Norm MLP rotary"),
+    "mistral": ({"sliding_window": 4}, "Norm MLP rotary"),
+    "granite": ({"attention_multiplier": 0.7}, "Norm MLP rotary"),
+    "gemma": ({"head_dim": 16}, "rotary"),  # its norms add 1 to their weight, and its gate is a GELU
+    "cohere": ({}, "MLP"),  # its norms subtract the mean, and it turns neighbours
+    "phi3": ({"partial_rotary_factor": 0.5}, "Norm rotary"),
+    "gpt2": ({"attn_pdrop": 0.3}, ""),
 }
 
 
@@ -43,9 +45,9 @@ def test_losses_and_gradients_stay_the_same(family, tmp_path):
     for parameter in plain.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     fast, results = with_kernels(plain), []
-    assert {part for part in ("Norm", "MLP") for name in changed(fast) if name.endswith(part)} == {
-        part.removeprefix("RMS") for part in parts
-    }
+    found = {part for part in ("Norm", "MLP") for name in changed(fast) if name.endswith(part)}
+    found |= {"rotary" for module in fast.modules() if isinstance(module, Rotating)}
+    assert found == set(parts.split())
     for model in plain, fast:
         torch.manual_seed(0)
         loss = model(IDS, labels=IDS, use_cache=False).loss
@@ -77,3 +79,10 @@ def test_an_mlp_that_only_looks_like_llamas_keeps_its_code(assets, quirk):
 
     model.model.layers[0].mlp.__class__ = Lookalike
     assert changed(with_kernels(model)) & {"Lookalike", "LlamaMLP"} == {"LlamaMLP"}
+
+
+def test_other_models_of_the_process_keep_transformers_bits(assets):
+    plain = ModelSource(assets.model).load_float(torch.float32).eval()
+    before = plain(IDS).logits
+    assert not torch.equal(with_kernels(plain)(IDS).logits, before)
+    assert torch.equal(plain(IDS).logits, before)

@@ -93,3 +93,13 @@ def test_a_packed_sample_is_predicted_as_it_is_alone(model):
     packed, alone = (Batch.of([row], torch.device("cpu")) for row in (Sample.join([first, second]), second))
     assert packed.targets.tolist() == [*IDS[0, 1:], *IDS[1, 1:7]]
     torch.testing.assert_close(model.predict(packed).hidden[19:], model.predict(alone).hidden)
+
+
+def test_a_tied_table_gets_transformers_gradient_with_repeated_and_padding_ids(assets):
+    model, ids = (
+        load(assets.model),
+        torch.tensor([[5, 1, 5, 7, 1, 9]]),
+    )  # 1 pads, and so learns only as an output
+    batch = Batch.of([Sample.of(ids[0].tolist())], torch.device("cpu"))
+    ours = token_loss(model.predict(batch), batch.targets)[0] / len(batch.targets)
+    assert_same(ours, model.module(ids, labels=ids).loss, model)

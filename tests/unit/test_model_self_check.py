@@ -17,6 +17,7 @@ SOUND = ModelKernels(
     name="mock",
     rms_norm=reference.rms_norm,
     swiglu=reference.swiglu,
+    rotary=reference.rotary,
     attention=reference.attention,
     token_losses=reference.token_losses,
     decoder=lambda model: partial(reference.decode, model),
@@ -40,6 +41,7 @@ FAULTS = {
         lambda x, weight, eps: reference.rms_norm(x, weight.detach() + 0 * weight, eps),
     ),
     "swapped": ("swiglu", lambda gate, up: reference.swiglu(up, gate)),
+    "turns the other way": ("rotary", lambda x, cos, sin: reference.rotary(x, cos, -sin)),
     "default scale": ("attention", lambda query, key, value, _: reference.attention(query, key, value, None)),
     "wrong key heads": (
         "attention",

@@ -51,6 +51,34 @@ class _Attention(torch.autograd.Function):
         return None, None, grads[0], *shared
 
 
+class Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Library, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        batch, _, length, size = x.shape
+        require(
+            cos.shape == sin.shape and cos.shape in ((1, length, size), (batch, length, size)),
+            "an angle a value",
+        )
+        require(size % 2 == 0, "heads of an even size")
+        ctx.library, angles = library, [part.float().contiguous() for part in (cos, sin)]
+        ctx.save_for_backward(*angles)
+        return _rotated(library, x, *angles, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _rotated(ctx.library, grad, *ctx.saved_tensors, backward=True), None, None
+
+
+def _rotated(library: Library, x: Tensor, *angles: Tensor, backward: bool) -> Tensor:
+    x, out, (batch, heads, length, size) = _with_whole_rows(x), _by_token(x), x.shape
+    shape, stride = (
+        Shape(batch, heads, heads, length, size, TYPES[x.dtype], 1),
+        length * size * (len(angles[0]) > 1),
+    )
+    library.call("rotate", _heads(x, out), *angles, stride, shape, backward)
+    return out
+
+
 def _with_whole_rows(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
@@ -63,4 +91,8 @@ def _by_token(query: Tensor) -> Tensor:
 
 
 def _heads(*tensors: Tensor) -> Any:
+    require(
+        all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in tensors),
+        "fp32 or bf16 on the host",
+    )
     return (Heads * len(tensors))(*(Heads(x.data_ptr(), *x.stride()[:3]) for x in tensors))

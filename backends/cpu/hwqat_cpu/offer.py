@@ -10,10 +10,10 @@ from torch import Tensor
 
 from hwqat.plugin import ModelKernels, QuantKernels, Scheme
 from hwqat_cpu import layers
-from hwqat_cpu.attention import attention
+from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
-from hwqat_cpu.matmuls import MAX_GROUP, Matmuls
 from hwqat_cpu.library import Library, libraries
+from hwqat_cpu.matmuls import MAX_GROUP, Matmuls
 from hwqat_cpu.packed import PackedLayer
 from hwqat_cpu.quantize import Quantizer
 
@@ -84,6 +84,7 @@ def all_model_kernels(library: Library) -> ModelKernels:
         name=library.name,
         rms_norm=partial(layers.RmsNorm.apply, library),
         swiglu=partial(layers.Swiglu.apply, library),
+        rotary=partial(Rotary.apply, library),
         attention=partial(attention, library),
         token_losses=partial(layers.token_losses, library),
         decoder=partial(decoder, library),

@@ -68,21 +68,25 @@ static void make_strips(float *strips, const float *a, i64 down, i64 across, i64
     }
 }
 
-static void task(float *out, const float *a, i64 down, i64 across, i64 count, const struct coded *b, i64 column,
-                 i64 end, float *panel, float *strips) {
-    const i64 step = pieces(b->depth, pieces(b->depth, DEPTH)), width = b->width;
-    const i64 direct = across == 1 ? count / ROWS * ROWS : 0; /* rows that are read where they lie */
-    for (i64 first = 0; first < b->depth; first += step) {
-        const i64 depth = least(step, b->depth - first);
-        make_strips(strips, a + direct * down + first * across, down, across, count - direct, depth);
-        for (i64 c = column; c < end; c += COLUMNS) {
-            expand_panel(panel, b, first, depth, c);
-            for (i64 row = 0; row < direct; row += ROWS)
-                tile(out + row * width + c, width, ROWS, width - c, a + row * down + first, down, 1, panel, depth, first > 0);
-            for (i64 row = direct; row < count; row += ROWS)
-                tile(out + row * width + c, width, least(ROWS, count - row), width - c, strips + (row - direct) * PITCH, 1,
-                     ROWS, panel, depth, first > 0);
-        }
+/* A thread's part of one pass: `depth` terms from `first` on, for `count` rows of a and of out. */
+struct pass {
+    float *out, *panel, *strips;
+    const float *a;
+    i64 down, across, count, first, depth;
+};
+
+/* Take panels of this block until none is left. `taken` counts them for all threads. */
+static void run_block(struct pass p, const struct coded *b, i64 *taken) {
+    const i64 width = b->width, direct = p.across == 1 ? p.count / ROWS * ROWS : 0; /* rows read where they lie */
+    const float *a = p.a + p.first * p.across;
+    for (i64 c, done = 0; (c = COLUMNS * __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < width; done++) {
+        if (!done) make_strips(p.strips, a + direct * p.down, p.down, p.across, p.count - direct, p.depth);
+        expand_panel(p.panel, b, p.first, p.depth, c);
+        for (i64 row = 0; row < direct; row += ROWS)
+            tile(p.out + row * width + c, width, ROWS, width - c, a + row * p.down, p.down, 1, p.panel, p.depth, p.first > 0);
+        for (i64 row = direct; row < p.count; row += ROWS)
+            tile(p.out + row * width + c, width, least(ROWS, p.count - row), width - c, p.strips + (row - direct) * PITCH, 1,
+                 ROWS, p.panel, p.depth, p.first > 0);
     }
 }
 
@@ -90,24 +94,29 @@ static void task(float *out, const float *a, i64 down, i64 across, i64 count, co
 int hwqat_float_product(const float *a, const int8_t *codes, const float *scales, const float *zeros, float *out,
                         i64 rows, i64 depth, i64 width, i64 groups, i64 transposed, i64 threads) {
     const struct coded b = {codes, scales, zeros, depth, width, groups};
-    const i64 down = transposed ? 1 : depth, across = transposed ? rows : 1;
-    /* Few rows go to every thread, each with its own columns. Many go in as many blocks as keep all busy. */
-    const i64 fewest = pieces(rows, HEIGHT), parts = fewest < threads ? pieces(threads, fewest) : 1;
-    const i64 height = padded(pieces(rows, parts > 1 ? fewest : padded(fewest, threads)), ROWS);
-    const i64 blocks = pieces(rows, height), span = padded(pieces(width, parts), COLUMNS);
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
+    const i64 down = transposed ? 1 : depth, across = transposed ? rows : 1, each = DEPTH * COLUMNS + PITCH * HEIGHT;
+    const i64 height = padded(pieces(rows, pieces(rows, HEIGHT)), ROWS), blocks = pieces(rows, height);
+    const i64 passes = pieces(depth, DEPTH), step = pieces(depth, passes);
+    float *memory = allocate(4 * each * threads);
+    i64 *taken = calloc(passes * blocks, sizeof *taken), joined = 0;
+    if (!memory || !taken) return free(memory), free(taken), 1;
+#pragma omp parallel num_threads(threads)
     {
-        float *panel = allocate(4 * (DEPTH * COLUMNS + PITCH * HEIGHT));
-        failed = !panel;
-#pragma omp for schedule(dynamic) nowait
-        for (i64 number = 0; number < blocks * parts; number++) {
-            const i64 row = number / parts * height, column = number % parts * span;
-            if (panel && column < width)
-                task(out + row * width, a + row * down, down, across, least(height, rows - row), &b, column,
-                     least(column + span, width), panel, panel + DEPTH * COLUMNS);
+        /* Each starts at a block of its own and then helps the others, since shared cores are never equally fast. */
+        const i64 me = __atomic_fetch_add(&joined, 1, __ATOMIC_RELAXED);
+        float *panel = memory + me * each;
+        for (i64 first = 0; first < depth; first += step) {
+            for (i64 turn = 0; turn < blocks; turn++) {
+                const i64 block = (me * blocks / threads + turn) % blocks, row = block * height;
+                const struct pass p = {
+                    out + row * width, panel, panel + DEPTH * COLUMNS, a + row * down, down, across,
+                    least(height, rows - row), first, least(step, depth - first),
+                };
+                run_block(p, &b, taken + first / step * blocks + block);
+            }
+#pragma omp barrier
         }
-        free(panel);
     }
-    return failed;
+    free(memory), free(taken);
+    return 0;
 }

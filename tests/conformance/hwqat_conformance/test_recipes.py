@@ -31,11 +31,12 @@ def outcome(name, device, config, folder):
     }
 
 
-def on_the_cpu(name, config, plan, shared):
+def on_the_cpu(name, config, shared):
     path = shared / f"{name}.json"
     with FileLock(shared / f"{name}.lock"):
         if not path.exists():
-            kernels = {"quant.kernels": "reference"} if "kernels" in plan else {}
+            quant = getattr(load_config(find_recipe(name).config, config), "quant", None)
+            kernels = {"quant.kernels": "reference"} if hasattr(quant, "kernels") else {}
             path.write_text(json.dumps(outcome(name, "cpu", config | kernels, shared / name)))
     return json.loads(path.read_text())
 
@@ -45,10 +46,13 @@ def test_recipe(backend, name, assets, shared, tmp_path):
     recipe = find_recipe(name)
     config = recipe.example(assets) | {"dtype": "fp32"}
     settings = load_config(recipe.config, config)
-    if hasattr(settings, "train") and getattr(getattr(settings, "quant", None), "scheme", None):
+    quant = getattr(settings, "quant", None)
+    if hasattr(settings, "train") and getattr(quant, "scheme", None):
         # In calibration one flipped code moves all later ones, so training would not start from the
         # reference's model. The recipes that do not train hold calibration, by its perplexity.
         config |= {"quant.init": "rtn"}
+    elif getattr(quant, "scheme", None) and quant.init != "rtn":
+        config |= {"quant.calibration_tokens": quant.calibration_tokens or 512}  # simulated kernels are slow
     # bf16 is what dtype=auto gives users where it is fast, and what vendors' packed kernels take.
     for dtype in dict.fromkeys(("fp32", *backend.capabilities.fast_dtypes)):
         try:
@@ -58,7 +62,7 @@ def test_recipe(backend, name, assets, shared, tmp_path):
             if backend.name == "cpu":
                 raise
             pytest.skip(str(refusal))
-        expected = on_the_cpu(name, config, result["plan"], shared)
+        expected = on_the_cpu(name, config, shared)
         assert expected["figures"] or expected["text"], "the example gives nothing to compare"
         assert not [note for note in result["notes"] if "self-check" in note]
         scheme = expected["plan"].get("scheme", "")
