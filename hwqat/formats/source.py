@@ -211,19 +211,6 @@ class ModelSource:
             raise UserError(f"Cannot read the {part} of {self.name}: {cause}") from error
 
 
-def weight_bytes(model: nn.Module) -> int:
-    packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
-    tables = {id(m.table): m.table for m in model.modules() if isinstance(m, PackedEmbedding)}
-    for head in packed:  # a tied table counts once
-        tables.pop(id(getattr(head, "table", None)), None)
-    floats = sum(parameter.nbytes for parameter in model.parameters())
-    return (
-        floats
-        + sum(m.packed_bytes for m in packed)
-        + sum(t.codes.nbytes + t.scales.nbytes for t in tables.values())
-    )
-
-
 def _locate(name: str, inner: str = "model") -> str:
     """A folder or a hub name. A run's output folder stands for the model in it."""
     path = Path(os.path.expanduser(name))

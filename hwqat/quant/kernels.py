@@ -133,7 +133,7 @@ class KernelChooser:
         )
 
     def _in_int8(self, native: QuantKernels, scheme: Scheme) -> tuple[Any, Any]:
-        """The input's gradient and the weight's. Their noise is the device's, whose state checkpoints hold."""
+        """The input's gradient and the weight's. Checkpoints hold the state of their noise."""
         if not (native.int8_input_gradient and native.int8_weight_gradient):
             self._plan.note("No kernel here speeds up quant.backward=int8; it is imitated in float, slowly.")
         for_input = native.int8_input_gradient or partial(gradients.int8_input_gradient, scheme=scheme)

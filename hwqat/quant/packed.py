@@ -1,5 +1,6 @@
 """Layers whose weights stay packed: for inference, and as the frozen base of QLoRA."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,34 +30,36 @@ class PackedLinear(nn.Module):
         return finish(self.product(rows(x).to(self._dtype)), x, bias)
 
 
-class PackedEmbedding(nn.Module):
-    """Expands only the rows that are looked up."""
+class PackedTable(nn.Module):
+    """An embedding or a head that holds codes."""
 
+    table: QuantizedWeight
+    _dtype: torch.dtype
+
+    def expand(self) -> Tensor:
+        return self.table.dequantize(self._dtype)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models whose own code looks at it. They do so for every token, so it is kept."""
+        return self.expand()
+
+
+class PackedEmbedding(PackedTable):
     def __init__(self, table: QuantizedWeight, dtype: torch.dtype) -> None:
         super().__init__()
         self.table = table
-        self.num_embeddings, self.embedding_dim = table.codes.shape
         self._dtype = dtype
-
-    @property
-    def weight(self) -> Tensor:
-        return self.table.dequantize(self._dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.table.rows(ids.flatten()).dequantize(self._dtype).view(*ids.shape, -1)
 
 
-class PackedHead(PackedLinear):
-    """A loss takes its logits a chunk at a time, from a `weight` that is expanded for one batch."""
-
+class PackedHead(PackedLinear, PackedTable):
     def __init__(self, table: QuantizedWeight, bias: nn.Parameter | None, kernels: LayerKernels) -> None:
         super().__init__(table, bias, kernels)
         self.table = table
         self.out_features = len(table.codes)
-
-    @property
-    def weight(self) -> Tensor:
-        return self.table.dequantize(self._dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -100,3 +103,15 @@ class FrozenLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         bias: Any = self.bias
         return finish(_FrozenProduct.apply(rows(x).to(self._dtype), self), x, bias)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Of a model whose layers may be packed. A tied table counts once."""
+    modules = list(model.modules())
+    heads = [module.table for module in modules if isinstance(module, PackedHead)]
+    sizes = [parameter.nbytes for parameter in model.parameters()]
+    sizes += [module.packed_bytes for module in modules if isinstance(module, PackedLinear)]
+    for module in modules:
+        if isinstance(module, PackedEmbedding) and all(module.table is not head for head in heads):
+            sizes += [module.table.codes.nbytes, module.table.scales.nbytes]
+    return sum(sizes)

@@ -85,7 +85,7 @@ def storable_scales(scales: Tensor, scheme: Scheme) -> Tensor:
         return _nearest_float(scales * NVFP4_GLOBAL_SCALE, 8).clamp(min=2.0**-9) / NVFP4_GLOBAL_SCALE
     if scheme.scales == "e8m0":
         return _power_of_two_below(scales.clamp(min=MIN_SCALE) * 2**0.5)
-    return scales.abs().clamp(min=MIN_SCALE).copysign(scales).to(scheme.scale_dtype).float()
+    return scales.abs().clamp_(min=MIN_SCALE).copysign_(scales).to(scheme.scale_dtype).float()
 
 
 def range_grid(groups: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:

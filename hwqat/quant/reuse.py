@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -40,15 +39,13 @@ class KeepsCodes(nn.Module):
 def keeping_codes(models: Iterable[nn.Module]) -> Iterator[KeptCodes]:
     """The caller vouches that no weight changes between two uses. A tensor's own count of its changes
     cannot: fused optimizers and `.data` pass it by."""
-    layers: list[Any] = [
-        layer for model in models for layer in model.modules() if isinstance(layer, KeepsCodes)
-    ]
+    layers = [layer for model in models for layer in model.modules() if isinstance(layer, KeepsCodes)]
     kept = KeptCodes()
     for layer in layers:
-        layer.kept = kept
+        vars(layer)["kept"] = kept  # quicker than a module's own setattr
     try:
         yield kept
     finally:
         kept.codes.clear()
         for layer in layers:
-            layer.kept = None
+            vars(layer)["kept"] = None

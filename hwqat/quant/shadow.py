@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hwqat.quant.dense import rows
 from hwqat.quant.kernels import LayerKernels
+from hwqat.quant.packed import PackedTable
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -54,6 +55,8 @@ def shadow(module: nn.Module, rounding: dict[str, LayerKernels]) -> None:
 
 def weight_in_use(layer: Any, alias: Tensor | None = None) -> Tensor:
     """The weight that the forward pass of a head multiplies by. `alias` stands for its parameter."""
+    if isinstance(layer, PackedTable):
+        return layer.expand()
     weight: Tensor = layer.weight if alias is None else alias
     if isinstance(layer, Shadowed) and layer.enabled:
         weight = _StraightThrough.apply(weight, layer.rounding["weight"])

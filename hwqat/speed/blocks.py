@@ -83,26 +83,21 @@ def _epsilon(norm: nn.Module) -> Any:
 
 def _is_rms_norm(module: nn.Module) -> bool:
     eps, weight = _epsilon(module), module._parameters.get("weight")
-    if (
-        not isinstance(eps, float)
-        or weight is None
-        or weight.ndim != 1
-        or len(list(module.parameters())) != 1
-    ):
+    if weight is None or weight.ndim != 1 or len(list(module.parameters())) != 1:
+        return False
+    if not isinstance(eps, float):
         return False
     x, factors = torch.randn(2, 3, len(weight), generator=torch.Generator().manual_seed(0))
     x *= torch.tensor([[eps**0.5], [1.0], [1e3]])
-    return _computes(
-        module, {"_parameters": {"weight": factors[0]}}, x, reference.rms_norm(x, factors[0], eps)
-    )
+    expected = reference.rms_norm(x, factors[0], eps)
+    return _computes(module, {"_parameters": {"weight": factors[0]}}, x, expected)
 
 
 def _is_swiglu(module: Any) -> bool:
     if module._modules.keys() != MLP_PARTS or module._parameters or list(module.act_fn.parameters()):
         return False
-    x = torch.randn(1, 3, 16, generator=torch.Generator().manual_seed(0)) * torch.tensor(
-        [[0.1], [3.0], [1e4]]
-    )
+    x = torch.randn(1, 3, 16, generator=torch.Generator().manual_seed(0))
+    x *= torch.tensor([[0.1], [3.0], [1e4]])
     parts: dict[str, Callable[[Tensor], Tensor]] = {
         "gate_proj": lambda x: x + 0.5,
         "up_proj": lambda x: x.flip(-1),

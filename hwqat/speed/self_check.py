@@ -62,9 +62,8 @@ class ModelTrial:
             raise Mismatch(MISSHAPEN)
         tolerance = max(tolerance, 2e-5, 2 * torch.finfo(self.dtype).eps)
         typical = expected.square().mean().sqrt().clamp(min=0.1)
-        if not (
-            (found.detach().cpu().float() - expected).abs() <= tolerance * (expected.abs() + 2 * typical)
-        ).all():
+        error = (found.detach().cpu().float() - expected).abs()
+        if not (error <= tolerance * (expected.abs() + 2 * typical)).all():
             raise Mismatch(DIFFERS)
 
     def _try_both_ways(
@@ -86,13 +85,9 @@ class ModelTrial:
     def _try_rms_norm(self, kernel: Callable[..., Tensor]) -> None:
         width = self.heads * self.head_size
         for dtype in dict.fromkeys((torch.float32, self.dtype)):
-            x, weight = (
-                self._sample(2, self.tokens, width, size=0.1, dtype=dtype),
-                self._sample(width, dtype=dtype),
-            )
-            self._try_both_ways(
-                lambda *xs: kernel(*xs, 1e-2), partial(reference.rms_norm, eps=1e-2), x, weight
-            )
+            x = self._sample(2, self.tokens, width, size=0.1, dtype=dtype)
+            definition, weight = partial(reference.rms_norm, eps=1e-2), self._sample(width, dtype=dtype)
+            self._try_both_ways(lambda *xs: kernel(*xs, 1e-2), definition, x, weight)
 
     def _try_swiglu(self, kernel: Callable[..., Tensor]) -> None:
         gate, up = self._sample(2, 1, self.tokens, self.head_size, size=3)
@@ -101,12 +96,16 @@ class ModelTrial:
 
     def _try_rotary(self, kernel: Callable[..., Tensor]) -> None:
         x = self._sample(2, self.tokens, self.heads, self.head_size).transpose(1, 2)
-        for rows, dtype in (1, torch.float32), (2, self.dtype):
-            cos, sin = self._sample(2, rows, self.tokens, self.head_size, size=0.5, dtype=dtype)
-            angles = cos.to(self.device), sin.to(self.device)
-            self._try_both_ways(
-                lambda x, angles=angles: kernel(x, *angles), partial(reference.rotary, cos=cos, sin=sin), x
+
+        def try_with(cos: Tensor, sin: Tensor) -> None:
+            angles, definition = (
+                (cos.to(self.device), sin.to(self.device)),
+                partial(reference.rotary, cos=cos, sin=sin),
             )
+            self._try_both_ways(lambda x: kernel(x, *angles), definition, x)
+
+        for rows, dtype in (1, torch.float32), (2, self.dtype):
+            try_with(*self._sample(2, rows, self.tokens, self.head_size, size=0.5, dtype=dtype))
 
     def _try_attention(self, kernel: Callable[..., Tensor]) -> None:
         scale = 2 * self.head_size**-0.5
@@ -152,21 +151,18 @@ class ModelTrial:
         """One model twice: on the device, and for the reference. Its second block has every optional part."""
         size, width, inner = self.head_size, 96, 160
         wide, narrow = self.heads * size, self.kv_heads * size
-        shapes = {
-            "query": (wide, width),
-            "key": (narrow, width),
-            "value": (narrow, width),
+        shapes = {"query": (wide, width), "key": (narrow, width), "value": (narrow, width)}
+        shapes |= {
             "output": (width, wide),
+            "gate": (inner, width),
+            "up": (inner, width),
+            "down": (width, inner),
         }
-        shapes |= {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
 
         @cache
         def tensor(name: object, *shape: int) -> Tensor:
-            return (
-                self._sample(*shape, size=shape[1] ** -0.5)
-                if shape[1:]
-                else 1 + self._sample(*shape, size=0.3)
-            )
+            is_matrix = len(shape) == 2
+            return self._sample(*shape, size=shape[1] ** -0.5 if is_matrix else 0.3) + (not is_matrix)
 
         def build(device: torch.device, native: bool) -> Decoder:
             def layer(name: object, out: int, inputs: int, biased: bool) -> Projection:
@@ -174,9 +170,8 @@ class ModelTrial:
                 return Projection(weight=weight, bias=tensor(name, out).to(device) if biased else None)
 
             def block(full: bool) -> DecoderBlock:
-                norms = {"attention_norm": width, "mlp_norm": width} | (
-                    {"query_norm": size, "key_norm": size} if full else {}
-                )
+                norms = {"attention_norm": width, "mlp_norm": width}
+                norms |= {"query_norm": size, "key_norm": size} if full else {}
                 parts: dict[str, Any] = {
                     name: layer((name, full), *shape, full) for name, shape in shapes.items()
                 }

@@ -6,7 +6,7 @@ from hwqat.data.splits import source_names
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Quality, Results
-from hwqat.formats.source import weight_bytes
+from hwqat.quant.packed import weight_bytes
 from hwqat.recipe import Recipe
 from hwqat.train.delivery import open_data, open_model
 from hwqat.train.harness import Harness

@@ -14,7 +14,7 @@ from hwqat.data.rows import BadRow
 from hwqat.errors import UserError
 from hwqat.formats.output import Output
 from hwqat.formats.report import Continuation, Results, Speed
-from hwqat.formats.source import weight_bytes
+from hwqat.quant.packed import weight_bytes
 from hwqat.recipe import Recipe
 from hwqat.speed.decoding import Writer
 from hwqat.train.delivery import open_model

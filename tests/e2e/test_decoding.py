@@ -6,7 +6,9 @@ from transformers import AutoModelForCausalLM
 
 from hwqat.backend.discovery import select
 from hwqat.backend.plan import Plan
-from hwqat.formats.source import ModelSource, weight_bytes
+from hwqat.formats.export.exporting import export
+from hwqat.formats.source import ModelSource
+from hwqat.quant.packed import weight_bytes
 from hwqat.speed.decoding import Writer
 from hwqat.testing import make_model
 
@@ -102,6 +104,18 @@ def test_a_quantized_embedding_and_head_stay_codes(run, tmp_path, tied):
     assert weight_bytes(model) == pytest.approx(finished.report.quality.result.bytes, rel=0.03)
     expected = ModelSource(finished.model).load_float(torch.float32)(PROMPTS).logits
     torch.testing.assert_close(model(PROMPTS).logits, expected, rtol=1e-4, atol=1e-4)
+    assert not [module for module in model.modules() if "weight" in vars(module)]
+
+
+def test_lm_eval_scores_a_packed_head_as_the_float_one_of_the_same_values(run, own_task, tmp_path):
+    packed = run("quantize", "quant.scheme=q4_0", "quant.init=rtn").model
+    export(packed, "float", tmp_path / "float")
+    task = own_task("the cat sees a dog. my sister paints the old king.")
+    found, expected = (
+        run("eval", f"model={one}", f"tasks={task}").report for one in (packed, tmp_path / "float")
+    )
+    assert found.tasks["mine"] == pytest.approx(expected.tasks["mine"], rel=1e-4)
+    assert found.quality.result.perplexity == pytest.approx(expected.quality.result.perplexity, rel=1e-4)
 
 
 def test_a_head_is_narrowed_only_if_that_loses_nothing(tmp_path):

@@ -11,7 +11,7 @@ import psutil
 
 from hwqat.plugin import MemoryStats
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @cache
@@ -37,7 +37,6 @@ def _addresses_are_free() -> bool:
 def _use_huge_pages(libc: ctypes.CDLL) -> None:
     """A matmul's strides miss the TLB on small pages. The advice holds only for addresses that the heap has
     already, so it is stretched first."""
-    libc.mallopt(M_ARENA_MAX, 1)  # or threads would take their memory from other heaps
     libc.malloc.restype = ctypes.c_void_p
     size = psutil.virtual_memory().total // 2
     if start := libc.malloc(ctypes.c_size_t(size)):

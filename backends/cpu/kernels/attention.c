@@ -2,28 +2,14 @@
  * hides is never computed. The arithmetic is fp32 whatever the tensors' type. */
 #include <math.h>
 
+#include "heads.h"
 #include "layers.h"
 
-#define ROWS 4                          /* of a matmul's tile */
-#define VECTORS (LANES == 16 ? 4 : 2)   /* across it */
+#define ROWS 4                        /* of a matmul's tile */
+#define VECTORS (LANES == 16 ? 4 : 2) /* across it */
 #define COLUMNS (VECTORS * LANES)
 #define QUERIES 32
 #define QUERIES_A_TASK 512
-
-/* (batch, heads, length, size), with the last dimension contiguous. Both are mirrored in attention.py. */
-struct heads {
-    void *data;
-    i64 batch_stride, head_stride, stride;
-};
-
-struct shape {
-    i64 batch, heads, kv_heads, length, size, type;
-    double scale;
-};
-
-INLINE void *head_of(const struct heads *x, i64 batch, i64 head, i64 row, int type) {
-    return at(x->data, batch * x->batch_stride + head * x->head_stride + row * x->stride, type);
-}
 
 /* c (m, n) = a (m, k) times b (k, n), or with `add` plus that. a's rows lie `down` apart and its columns
  * `across`. ROWS divides m, and COLUMNS n. */
@@ -32,16 +18,17 @@ INLINE void matmul(float *c, i64 c_stride, const float *a, i64 down, i64 across,
     for (i64 column = 0; column < n; column += COLUMNS)
         for (i64 row = 0; row < m; row += ROWS) {
             floats sums[ROWS][VECTORS];
-            UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++)
+            for_unrolled (int r = 0; r < ROWS; r++)
+                for_unrolled (int v = 0; v < VECTORS; v++)
                     sums[r][v] = add ? ((floats *)(c + (row + r) * c_stride + column))[v] : splat(0);
             for (i64 i = 0; i < k; i++)
-                UNROLL for (int r = 0; r < ROWS; r++)
-                    UNROLL for (int v = 0; v < VECTORS; v++)
+                for_unrolled (int r = 0; r < ROWS; r++)
+                    for_unrolled (int v = 0; v < VECTORS; v++)
                         sums[r][v] = madd(splat(a[(row + r) * down + i * across]),
                                           ((const floats *)(b + i * b_stride + column))[v], sums[r][v]);
-            UNROLL for (int r = 0; r < ROWS; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) ((floats *)(c + (row + r) * c_stride + column))[v] = sums[r][v];
+            for_unrolled (int r = 0; r < ROWS; r++)
+                for_unrolled (int v = 0; v < VECTORS; v++)
+                    ((floats *)(c + (row + r) * c_stride + column))[v] = sums[r][v];
         }
 }
 
@@ -50,13 +37,15 @@ static void read_rows(float *to, i64 room, const void *from, i64 stride, i64 cou
     const i64 size = s->size, wide = padded(size, COLUMNS);
     for (i64 row = 0; row < room; row++)
         for (i64 i = 0; i < wide; i += LANES)
-            *(floats *)(to + row * wide + i) = get(from, row * stride + i, row < count ? size - i : 0, s->type);
+            *(floats *)(to + row * wide + i) =
+                get(from, row * stride + i, row < count ? size - i : 0, s->type);
 }
 
 static void write_rows(void *to, i64 stride, const float *from, i64 count, const struct shape *s) {
     const i64 size = s->size, wide = padded(size, COLUMNS);
     for (i64 row = 0; row < count; row++)
-        for (i64 i = 0; i < size; i += LANES) put(to, row * stride + i, size - i, s->type, *(const floats *)(from + row * wide + i));
+        for (i64 i = 0; i < size; i += LANES)
+            put(to, row * stride + i, size - i, s->type, *(const floats *)(from + row * wide + i));
 }
 
 /* (count, wide) rows as (count / COLUMNS, size, COLUMNS): each run of COLUMNS rows transposed. */
@@ -70,13 +59,16 @@ static void transpose(float *to, const float *from, i64 count, i64 size) {
 /* scores (QUERIES, seen) = rows (QUERIES, size) times what `transpose` made. */
 static void score(float *scores, i64 span, const float *rows, const float *transposed, i64 seen, i64 size) {
     for (i64 first = 0; first < seen; first += COLUMNS)
-        matmul(scores + first, span, rows, padded(size, COLUMNS), 1, transposed + first * size, COLUMNS, QUERIES, COLUMNS, size, 0);
+        matmul(scores + first, span, rows, padded(size, COLUMNS), 1, transposed + first * size, COLUMNS,
+               QUERIES, COLUMNS, size, 0);
 }
 
-/* out (QUERIES, wide) = weights (QUERIES, seen) times rows (seen, wide), a cache's worth of rows at a time. */
+/* out (QUERIES, wide) = weights (QUERIES, seen) times rows (seen, wide), a cache's worth of rows at a time.
+ */
 static void mix(float *out, const float *weights, i64 span, const float *rows, i64 seen, i64 wide) {
     for (i64 first = 0; first < seen; first += 64)
-        matmul(out, wide, weights + first, span, 1, rows + first * wide, wide, QUERIES, wide, least(64, seen - first), first > 0);
+        matmul(out, wide, weights + first, span, 1, rows + first * wide, wide, QUERIES, wide,
+               least(64, seen - first), first > 0);
 }
 
 /* sums (seen, wide) += the transpose of weights (QUERIES, seen) times rows (QUERIES, wide). */
@@ -84,7 +76,8 @@ static void spread(float *sums, const float *weights, i64 span, const float *row
     matmul(sums, wide, weights, 1, span, rows, wide, seen, wide, QUERIES, 1);
 }
 
-/* Turn the first `count` scores into e^(scale * score - shift), and the rest up to `room` into 0. Returns the sum. */
+/* Turn the first `count` scores into e^(scale * score - shift), and the rest up to `room` into 0. Returns the
+ * sum. */
 INLINE float exponentiate(float *scores, i64 count, i64 room, float scale, float shift) {
     floats sum = {0};
     for (i64 i = 0; i < room; i += LANES) {
@@ -96,11 +89,13 @@ INLINE float exponentiate(float *scores, i64 count, i64 room, float scale, float
 
 INLINE float top_score(const float *scores, i64 count) {
     floats top = splat(-INFINITY);
-    for (i64 i = 0; i < count; i += LANES) top = larger(top, first_lanes(*(const floats *)(scores + i), count - i, -INFINITY));
+    for (i64 i = 0; i < count; i += LANES)
+        top = larger(top, first_lanes(*(const floats *)(scores + i), count - i, -INFINITY));
     return largest_of(top);
 }
 
-static int forward_task(const struct heads x[4], float *log_sums, const struct shape *s, i64 batch, i64 head, i64 start) {
+static int forward_task(const struct heads x[4], float *log_sums, const struct shape *s, i64 batch, i64 head,
+                        i64 start) {
     const struct heads *q = x, *k = x + 1, *v = x + 2, *out = x + 3;
     const i64 end = least(start + QUERIES_A_TASK, s->length), all = padded(padded(end, QUERIES), COLUMNS);
     const i64 wide = padded(s->size, COLUMNS), span = all + 16, shared = head / (s->heads / s->kv_heads);
@@ -134,15 +129,19 @@ int hwqat_attention(const struct heads x[4], float *log_sums, const struct shape
     const i64 heads = s->batch * s->heads;
     int failed = 0;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
-    for (i64 task = heads * pieces(s->length, QUERIES_A_TASK) - 1; task >= 0; task--) { /* the longest first */
+    for (i64 task = heads * pieces(s->length, QUERIES_A_TASK) - 1; task >= 0;
+         task--) { /* the longest first */
         const i64 head = task % heads;
-        failed |= forward_task(x, log_sums + head * s->length, s, head / s->heads, head % s->heads, task / heads * QUERIES_A_TASK);
+        failed |= forward_task(x, log_sums + head * s->length, s, head / s->heads, head % s->heads,
+                               task / heads * QUERIES_A_TASK);
     }
     return failed;
 }
 
-static int backward_task(const struct heads x[7], const float *log_sums, const struct shape *s, i64 batch, i64 head) {
-    const struct heads *q = x, *k = x + 1, *v = x + 2, *grad = x + 3, *grad_q = x + 4, *grad_k = x + 5, *grad_v = x + 6;
+static int backward_task(const struct heads x[7], const float *log_sums, const struct shape *s, i64 batch,
+                         i64 head) {
+    const struct heads *q = x, *k = x + 1, *v = x + 2, *grad = x + 3, *grad_q = x + 4, *grad_k = x + 5,
+                       *grad_v = x + 6;
     const i64 length = s->length, all = padded(padded(length, QUERIES), COLUMNS), type = s->type;
     const i64 wide = padded(s->size, COLUMNS), span = all + 16, shared = head / (s->heads / s->kv_heads);
     float *keys = allocate(4 * (5 * all * wide + 2 * QUERIES * (wide + span)));
@@ -163,7 +162,8 @@ static int backward_task(const struct heads x[7], const float *log_sums, const s
         score(weights, span, queries, keys_t, seen, s->size);
         score(slopes, span, grads, values_t, seen, s->size);
         for (i64 r = 0; r < count; r++) {
-            floats *weight = (floats *)(weights + r * span), *slope = (floats *)(slopes + r * span), along = {0};
+            floats *weight = (floats *)(weights + r * span), *slope = (floats *)(slopes + r * span),
+                   along = {0};
             exponentiate(weights + r * span, first + r + 1, seen, s->scale, log_sums[first + r]);
             for (i64 i = 0; i < seen / LANES; i++) along = madd(weight[i], slope[i], along);
             const float mean = sum_of(along);
@@ -182,7 +182,8 @@ static int backward_task(const struct heads x[7], const float *log_sums, const s
 
 /* x: the queries, keys and values, the output's gradient, and the gradients of the first three. Those of the
  * keys and values have a head for each query head. */
-int hwqat_attention_backward(const struct heads x[7], const float *log_sums, const struct shape *s, i64 threads) {
+int hwqat_attention_backward(const struct heads x[7], const float *log_sums, const struct shape *s,
+                             i64 threads) {
     int failed = 0;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
     for (i64 head = 0; head < s->batch * s->heads; head++)
@@ -190,8 +191,8 @@ int hwqat_attention_backward(const struct heads x[7], const float *log_sums, con
     return failed;
 }
 
-INLINE void attend_as(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride,
-                      int type, float scale, float *scores, float *out) {
+INLINE void attend_as(const float *query, const void *keys, const void *values, i64 length, i64 size,
+                      i64 stride, int type, float scale, float *scores, float *out) {
     for (i64 t = 0; t < length; t++) {
         floats sum = {0};
         for (i64 i = 0; i < size; i += LANES) {
@@ -205,17 +206,20 @@ INLINE void attend_as(const float *query, const void *keys, const void *values, 
     for (i64 first = 0; first < size; first += 4 * LANES) {
         floats sums[4] = {0};
         for (i64 t = 0; t < length; t++)
-            UNROLL for (int v = 0; v < 4; v++) {
+            for_unrolled (int v = 0; v < 4; v++) {
                 const i64 i = first + v * LANES;
-                if (i < size) sums[v] = madd(splat(scores[t]), get(values, t * stride + i, size - i, type), sums[v]);
+                if (i < size)
+                    sums[v] = madd(splat(scores[t]), get(values, t * stride + i, size - i, type), sums[v]);
             }
-        UNROLL for (int v = 0; v < 4; v++) put(out, first + v * LANES, size - first - v * LANES, FP32, sums[v] / total);
+        for_unrolled (int v = 0; v < 4; v++)
+            put(out, first + v * LANES, size - first - v * LANES, FP32, sums[v] / total);
     }
 }
 
-void attend(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride, int type,
-            float scale, float *scores, float *out) {
-    if (size == 64 && type == FP32) attend_as(query, keys, values, length, 64, stride, FP32, scale, scores, out);
+void attend(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride,
+            int type, float scale, float *scores, float *out) {
+    if (size == 64 && type == FP32)
+        attend_as(query, keys, values, length, 64, stride, FP32, scale, scores, out);
     else if (size == 64) attend_as(query, keys, values, length, 64, stride, BF16, scale, scores, out);
     else attend_as(query, keys, values, length, size, stride, type, scale, scores, out);
 }
@@ -230,40 +234,15 @@ int hwqat_attention_step(const struct heads x[4], const struct shape *s, i64 thr
         failed = !query;
 #pragma omp for schedule(static) nowait
         for (i64 task = 0; task < s->batch * s->heads; task++) {
-            const i64 batch = task / s->heads, head = task % s->heads, shared = head / (s->heads / s->kv_heads);
+            const i64 batch = task / s->heads, head = task % s->heads,
+                      shared = head / (s->heads / s->kv_heads);
             if (!query) continue;
             read_rows(query, 1, head_of(x, batch, head, 0, type), 0, 1, s);
-            attend(query, head_of(x + 1, batch, shared, 0, type), head_of(x + 2, batch, shared, 0, type), s->length,
-                   s->size, x[1].stride, type, s->scale, query + 2 * wide, query + wide);
+            attend(query, head_of(x + 1, batch, shared, 0, type), head_of(x + 2, batch, shared, 0, type),
+                   s->length, s->size, x[1].stride, type, s->scale, query + 2 * wide, query + wide);
             write_rows(head_of(x + 3, batch, head, 0, type), 0, query + wide, 1, s);
         }
         free(query);
     }
     return failed;
-}
-
-/* The rotary embedding of x[0] into x[1], or with `backward` its transpose. `cos` and `sin` are (batch, length,
- * size), with `angle_stride` between the rows of the batch. */
-int hwqat_rotate(const struct heads x[2], const float *cos, const float *sin, i64 angle_stride, const struct shape *s,
-                 i64 backward, i64 threads) {
-    const i64 half = s->size / 2, type = s->type;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 token = 0; token < s->batch * s->length; token++) {
-        const i64 batch = token / s->length, row = token % s->length, angle = batch * angle_stride + row * s->size;
-        for (i64 i = 0, n = half; n > 0; i += LANES, n -= LANES) {
-            const floats cos_1 = get(cos, angle + i, n, FP32), cos_2 = get(cos, angle + half + i, n, FP32);
-            floats into_1 = -get(sin, angle + i, n, FP32), into_2 = get(sin, angle + half + i, n, FP32);
-            if (backward) {
-                const floats swapped = into_1;
-                into_1 = into_2, into_2 = swapped;
-            }
-            for (i64 head = 0; head < s->heads; head++) {
-                const void *from = head_of(x, batch, head, row, type);
-                const floats one = get(from, i, n, type), other = get(from, half + i, n, type);
-                put(head_of(x + 1, batch, head, row, type), i, n, type, one * cos_1 + other * into_1);
-                put(head_of(x + 1, batch, head, row, type), half + i, n, type, other * cos_2 + one * into_2);
-            }
-        }
-    }
-    return 0;
 }

@@ -42,9 +42,9 @@ INLINE floats float_rows(const struct linear *l, const float *x, i64 first, int 
         const void *row = at(l->weight, (first + n) * width, type);
         floats sums[2] = {0};
         for (i64 i = 0; i < width; i += 2 * LANES)
-            UNROLL for (int v = 0; v < 2; v++) {
+            for_unrolled (int v = 0; v < 2; v++) {
                 const i64 k = i + v * LANES;
-                __builtin_prefetch((const void *)((uintptr_t)row + k * size_of(type) + AHEAD));
+                prefetch(row, k * size_of(type) + AHEAD);
                 sums[v] = madd(get(row, k, width - k, type), get(x, k, width - k, FP32), sums[v]);
             }
         out[n] = sum_of(sums[0] + sums[1]);
@@ -53,7 +53,7 @@ INLINE floats float_rows(const struct linear *l, const float *x, i64 first, int 
 }
 
 static floats rows_of(const struct linear *l, const struct token *x, i64 row) {
-    const floats y = l->packed       ? packed_rows(l->packed, x, row)
+    const floats y = l->packed         ? packed_rows(l->packed, x, row)
                      : l->type == BF16 ? float_rows(l, x->values, row, BF16)
                                        : float_rows(l, x->values, row, FP32);
     if (!l->bias) return y;
@@ -90,14 +90,16 @@ static void rotate(float *x, const float *norm, const struct model *m, const str
     }
 }
 
-static void attention(const struct model *m, const struct block *b, const struct step *s, const struct scratch *own,
-                      void *keys, void *values) {
+static void attention(const struct model *m, const struct block *b, const struct step *s,
+                      const struct scratch *own, void *keys, void *values) {
     const i64 size = m->size, heads = b->query.rows / size, kv_heads = b->key.rows / size;
     float *q = s->qkv, *k = q + b->query.rows, *v = k + b->key.rows;
     rms_norm(s->hidden, b->attention_norm, own->normed, b->query.width, FP32, m->eps);
     const struct token for_q = input_for(&b->query, own->normed, own->inputs[0]);
-    const struct token for_k = alike(&b->key, &b->query) ? for_q : input_for(&b->key, own->normed, own->inputs[1]);
-    const struct token for_v = alike(&b->value, &b->query) ? for_q : input_for(&b->value, own->normed, own->inputs[2]);
+    const struct token for_k =
+        alike(&b->key, &b->query) ? for_q : input_for(&b->key, own->normed, own->inputs[1]);
+    const struct token for_v =
+        alike(&b->value, &b->query) ? for_q : input_for(&b->value, own->normed, own->inputs[2]);
     project(&b->query, &for_q, q, 0), project(&b->key, &for_k, k, 0), project(&b->value, &for_v, v, 0);
 #pragma omp barrier
 #pragma omp for schedule(static)
@@ -112,28 +114,31 @@ static void attention(const struct model *m, const struct block *b, const struct
     for (i64 head = 0; head < heads; head++) {
         const i64 start = head / (heads / kv_heads) * s->capacity * size;
         rotate(q + head * size, b->query_norm, m, s);
-        attend(q + head * size, at(keys, start, s->type), at(values, start, s->type), s->position + 1, size, size,
-               s->type, m->scale, own->scores, s->mixed + head * size);
+        attend(q + head * size, at(keys, start, s->type), at(values, start, s->type), s->position + 1, size,
+               size, s->type, m->scale, own->scores, s->mixed + head * size);
     }
     const struct token mixed = input_for(&b->output, s->mixed, own->inputs[0]);
     project(&b->output, &mixed, s->hidden, 1);
 #pragma omp barrier
 }
 
-static void mlp(const struct model *m, const struct block *b, const struct step *s, const struct scratch *own) {
+static void mlp(const struct model *m, const struct block *b, const struct step *s,
+                const struct scratch *own) {
     rms_norm(s->hidden, b->mlp_norm, own->normed, b->gate.width, FP32, m->eps);
     const struct token for_gate = input_for(&b->gate, own->normed, own->inputs[0]);
-    const struct token for_up = alike(&b->up, &b->gate) ? for_gate : input_for(&b->up, own->normed, own->inputs[1]);
+    const struct token for_up =
+        alike(&b->up, &b->gate) ? for_gate : input_for(&b->up, own->normed, own->inputs[1]);
 #pragma omp for schedule(static)
     for (i64 row = 0; row < b->gate.rows; row += LANES)
-        put(s->mixed, row, b->gate.rows - row, FP32, swiglu(rows_of(&b->gate, &for_gate, row), rows_of(&b->up, &for_up, row)));
+        put(s->mixed, row, b->gate.rows - row, FP32,
+            swiglu(rows_of(&b->gate, &for_gate, row), rows_of(&b->up, &for_up, row)));
     const struct token mixed = input_for(&b->down, s->mixed, own->inputs[0]);
     project(&b->down, &mixed, s->hidden, 1);
 #pragma omp barrier
 }
 
-/* `hidden` is the token's embedding, and is overwritten. `cache` has each block's keys and then its values, as
- * (heads, capacity, size) of `type`; the token's own go to `position`. */
+/* `hidden` is the token's embedding, and is overwritten. `cache` has each block's keys and then its values,
+ * as (heads, capacity, size) of `type`; the token's own go to `position`. */
 int hwqat_decode(const struct model *m, float *hidden, const float *cos, const float *sin, void *const *cache,
                  float *logits, i64 position, i64 capacity, i64 type, i64 threads) {
     i64 wide = m->head.width;

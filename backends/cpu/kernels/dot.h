@@ -30,7 +30,8 @@ INLINE ints dot(ints sum, ints u, ints s, int small) {
     const shorts even = (shorts)((ushorts)u & 255) * ((shorts)((ushorts)s << 8) >> 8);
     const shorts odd = (shorts)((ushorts)u >> 8) * ((shorts)s >> 8);
     const ints first = (ints)(small ? even + odd : even), second = small ? (ints){0} : (ints)odd;
-    return sum + ((ints)((uints)first << 16) >> 16) + (first >> 16) + ((ints)((uints)second << 16) >> 16) + (second >> 16);
+    return sum + ((ints)((uints)first << 16) >> 16) + (first >> 16) + ((ints)((uints)second << 16) >> 16) +
+           (second >> 16);
 #endif
 }
 

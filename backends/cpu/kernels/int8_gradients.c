@@ -48,7 +48,7 @@ static void fill_from_columns(const void *source, i64 first, struct panel panel)
         const floats noise = m.ratios ? get(m.column_noise, column, count, FP32) : splat(0);
         for (i64 line = 0; line < pieces(m.rows, 4); line++) {
             uints word = {0};
-            UNROLL for (int byte = 0; byte < 4; byte++) {
+            for_unrolled (int byte = 0; byte < 4; byte++) {
                 const i64 row = 4 * line + byte;
                 if (row >= m.rows) break;
                 __builtin_prefetch(m.codes + least(row + 16, m.rows - 1) * m.width + column);
@@ -59,7 +59,8 @@ static void fill_from_columns(const void *source, i64 first, struct panel panel)
                 }
                 floats ratio = splat(m.ratios[row * groups + g]);
                 if (!one_group)
-                    for (int n = 0; n < least(count, LANES); n++) ratio[n] = m.ratios[row * groups + (column + n) / m.group];
+                    for (int n = 0; n < least(count, LANES); n++)
+                        ratio[n] = m.ratios[row * groups + (column + n) / m.group];
                 word |= into_byte(dithered(codes * ratio, splat(m.row_noise[row]), noise), byte);
             }
             ((uints *)panel.words)[2 * line + v] = word;
@@ -67,10 +68,11 @@ static void fill_from_columns(const void *source, i64 first, struct panel panel)
     }
 }
 
-static void round_token(const struct left *left, i64 token, const void *grad, i64 rows, int type, const float *reach,
-                        float own_noise, const float *noise, int8_t *codes) {
+static void round_token(const struct left *left, i64 token, const void *grad, i64 rows, int type,
+                        const float *reach, float own_noise, const float *noise, int8_t *codes) {
     ints top = {0};
-    for (i64 o = 0; o < rows; o += LANES) top = greater(top, get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32));
+    for (i64 o = 0; o < rows; o += LANES)
+        top = greater(top, get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32));
     const floats scale = scale_for(splat(greatest_of(top))), inverse = 1 / scale;
     for (i64 o = 0; o < rows; o += LANES) {
         const floats x = get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32) * inverse;
@@ -83,8 +85,8 @@ static void round_token(const struct left *left, i64 token, const void *grad, i6
 /* out (tokens, width) = grad (tokens, rows) times a weight of (rows, width), whose scales are `reach`, one a
  * row, times `ratios`. `noise` has a number for each token, each row twice over, and each input. */
 int hwqat_int8_input_gradient(const void *grad, const int8_t *codes, const float *ratios, const float *reach,
-                         const float *noise, void *out, i64 tokens, i64 rows, i64 width, i64 groups, i64 type,
-                         i64 threads) {
+                              const float *noise, void *out, i64 tokens, i64 rows, i64 width, i64 groups,
+                              i64 type, i64 threads) {
     const struct left left = new_left(tokens, rows);
     int failed = !left.words;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
@@ -93,12 +95,16 @@ int hwqat_int8_input_gradient(const void *grad, const int8_t *codes, const float
         failed = !row;
 #pragma omp for schedule(static)
         for (i64 t = 0; t < tokens; t++)
-            if (row) round_token(&left, t, at(grad, t * rows, type), rows, type, reach, noise[t], noise + tokens, row);
+            if (row)
+                round_token(&left, t, at(grad, t * rows, type), rows, type, reach, noise[t], noise + tokens,
+                            row);
         free(row);
     }
     if (failed) return free(left.words), 1;
-    const struct stacked weight = {codes, ratios, noise + tokens + rows, noise + tokens + 2 * rows, rows, width, width / groups};
-    return multiply(left, (struct right){fill_from_columns, &weight, width, MAX_GROUP_LINES, 8}, out, type, threads);
+    const struct stacked weight = {codes, ratios, noise + tokens + rows, noise + tokens + 2 * rows,
+                                   rows,  width,  width / groups};
+    return multiply(left, (struct right){fill_from_columns, &weight, width, MAX_GROUP_LINES, 8}, out, type,
+                    threads);
 }
 
 /* Make SWATH columns of the gradient, times each token's scale, into rows of `left`. */
@@ -108,23 +114,27 @@ static void round_swath(const struct left *left, i64 first, const void *grad, i6
     const i64 rows = left->rows, count = least(SWATH, rows - first);
     ints top[COUNT] = {0};
     for (i64 t = 0; t < tokens; t++)
-        UNROLL for (int v = 0; v < COUNT; v++) {
-            if (v * LANES < count) __builtin_prefetch(at(grad, least(t + 8, tokens - 1) * rows + first + v * LANES, type));
-            top[v] = greater(top[v], get(grad, t * rows + first + v * LANES, count - v * LANES, type) * x_scales[t]);
+        for_unrolled (int v = 0; v < COUNT; v++) {
+            if (v * LANES < count)
+                __builtin_prefetch(at(grad, least(t + 8, tokens - 1) * rows + first + v * LANES, type));
+            top[v] = greater(top[v],
+                             get(grad, t * rows + first + v * LANES, count - v * LANES, type) * x_scales[t]);
         }
     for (int v = 0; v * LANES < count; v++) {
         const i64 column = first + v * LANES, lanes = least(LANES, rows - column);
-        const floats scale = scale_for((floats)top[v]), inverse = 1 / scale, own = get(noise + tokens, column, lanes, FP32);
+        const floats scale = scale_for((floats)top[v]), inverse = 1 / scale,
+                     own = get(noise + tokens, column, lanes, FP32);
         uint32_t *targets[LANES];
         for (int n = 0; n < lanes; n++) targets[n] = row_of(left, column + n);
         floats shift = {0};
         ints zeros = {0}; /* the codes times the tokens' zero points */
         for (i64 line = 0; line < left->lines; line++) {
             uints word = {0};
-            UNROLL for (int byte = 0; byte < 4; byte++) {
+            for_unrolled (int byte = 0; byte < 4; byte++) {
                 const i64 t = 4 * line + byte;
                 if (t >= tokens) break;
-                const ints codes = dithered(get(grad, t * rows + column, lanes, type) * x_scales[t] * inverse, splat(noise[t]), own);
+                const ints codes = dithered(get(grad, t * rows + column, lanes, type) * x_scales[t] * inverse,
+                                            splat(noise[t]), own);
                 word |= into_byte(codes, byte);
                 zeros += codes * (x_zeros[t] == x_zeros[t] ? (int32_t)x_zeros[t] : 0);
             }
@@ -140,11 +150,14 @@ static void round_swath(const struct left *left, i64 first, const void *grad, i6
 
 /* fp32 out (rows, width) = the transpose of grad (tokens, rows) times the codes x (tokens, width). */
 int hwqat_int8_weight_gradient(const void *grad, const int8_t *x, const float *x_scales, const float *x_zeros,
-                          const float *noise, float *out, i64 tokens, i64 rows, i64 width, i64 type, i64 threads) {
+                               const float *noise, float *out, i64 tokens, i64 rows, i64 width, i64 type,
+                               i64 threads) {
     const struct left left = new_left(rows, tokens);
     if (!left.words) return 1;
 #pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 first = 0; first < rows; first += SWATH) round_swath(&left, first, grad, tokens, type, x_scales, x_zeros, noise);
+    for (i64 first = 0; first < rows; first += SWATH)
+        round_swath(&left, first, grad, tokens, type, x_scales, x_zeros, noise);
     const struct stacked inputs = {.codes = x, .rows = tokens, .width = width, .group = width};
-    return multiply(left, (struct right){fill_from_columns, &inputs, width, MAX_GROUP_LINES, 8}, out, FP32, threads);
+    return multiply(left, (struct right){fill_from_columns, &inputs, width, MAX_GROUP_LINES, 8}, out, FP32,
+                    threads);
 }

@@ -28,9 +28,11 @@ int hwqat_rms_norm(const void *x, const float *weight, void *out, i64 rows, i64 
     return 0;
 }
 
-/* `grad_weight` is (parts, width) zeros. Its rows sum to the gradient, in an order that threads cannot change. */
-int hwqat_rms_norm_backward(const void *grad, const void *x, const float *weight, void *grad_x, float *grad_weight,
-                            i64 parts, i64 rows, i64 width, i64 type, double eps, i64 threads) {
+/* `grad_weight` is (parts, width) zeros. Its rows sum to the gradient, in an order that threads cannot
+ * change. */
+int hwqat_rms_norm_backward(const void *grad, const void *x, const float *weight, void *grad_x,
+                            float *grad_weight, i64 parts, i64 rows, i64 width, i64 type, double eps,
+                            i64 threads) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > TASK_SIZE)
     for (i64 part = 0; part < parts; part++)
         for (i64 row = rows * part / parts; row < rows * (part + 1) / parts; row++) {

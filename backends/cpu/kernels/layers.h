@@ -9,5 +9,5 @@ INLINE floats swiglu(floats gate, floats up) { return gate * sigmoid(gate) * up;
 
 /* One query against `length` keys and values, whose rows lie `stride` apart. `scores` has room for
  * `length` floats and a vector more. */
-void attend(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride, int type,
-            float scale, float *scores, float *out);
+void attend(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride,
+            int type, float scale, float *scores, float *out);

@@ -7,7 +7,8 @@
 
 INLINE float top_of(const void *logits, i64 count, int type) {
     floats top = splat(-INFINITY);
-    for (i64 i = 0; i < count; i += LANES) top = larger(top, first_lanes(get(logits, i, count - i, type), count - i, -INFINITY));
+    for (i64 i = 0; i < count; i += LANES)
+        top = larger(top, first_lanes(get(logits, i, count - i, type), count - i, -INFINITY));
     return largest_of(top);
 }
 
@@ -41,8 +42,8 @@ INLINE void one_token(void *z, const void *teacher, i64 target, float *losses, f
 
 /* `losses` (tokens, 2) gets the label loss and the KL from `teacher`, which may be null. `logits` become the
  * gradient of their mix. */
-int hwqat_token_losses(void *logits, const void *teacher, const i64 *targets, float *losses, i64 tokens, i64 count,
-                       i64 type, double kl_share, i64 threads) {
+int hwqat_token_losses(void *logits, const void *teacher, const i64 *targets, float *losses, i64 tokens,
+                       i64 count, i64 type, double kl_share, i64 threads) {
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
@@ -52,8 +53,8 @@ int hwqat_token_losses(void *logits, const void *teacher, const i64 *targets, fl
 #pragma omp for schedule(static) nowait
         for (i64 t = 0; t < tokens; t++)
             if (q)
-                one_token(at(logits, t * count, type), teacher ? at(teacher, t * count, type) : NULL, targets[t],
-                          losses + 2 * t, q, q + room, count, type, kl_share);
+                one_token(at(logits, t * count, type), teacher ? at(teacher, t * count, type) : NULL,
+                          targets[t], losses + 2 * t, q, q + room, count, type, kl_share);
         free(q);
     }
     return failed;

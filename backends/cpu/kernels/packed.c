@@ -17,8 +17,17 @@ INLINE const void *scales_of(const struct layer *l, i64 row) {
 static float round_token(const struct layer *l, const void *x, int type, int8_t *codes, float *zero) {
     float scale;
     const struct job job = {
-        .in = x, .out = codes, .found_scales = &scale, .found_zeros = zero, .groups = 1, .size = l->width,
-        .in_type = type, .out_type = INT8, .scale_type = FP32, .bits = 8, .asymmetric = l->activations == ASYMMETRIC,
+        .in = x,
+        .out = codes,
+        .found_scales = &scale,
+        .found_zeros = zero,
+        .groups = 1,
+        .size = l->width,
+        .in_type = type,
+        .out_type = INT8,
+        .scale_type = FP32,
+        .bits = 8,
+        .asymmetric = l->activations == ASYMMETRIC,
     };
     round_groups(&job, 0, 1);
     return scale;
@@ -53,7 +62,8 @@ INLINE floats codes_of(ints line, int j, int bits) {
 #endif
 }
 
-INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64 group, int bits, int activations) {
+INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64 group, int bits,
+                      int activations) {
     const int per_line = 32 / bits, scale_type = l->scale_type;
     const uint32_t *words = words_of(l, row);
     const char *scales = scales_of(l, row);
@@ -62,12 +72,12 @@ INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64
         /* Several sums, so that each need not wait for the others' latency. */
         ints lower = {0}, upper = {0}, ones = {0};
         floats parts[4] = {0};
-        __builtin_prefetch((const void *)((uintptr_t)scales + AHEAD / 4));
+        prefetch(scales, AHEAD / 4);
         for (i64 i = 0; i < group; i += per_line, k += per_line, words += TILE) {
-            __builtin_prefetch((const void *)((uintptr_t)words + AHEAD));
+            prefetch(words, AHEAD);
             const ints line = *(const ints *)words, low = line & 0x0f0f0f0f, high = line >> 4 & 0x0f0f0f0f;
             if (activations == FLOAT_INPUT) {
-                UNROLL for (int j = 0; j < per_line; j++)
+                for_unrolled (int j = 0; j < per_line; j++)
                     parts[j % 4] = madd(codes_of(line, j, bits), splat(x->values[k + j]), parts[j % 4]);
             } else if (bits == 8) {
                 lower = dot(lower, line, four_bytes(x->codes + k), 0);
@@ -87,8 +97,10 @@ INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64
 floats packed_rows(const struct layer *l, const struct token *x, i64 row) {
     if (l->activations == SYMMETRIC) return rows_as(l, x, row, l->group, 8, SYMMETRIC);
     if (l->activations == ASYMMETRIC)
-        return l->group == 32 ? rows_as(l, x, row, 32, 4, ASYMMETRIC) : rows_as(l, x, row, l->group, 4, ASYMMETRIC);
-    return l->bits == 4 ? rows_as(l, x, row, l->group, 4, FLOAT_INPUT) : rows_as(l, x, row, l->group, 8, FLOAT_INPUT);
+        return l->group == 32 ? rows_as(l, x, row, 32, 4, ASYMMETRIC)
+                              : rows_as(l, x, row, l->group, 4, ASYMMETRIC);
+    return l->bits == 4 ? rows_as(l, x, row, l->group, 4, FLOAT_INPUT)
+                        : rows_as(l, x, row, l->group, 8, FLOAT_INPUT);
 }
 
 static void fill_from_tiles(const void *source, i64 first, struct panel panel) {
@@ -123,19 +135,23 @@ static int many_tokens(const struct layer *l, const void *x, void *out, i64 toke
         set_row(&left, t, codes + t * l->width, scale, zero);
     }
     free(codes);
-    return multiply(left, (struct right){fill_from_tiles, l, l->rows, l->group / 4, l->bits}, out, type, threads);
+    return multiply(left, (struct right){fill_from_tiles, l, l->rows, l->group / 4, l->bits}, out, type,
+                    threads);
 }
 
 /* out (tokens, rows) = x (tokens, width) times the layer. */
 int hwqat_packed_product(const struct layer *l, const void *x, void *out, i64 tokens, i64 type, i64 threads) {
-    if (l->activations != FLOAT_INPUT && tokens > FEW_TOKENS) return many_tokens(l, x, out, tokens, type, threads);
+    if (l->activations != FLOAT_INPUT && tokens > FEW_TOKENS)
+        return many_tokens(l, x, out, tokens, type, threads);
     struct token *prepared = allocate(tokens * (sizeof *prepared + 4 * l->width));
     if (!prepared) return 1;
     for (i64 t = 0; t < tokens; t++)
-        prepared[t] = prepare_token(l, at(x, t * l->width, type), type, (float *)(prepared + tokens) + t * l->width);
+        prepared[t] =
+            prepare_token(l, at(x, t * l->width, type), type, (float *)(prepared + tokens) + t * l->width);
 #pragma omp parallel for schedule(static) num_threads(threads)
     for (i64 row = 0; row < l->rows; row += LANES)
-        for (i64 t = 0; t < tokens; t++) put(out, t * l->rows + row, l->rows - row, type, packed_rows(l, prepared + t, row));
+        for (i64 t = 0; t < tokens; t++)
+            put(out, t * l->rows + row, l->rows - row, type, packed_rows(l, prepared + t, row));
     free(prepared);
     return 0;
 }
@@ -147,8 +163,9 @@ INLINE void expand_rows(const struct layer *l, i64 row, void *out, int bits, int
     for (i64 k = 0, g = 0; k < l->width; g++) {
         const floats scale = get(scales, g * TILE, LANES, l->scale_type);
         for (const i64 end = k + l->group; k < end; k += 32 / bits, words += TILE)
-            UNROLL for (int j = 0; j < 32 / bits; j++)
-                put(out, (k + j) * rows + row, rows - row, type, codes_of(*(const ints *)words, j, bits) * scale);
+            for_unrolled (int j = 0; j < 32 / bits; j++)
+                put(out, (k + j) * rows + row, rows - row, type,
+                    codes_of(*(const ints *)words, j, bits) * scale);
     }
 }
 

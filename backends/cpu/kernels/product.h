@@ -1,6 +1,7 @@
 /* The integer matmul behind training's forward pass, its int8 gradients, and prompts.
  *
- * out[r][c] = (sum over groups of scale[c][g] * (exact sum of (left - zero[r]) * right) + shift[r]) * factor[r]
+ * out[r][c] = (sum over groups of scale[c][g] * (exact sum of (left - zero[r]) * right) + shift[r]) *
+ * factor[r]
  *
  * Both sides come in lines: 32-bit words, each of four neighbouring codes along the summed dimension. */
 #pragma once

@@ -8,12 +8,23 @@
 #define BLOCK 16        /* groups whose scales are worked out together, as one vector */
 #define TASK_SIZE 16384 /* elements that are worth handing to a thread */
 
-INLINE uint32_t to_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
-INLINE float from_bits(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
+INLINE uint32_t to_bits(float x) {
+    uint32_t u;
+    memcpy(&u, &x, 4);
+    return u;
+}
+INLINE float from_bits(uint32_t u) {
+    float x;
+    memcpy(&x, &u, 4);
+    return x;
+}
 
 /* NaN passes through both, as it does in torch. */
 INLINE float at_least(float x, float low) { return x < low ? low : x; }
-INLINE float clamp(float x, float low, float high) { x = at_least(x, low); return x > high ? high : x; }
+INLINE float clamp(float x, float low, float high) {
+    x = at_least(x, low);
+    return x > high ? high : x;
+}
 
 /* Ties to even, for |x| < 2^22. */
 INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
@@ -68,10 +79,13 @@ INLINE void find_grid(const struct job *job, i64 first, int count, i64 size, int
         span[g] = from_bits(top) - least[g];
     }
     for (int g = 0; g < BLOCK; g++) scale[g] = at_least(span[g] / steps, MIN_SCALE);
-    if (scale_type == BF16) for (int g = 0; g < BLOCK; g++) scale[g] = from_bits(round_to_bf16(scale[g]));
-    if (scale_type == FP16) for (int g = 0; g < BLOCK; g++) scale[g] = round_to_fp16(scale[g]);
+    if (scale_type == BF16)
+        for (int g = 0; g < BLOCK; g++) scale[g] = from_bits(round_to_bf16(scale[g]));
+    if (scale_type == FP16)
+        for (int g = 0; g < BLOCK; g++) scale[g] = round_to_fp16(scale[g]);
     if (asymmetric)
-        for (int g = 0; g < BLOCK; g++) zero[g] = clamp(-half - nearest(least[g] / scale[g]), -half, half - 1);
+        for (int g = 0; g < BLOCK; g++)
+            zero[g] = clamp(-half - nearest(least[g] / scale[g]), -half, half - 1);
 }
 
 /* Up to BLOCK groups, which stay in cache between finding their range and rounding them. */
@@ -82,7 +96,8 @@ INLINE void block(const struct job *job, i64 first, int count, i64 size, int in_
     float scale[BLOCK], inverse[BLOCK], zero[BLOCK] = {0};
 
     if (job->steps) {
-        for (int g = 0; g < count; g++) scale[g] = job->scales[first + g], inverse[g] = 1.f / job->steps[first + g];
+        for (int g = 0; g < count; g++)
+            scale[g] = job->scales[first + g], inverse[g] = 1.f / job->steps[first + g];
     } else {
         find_grid(job, first, count, size, in_type, scale, zero);
         for (int g = 0; g < BLOCK; g++) inverse[g] = 1.f / scale[g];
@@ -93,6 +108,8 @@ INLINE void block(const struct job *job, i64 first, int count, i64 size, int in_
         const i64 start = (first + g) * size;
         const float low = -half - zero[g], high = half - 1 - zero[g], up = inverse[g], down = scale[g];
         const float shift = zero[g];
+        if (size == 32)
+            prefetch(in, start * size_of(in_type) + 4096), prefetch(in, start * size_of(in_type) + 4160);
         for (i64 i = 0; i < size; i++) {
             float code = nearest(clamp(from_bits(load(in, start + i, in_type)) * up, low, high));
             store(out, start + i, out_type, out_type == INT8 ? code + shift : code * down);
@@ -122,19 +139,20 @@ void round_groups(const struct job *job, i64 first, i64 end) {
 }
 
 int hwqat_quantize(const void *in, void *out, const float *steps, const float *scales, float *found_scales,
-                   float *found_zeros, i64 groups, i64 size, i64 in_type, i64 out_type, i64 scale_type, i64 bits,
-                   i64 asymmetric, i64 threads) {
-    const struct job job = {in,     out,  steps,   scales,   found_scales, found_zeros,
-                            groups, size, in_type, out_type, scale_type,   bits,        asymmetric};
+                   float *found_zeros, i64 groups, i64 size, i64 in_type, i64 out_type, i64 scale_type,
+                   i64 bits, i64 asymmetric, i64 threads) {
+    const struct job job = {in,   out,     steps,    scales,     found_scales, found_zeros, groups,
+                            size, in_type, out_type, scale_type, bits,         asymmetric};
     const i64 per_task = TASK_SIZE / size + 1;
 #pragma omp parallel for schedule(static) num_threads(threads) if (groups > per_task)
-    for (i64 first = 0; first < groups; first += per_task) round_groups(&job, first, least(first + per_task, groups));
+    for (i64 first = 0; first < groups; first += per_task)
+        round_groups(&job, first, least(first + per_task, groups));
     return 0;
 }
 
 /* out = (codes - zeros) * scales, for `groups` runs of `size` codes. `zeros` may be null. */
-int hwqat_dequantize(const int8_t *codes, const float *scales, const float *zeros, void *out, i64 groups, i64 size,
-                     i64 type, i64 threads) {
+int hwqat_dequantize(const int8_t *codes, const float *scales, const float *zeros, void *out, i64 groups,
+                     i64 size, i64 type, i64 threads) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (groups * size > TASK_SIZE)
     for (i64 g = 0; g < groups; g++) {
         const floats zero = splat(zeros ? zeros[g] : 0), scale = splat(scales[g]);

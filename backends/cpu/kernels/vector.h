@@ -18,9 +18,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __SANITIZE_ADDRESS__
-#define UNROLL /* it would only slow the build */
+#define for_unrolled for /* unrolling would only slow the build */
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define for_unrolled _Pragma("GCC unroll 16") for
 #endif
 #define VECTOR(type) type __attribute__((vector_size(sizeof(type) * LANES), aligned(1), may_alias))
 
@@ -38,6 +38,10 @@ INLINE i64 pieces(i64 count, i64 size) { return (count + size - 1) / size; }
 INLINE i64 padded(i64 count, i64 size) { return pieces(count, size) * size; }
 INLINE i64 size_of(int type) { return type == FP32 ? 4 : type == INT8 ? 1 : 2; }
 INLINE void *at(const void *base, i64 i, int type) { return (char *)base + i * size_of(type); }
+/* The address need not be valid. */
+INLINE void prefetch(const void *base, i64 bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes));
+}
 INLINE void *allocate(i64 size) { return aligned_alloc(64, padded(size + 1, 64)); }
 
 INLINE floats splat(float x) { return x - (floats){0}; }
@@ -146,7 +150,8 @@ INLINE floats exponential(floats x) {
     const floats rest = madd(n, splat(2.12194440e-4f), madd(n, splat(-0.693359375f), held));
     const float inverse_factorials[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     floats series = splat(1.f / 5040);
-    UNROLL for (int term = 0; term < 7; term++) series = madd(series, rest, splat(inverse_factorials[term]));
+    for_unrolled (int term = 0; term < 7; term++)
+        series = madd(series, rest, splat(inverse_factorials[term]));
     return choose(x < -60, splat(0), series * (floats)(((uints)shifted + 127) << 23));
 }
 
