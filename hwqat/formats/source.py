@@ -177,6 +177,8 @@ class ModelSource:
         is_tied, table = embedding.weight is head.weight, None
         for name, coded in layers:
             table = table if is_tied and table else coded.weight.to(plan.device)
+            # Otherwise tie_weights, which lm-eval calls, would look for the parameter.
+            model.config.tie_word_embeddings = False
             if model.get_submodule(name) is embedding:
                 model.set_submodule(name, PackedEmbedding(table, dtype))
             else:
