@@ -10,8 +10,9 @@ SANITIZED := outputs/sanitized
 run: $(VENV)/.installed
 	$(BIN)/hwqat run qat $(ARGS)
 
+# The slow files go first, so that neither worker is left alone with one.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
