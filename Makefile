@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNELS := $(wildcard backends/cpu/kernels/*) backends/cpu/compile_kernels.py
 SANITIZED := outputs/sanitized
 
-.PHONY: run test conformance sanitize lint
+.PHONY: run test test-avx2 conformance sanitize lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
@@ -13,6 +13,12 @@ run: $(VENV)/.installed
 # The slow files go first, so that neither worker is left alone with one.
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The tests whose arithmetic depends on the instruction set, with torch, its libraries and our kernels held
+# to what most laptops have.
+test-avx2:
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 HWQAT_CPU_ISA=avx2 \
+		$(MAKE) test ARGS="-m arithmetic $(ARGS)"
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \

@@ -9,6 +9,8 @@ from hwqat.quant import calibration
 from hwqat.testing import make_model
 from hwqat.train import calibrating
 
+pytestmark = pytest.mark.arithmetic
+
 FAMILIES = {"llama": {}, "gemma2": {"head_dim": 16}, "opt": {"ffn_dim": 128}, "gpt2": {}, "falcon": {}}
 
 

@@ -12,6 +12,8 @@ from hwqat.quant.packed import weight_bytes
 from hwqat.speed.decoding import Writer
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.arithmetic
+
 PROMPTS = torch.randint(2, 320, (3, 5), generator=torch.Generator().manual_seed(0))
 NEW = 12
 ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}

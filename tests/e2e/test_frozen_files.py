@@ -10,6 +10,8 @@ import hwqat
 from hwqat.config.loading import load_config
 from hwqat.recipe import find_recipe
 
+pytestmark = pytest.mark.arithmetic
+
 FOLDERS = sorted(Path(__file__).parents[1].glob("frozen/v*"))
 
 

@@ -12,6 +12,8 @@ from hwqat.quant import reference
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
 
+pytestmark = pytest.mark.arithmetic
+
 LAYERS, INPUTS = 14, 8  # of the tiny model's two blocks
 STEPS, MICRO_BATCHES = 3, 2
 ACCUMULATING = f"train.grad_accum={MICRO_BATCHES}"

@@ -15,6 +15,8 @@ from hwqat.formats.source import ModelSource
 from hwqat.quant.qat import set_quantization
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.arithmetic
+
 IDS = torch.arange(2, 42).view(2, 20)
 
 

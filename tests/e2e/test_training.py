@@ -14,6 +14,8 @@ from hwqat.config.schema import Optimizer
 from hwqat.testing import make_model
 from hwqat.train.schedule import learning_rate
 
+pytestmark = pytest.mark.arithmetic
+
 
 @pytest.fixture
 def tokens(tmp_path):
@@ -91,15 +93,30 @@ def test_a_memory_saver_gives_the_plain_runs_weights(run, recipe, saver):
     torch.testing.assert_close(run(recipe, f"{saver}=true").weights, run(recipe).weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("recipe", ["full", "qat"])
-def test_compiled_blocks_give_the_eager_losses(run, monkeypatch, recipe):
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that a stand-in compiler was given."""
     from hwqat.backend.facade import Backend
     from hwqat.plugin import Capabilities
 
     graphs = []
     compiler = Capabilities(compile_backend=lambda graph, inputs: graphs.append(graph) or graph)
     monkeypatch.setattr(Backend, "capabilities", compiler)
-    assert run(recipe, "compile=true").losses == pytest.approx(run(recipe).losses, rel=1e-5)
+    torch.compiler.reset()
+    return graphs
+
+
+@pytest.mark.parametrize("recipe", ["full", "qat"])
+def test_compiled_blocks_give_the_eager_losses(run, graphs, monkeypatch, recipe):
+    # Compiled blocks leave out the backend's norms and attention, which sum in another order. One last bit
+    # of difference flips an activation's code, so both sides do without them, and must then be equal.
+    monkeypatch.delattr("hwqat_cpu.plugin.hwqat_model_kernels")
+    assert run(recipe, "compile=true").losses == run(recipe).losses
+    assert graphs
+
+
+def test_compiled_blocks_stay_close_to_the_backends_model_kernels(run, graphs):
+    assert run("full", "compile=true").losses == pytest.approx(run("full").losses, rel=1e-5)
     assert graphs
 
 

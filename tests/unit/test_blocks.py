@@ -13,6 +13,8 @@ from hwqat.speed.attention import Rotating
 from hwqat.speed.blocks import use_kernels
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.arithmetic
+
 IDS = torch.randint(2, 320, (2, 20), generator=torch.Generator().manual_seed(0))
 # The family, its settings, and which parts must get a kernel.
 FAMILIES = {

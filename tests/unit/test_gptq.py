@@ -8,6 +8,8 @@ from hwqat.backend.plan import Plan
 from hwqat.quant import gptq, reference
 from hwqat.quant.schemes import SCHEMES, make_scheme
 
+pytestmark = pytest.mark.arithmetic
+
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT = torch.randn(32, 96, generator=GENERATOR) * 0.1
 X = (

@@ -15,6 +15,8 @@ from hwqat.train import prediction
 from hwqat.train.losses import token_log_probs, token_loss
 from hwqat.train.prediction import LanguageModel
 
+pytestmark = pytest.mark.arithmetic
+
 IDS = torch.randint(2, 320, (2, 20), generator=torch.Generator().manual_seed(0))
 LABELS = IDS.masked_fill(torch.arange(20) < torch.tensor([[3], [9]]), -100)
 BATCH = Batch.of(list(map(Sample.of, IDS.tolist(), LABELS.tolist())), torch.device("cpu"))

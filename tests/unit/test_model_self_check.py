@@ -13,6 +13,8 @@ from hwqat.speed import reference
 from hwqat.speed.self_check import KERNELS, model_kernels
 from hwqat_cpu import plugin as cpu
 
+pytestmark = pytest.mark.arithmetic
+
 SOUND = ModelKernels(
     name="mock",
     rms_norm=reference.rms_norm,

@@ -12,6 +12,8 @@ from hwqat.quant.qat import Adapter, QatLinear
 from hwqat.quant.reuse import keeping_codes
 from hwqat.quant.schemes import make_scheme
 
+pytestmark = pytest.mark.arithmetic
+
 
 def straight_through(x, rounded):
     return rounded + (x - x.detach())

@@ -11,6 +11,8 @@ from hwqat.quant import reference
 from hwqat.quant.schemes import SCHEMES
 from hwqat.quant.self_check import self_check
 
+pytestmark = pytest.mark.arithmetic
+
 KERNELS = "fake_quantize_weight", "fake_quantize_on_grid", "fake_quantize_activations", "packed_linear"
 
 

@@ -1,6 +1,7 @@
 """The compiled kernels: a library for each instruction set."""
 
 import ctypes
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 FOLDER = Path(__file__).parent
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+LIMIT = "HWQAT_CPU_ISA"  # the environment variable that names the widest one to use
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 
@@ -28,12 +30,24 @@ class Library:
             raise MemoryError
 
 
+def allowed_instruction_sets() -> tuple[str, ...]:
+    widest = os.environ.get(LIMIT) or INSTRUCTION_SETS[-1]
+    if widest not in INSTRUCTION_SETS:
+        raise ValueError(f"{LIMIT}={widest} should be one of {', '.join(INSTRUCTION_SETS)}")
+    return INSTRUCTION_SETS[: INSTRUCTION_SETS.index(widest) + 1]
+
+
+def has_feature(name: str) -> bool:
+    """Whether the CPU has this part of AVX-512 or AMX, by torch's name for it, and may use it."""
+    return "avx512" in allowed_instruction_sets() and bool(torch.cpu.get_capabilities().get(name))
+
+
 @cache
 def libraries() -> tuple[Library, ...]:
     """Those that this CPU runs, the best last. None, if they were not built."""
     try:
         count = Library("portable").functions.hwqat_instruction_sets()
-        return tuple(map(Library, INSTRUCTION_SETS[:count]))
+        return tuple(map(Library, allowed_instruction_sets()[:count]))
     except OSError:
         return ()
 

@@ -12,7 +12,7 @@ from hwqat.plugin import ModelKernels, QuantKernels, Scheme
 from hwqat_cpu import layers
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
-from hwqat_cpu.library import Library, libraries
+from hwqat_cpu.library import Library, has_feature, libraries
 from hwqat_cpu.matmuls import MAX_GROUP, Matmuls
 from hwqat_cpu.packed import PackedLayer
 from hwqat_cpu.quantize import Quantizer
@@ -93,5 +93,5 @@ def all_model_kernels(library: Library) -> ModelKernels:
 
 def _outruns_torch(dtype: torch.dtype) -> bool:
     """Whether the matmuls in C can. Plain C does not keep up with a tuned library, nor AVX-512 with AMX."""
-    has_amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    has_amx = dtype == torch.bfloat16 and has_feature("amx_bf16")
     return libraries()[-1].instruction_set != "portable" and not has_amx

@@ -19,6 +19,7 @@ from hwqat.plugin import (
     hookimpl,
 )
 from hwqat_cpu import memory, offer
+from hwqat_cpu.library import allowed_instruction_sets, has_feature
 
 
 @hookimpl
@@ -28,15 +29,18 @@ def hwqat_backend_info() -> BackendInfo:
 
 @hookimpl
 def hwqat_probe() -> Probe:
+    try:
+        allowed_instruction_sets()
+    except ValueError as error:
+        return Probe(reason=str(error), remedy="Correct or unset the variable.")
     threads = torch.get_num_threads()
     return Probe(devices=(f"{_cpu_name()} ({threads} thread{'s' * (threads > 1)})",))
 
 
 @hookimpl
 def hwqat_capabilities() -> Capabilities:
-    features = torch.cpu.get_capabilities()
     # Without these instructions bf16 is emulated, at a third of fp32's speed.
-    has_bf16 = features.get("avx512_bf16") or features.get("amx_bf16")
+    has_bf16 = has_feature("avx512_bf16") or has_feature("amx_bf16")
     return Capabilities(
         dtypes=("fp32", "bf16"),
         fast_dtypes=("fp32", "bf16") if has_bf16 else ("fp32",),

@@ -1,0 +1,1 @@
+"""The pinned backend for hwqat."""
