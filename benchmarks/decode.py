@@ -38,9 +38,9 @@ def with_hwqat(folder: str, device: str, prompt: int, tokens: int) -> Callable[[
     hush_imports()
     import torch
 
-    from hwqat.backend.plan import Plan
-    from hwqat.formats.source import ModelSource
-    from hwqat.speed.decoding import Writer
+    from hwqat.kernels.device import Plan
+    from hwqat.models.generation import Writer
+    from hwqat.models.source import ModelSource
 
     backend.activate()
     plan = Plan(backend)
@@ -90,7 +90,7 @@ def main() -> None:
     hush_imports()
     import torch
 
-    from hwqat.formats.source import ModelSource
+    from hwqat.models.source import ModelSource
 
     sides: dict[str, Side] = {}
     sizes: dict[str, int] = {}  # of the weights as they are stored, all of which each token reads

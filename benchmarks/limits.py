@@ -14,7 +14,7 @@ def multiplying(dtype: str, device: str) -> Callable[[int], object]:
     backend = select(device)
     import torch
 
-    from hwqat.backend.plan import Plan
+    from hwqat.kernels.device import Plan
 
     backend.activate()
     plan = Plan(backend, dtype)

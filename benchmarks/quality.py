@@ -15,14 +15,14 @@ from workload import prepare_torchao
 
 import hwqat
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import EvalData, Optimizer, TrainData
 from hwqat.data.batches import Batch, Order
-from hwqat.formats.source import ModelSource
-from hwqat.train.delivery import open_data
-from hwqat.train.losses import token_loss
-from hwqat.train.prediction import LanguageModel
-from hwqat.train.quality import Yardstick
+from hwqat.evaluation.perplexity import Yardstick
+from hwqat.kernels.device import Plan
+from hwqat.models.losses import token_loss
+from hwqat.models.prediction import LanguageModel
+from hwqat.models.source import ModelSource
+from hwqat.pipeline.stages import open_data
 from hwqat.train.schedule import learning_rate
 
 ROWS, LENGTH = 2, 256

@@ -21,20 +21,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.config.loading import load_config
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
-from hwqat.formats.shards import local
-from hwqat.formats.source import ModelSource
-from hwqat.quant.dense import use_matmul
-from hwqat.train.job import trained_model
-from hwqat.train.memory import Estimate
+from hwqat.distributed.dtensors import local
+from hwqat.kernels.device import Plan
+from hwqat.layers.dense import use_matmul
+from hwqat.models.prediction import LanguageModel, Shaping
+from hwqat.models.source import ModelSource
+from hwqat.pipeline.training import trained_model
+from hwqat.train.block_options import Savers
+from hwqat.train.fsdp import Sharding
+from hwqat.train.memory_estimate import Estimate
 from hwqat.train.objectives import Labels
 from hwqat.train.optimizer import OptimizerPlan, Updater
-from hwqat.train.prediction import LanguageModel, Shaping
-from hwqat.train.savers import Savers
-from hwqat.train.sharding import Sharding
 from hwqat_recipes.qat import QatConfig
 
 RANKS = 8

@@ -39,7 +39,7 @@ class Workload:
         hush_imports()
         import torch
 
-        from hwqat.formats.source import ModelSource
+        from hwqat.models.source import ModelSource
 
         layers = ModelSource(self.model).skeleton().modules()
         weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
@@ -48,8 +48,8 @@ class Workload:
     def hwqat(self, recipe: str, *overrides: str) -> Callable[[int], object]:
         """The trainer's own step, with its data loading, gradient norm and metrics."""
         backend = select(self.device)
-        from hwqat.backend.plan import Plan
         from hwqat.config.loading import load_config
+        from hwqat.kernels.device import Plan
         from hwqat.recipe import find_recipe
 
         chosen = find_recipe(recipe)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hwqat import plugin
 from hwqat.backend import hookspecs
-from hwqat.backend.answers import API_VERSION
 from hwqat.backend.facade import HOOKS
+from hwqat.backend.hook_results import API_VERSION
 
 HEADER = f"""# Hook reference
 
@@ -45,8 +45,8 @@ def signature(thing) -> str:
     return (
         str(inspect.signature(thing))
         .replace("'", "")
-        .replace("hwqat.quant.schemes.", "")
-        .replace("hwqat.quant.reference.", "")
+        .replace("hwqat.grids.schemes.", "")
+        .replace("hwqat.grids.reference.", "")
     )
 
 

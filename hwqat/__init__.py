@@ -4,6 +4,6 @@ The public API is this module, and `hwqat.plugin` for the authors of backends.
 """
 
 from hwqat.errors import RunError, UserError
-from hwqat.runner import run
+from hwqat.pipeline.runner import run
 
 __all__ = ["RunError", "UserError", "run"]

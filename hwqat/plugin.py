@@ -1,6 +1,7 @@
 """The public API for backends: all that a plugin may import from hwqat."""
 
-from hwqat.backend.answers import (
+from hwqat.backend.fused import fused_step_works
+from hwqat.backend.hook_results import (
     BackendInfo,
     Capabilities,
     Decoder,
@@ -11,16 +12,15 @@ from hwqat.backend.answers import (
     Projection,
     QuantKernels,
 )
-from hwqat.backend.fused import fused_step_works
 from hwqat.backend.hookspecs import hookimpl
-from hwqat.quant.gradients import int8_input_gradient, int8_weight_gradient, split_scales
-from hwqat.quant.reference import (
+from hwqat.grids.reference import (
     QuantizedActivations,
     QuantizedWeight,
     fake_quantize_activations,
     quantize_activations,
 )
-from hwqat.quant.schemes import Scheme
+from hwqat.grids.schemes import Scheme
+from hwqat.kernels.int8_gradients import int8_input_gradient, int8_weight_gradient, split_scales
 
 __all__ = [
     "BackendInfo",

@@ -14,10 +14,10 @@ from hwqat.errors import UserError, suggestion
 from hwqat.terminal import hush_imports
 
 if TYPE_CHECKING:
-    from hwqat.backend.plan import Plan
     from hwqat.config.schema import RunConfig
-    from hwqat.formats.output import Output
-    from hwqat.formats.report import Results
+    from hwqat.kernels.device import Plan
+    from hwqat.output.folder import Output
+    from hwqat.output.report import Results
     from hwqat.testing import Assets
 
 GROUP = "hwqat.recipes"

@@ -10,7 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from hwqat.place import is_lead
+from hwqat.distributed.world import is_lead
 
 SECONDS_BETWEEN_LINES = 15
 

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import Quantization
-from hwqat.formats.saving import save_model
-from hwqat.formats.source import ModelSource, quiet
-from hwqat.train.blueprint import quantizing
+from hwqat.kernels.device import Plan
+from hwqat.models.source import ModelSource, quiet
+from hwqat.pipeline.model_setup import quantizing
+from hwqat.targets.saving import save_model
 
 SUBJECTS = ("the cat", "a dog", "the old king", "my sister", "one small bird")
 VERBS = ("sees", "follows", "paints", "remembers")

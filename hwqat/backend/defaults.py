@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hwqat.backend.answers import Capabilities, MemoryStats
+from hwqat.backend.hook_results import Capabilities, MemoryStats
 from hwqat.backend.hookspecs import hookimpl
 
 

@@ -10,7 +10,7 @@ import pluggy
 import torch
 
 from hwqat.backend import defaults, hookspecs
-from hwqat.backend.answers import (
+from hwqat.backend.hook_results import (
     API_VERSION,
     BackendInfo,
     Capabilities,
@@ -23,7 +23,7 @@ from hwqat.backend.answers import (
 from hwqat.errors import suggestion
 
 if TYPE_CHECKING:
-    from hwqat.quant.schemes import Scheme
+    from hwqat.grids.schemes import Scheme
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("hwqat_"))
 

@@ -14,7 +14,7 @@ import pluggy
 if TYPE_CHECKING:
     import torch
 
-    from hwqat.backend.answers import (
+    from hwqat.backend.hook_results import (
         BackendInfo,
         Capabilities,
         Matmul,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         Probe,
         QuantKernels,
     )
-    from hwqat.quant.schemes import Scheme
+    from hwqat.grids.schemes import Scheme
 
 hookimpl = pluggy.HookimplMarker("hwqat")
 hookspec = pluggy.HookspecMarker("hwqat")(firstresult=True)

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from hwqat.backend.answers import API_VERSION
 from hwqat.backend.discovery import GROUP
+from hwqat.backend.hook_results import API_VERSION
 from hwqat.errors import UserError
 
 TEMPLATE = Path(__file__).with_name("template")

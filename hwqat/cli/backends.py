@@ -55,7 +55,7 @@ def show(name: str) -> None:
     click.echo("\n".join(filter(None, (f"{name} is {one.status}", one.reason, one.remedy))))
     if one.backend is None:
         raise SystemExit(2)
-    from hwqat.cli.hook_answers import hook_answers
+    from hwqat.cli.backend_details import hook_answers
 
     table = Table(Column("Hook", no_wrap=True), "From", Column("Answer", overflow="fold"), box=None)
     for hook, answer in hook_answers(one.backend):

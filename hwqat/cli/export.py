@@ -22,7 +22,7 @@ from hwqat.terminal import hush_imports
 def export(model: str, format_name: str, output: Path, overwrite: bool, trust_remote_code: bool) -> None:
     """Write MODEL, a folder or a hub name, in another format without changing a weight."""
     hush_imports()
-    from hwqat.formats.export import exporting
+    from hwqat.targets import exporting
 
     done = exporting.export(model, format_name, output, overwrite, trust_remote_code)
     click.echo(f"Wrote {done.path} ({done.bytes / 1e6:,.1f} MB). Read back, it equals its source.")

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 import hwqat
-from hwqat import place
 from hwqat.cli.backends import backends
 from hwqat.cli.export import export
 from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
+from hwqat.distributed import world
 from hwqat.errors import RunError, UserError
 from hwqat.recipe import find_recipe, ready_configs, recipe_names
 from hwqat.terminal import say
@@ -31,10 +31,10 @@ class _Commands(click.Group):
 
 
 def _report(message: str) -> None:
-    if place.count() == 1:
+    if world.size() == 1:
         say(message)
     else:
-        from hwqat.ranks import report_failure
+        from hwqat.distributed.collectives import report_failure
 
         report_failure(message)
 
@@ -83,12 +83,12 @@ def run(ctx: click.Context, /, recipe: str, overrides: tuple[str, ...], **option
     follow_launcher()
     report = hwqat.run(recipe, overrides=overrides, **options)
 
-    from hwqat import ranks
     from hwqat.cli.summary import print_summary
+    from hwqat.distributed import collectives
 
-    if place.is_lead():
+    if world.is_lead():
         print_summary(report)
-    ranks.leave()
+    collectives.leave()
 
 
 @main.group()
@@ -125,7 +125,7 @@ def translate(file: str, overrides: tuple[str, ...]) -> None:
     """Print hwqat's own config for a torchtune one, with what replaces each key that is not honoured."""
     from hwqat.config.loading import load_config
     from hwqat.config.writing import to_yaml
-    from hwqat.request import read_request
+    from hwqat.pipeline.request import read_request
 
     request = read_request(None, file, overrides)
     config = load_config(find_recipe(request.recipe).config, request.settings)

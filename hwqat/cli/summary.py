@@ -1,6 +1,6 @@
 """The short account of a report that a run ends with."""
 
-from hwqat.formats.report import Quality, Report, Speed
+from hwqat.output.report import Quality, Report, Speed
 from hwqat.terminal import say
 
 

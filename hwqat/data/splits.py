@@ -6,13 +6,13 @@ from functools import cached_property, reduce
 from itertools import groupby, islice
 from typing import Any
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, EvalData, TrainData
 from hwqat.data.readers import DataSource
 from hwqat.data.samples import IGNORE, Corpus, Sample, pack
-from hwqat.data.self_text import write_samples
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.errors import UserError
+from hwqat.kernels.device import Plan
+from hwqat.pipeline.self_text import write_samples
 
 SELF_ROWS = 128
 SELF_EVAL_TOKENS = 4096

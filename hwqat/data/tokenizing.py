@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import EvalData
 from hwqat.data.chat import PLAIN_TEMPLATE, tokenize_chat
 from hwqat.data.readers import MAX_ROW_CHARACTERS, DataSource, Row
 from hwqat.data.rows import BadRow, Layout, Message
 from hwqat.data.samples import IGNORE, Sample
 from hwqat.errors import UserError
+from hwqat.kernels.device import Plan
 
 BLOCK_LENGTH = 256
 ROW_LENGTH = 2048

@@ -1,1 +1,1 @@
-"""The one trainer, its objectives, and the measurement of what it made."""
+"""The trainer, with its objectives, optimizers and checkpoints."""

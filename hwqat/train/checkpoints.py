@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hwqat import ranks
 from hwqat.config.schema import Train
+from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
-from hwqat.formats.output import Output, remove
-from hwqat.formats.report import Record
-from hwqat.formats.sealed import Damaged, seal, unseal
+from hwqat.output.folder import Output, remove
+from hwqat.output.manifest import Damaged, seal, unseal
+from hwqat.output.report import Record
 from hwqat.terminal import say
 from hwqat.train.identity import Identity
 
@@ -31,7 +31,7 @@ class Checkpoint(Record):
 def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint | None:
     """The newest that is whole. Raises if there are some, and all are damaged."""
     faults = []
-    for step in reversed(ranks.on_lead(output.checkpoint_steps)):
+    for step in reversed(collectives.on_lead(output.checkpoint_steps)):
         try:
             checkpoint = Checkpoint.model_validate(unseal(output.checkpoint(step)))
         except Damaged as fault:
@@ -51,7 +51,7 @@ class Checkpoints:
         self._config = config
         self._run = run
         self._saved_at = time.monotonic()
-        ranks.on_lead(lambda: self._set_aside_after(resumed_step))
+        collectives.on_lead(lambda: self._set_aside_after(resumed_step))
 
     def is_due(self, step: int) -> bool:
         """The ranks' clocks differ, so they have to agree on the answer."""
@@ -68,7 +68,7 @@ class Checkpoints:
             except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
                 raise RunError(self._output.explain_failed_write(final, error)) from error
             seal(folder, Checkpoint(progress=progress, run=self._run).model_dump(mode="json"))
-        ranks.on_lead(self._prune)
+        collectives.on_lead(self._prune)
         self._saved_at = time.monotonic()
         return final
 

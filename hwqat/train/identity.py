@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from hwqat.config.schema import TrainingConfig
 from hwqat.config.text import leaves
 from hwqat.errors import UserError
-from hwqat.formats.report import Record
+from hwqat.output.report import Record
 
 # Inputs go by their content, so they may move. The rest leaves the arithmetic alone.
 FREE = (

@@ -10,9 +10,9 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from hwqat.data.batches import Batch
-from hwqat.train.blueprint import Blueprint
-from hwqat.train.losses import token_log_probs, token_loss
-from hwqat.train.prediction import LanguageModel
+from hwqat.models.losses import token_log_probs, token_loss
+from hwqat.models.prediction import LanguageModel
+from hwqat.pipeline.model_setup import Blueprint
 
 
 class Objective(ABC):

@@ -10,9 +10,9 @@ from typing import Any
 
 from hwqat.backend.facade import Backend
 from hwqat.config.schema import Profiler, TrainingConfig
+from hwqat.distributed.world import is_lead
 from hwqat.errors import UserError
-from hwqat.formats.output import Output
-from hwqat.place import is_lead
+from hwqat.output.folder import Output
 from hwqat.terminal import progress
 
 Metrics = dict[str, Any]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat import ranks
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import TrainingConfig
+from hwqat.distributed import collectives
+from hwqat.distributed.dtensors import local
 from hwqat.errors import UserError
-from hwqat.formats.shards import local
+from hwqat.kernels.device import Plan
 from hwqat.train.torchao_optimizers import make_adam
 
 HOST = torch.device("cpu")
@@ -121,7 +121,7 @@ class Updater:
         """Returns the gradients' norm before clipping."""
         ready = self._take_gradients(self.stepped)
         own = float(torch.linalg.vector_norm(torch.stack(self._norms)))
-        norm = math.sqrt(ranks.totals([own * own])[0] / self.how.replicas)
+        norm = math.sqrt(collectives.totals([own * own])[0] / self.how.replicas)
         if self.how.clip:
             stepped = [self.stepped[parameter] for parameter in ready]
             nn.utils.clip_grads_with_norm_(stepped, self.how.clip, torch.tensor(norm))

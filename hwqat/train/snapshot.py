@@ -19,10 +19,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from hwqat import place, ranks
 from hwqat.backend.facade import Backend
+from hwqat.distributed import collectives, world
+from hwqat.distributed.dtensors import local_rows
 from hwqat.errors import UserError, first_few
-from hwqat.formats.shards import local_rows
 from hwqat.train.optimizer import Updater
 from hwqat.train.torchao_optimizers import blank_state, state_parts, state_values
 
@@ -42,16 +42,16 @@ def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend,
             elif rows:
                 piece = f"optimizer/{name}/{key}/{rows.start}-{rows.stop}"
                 tensors |= {f"{piece}/{part}": tensor for part, tensor in state_parts(state).items()}
-    tensors[f"random/{place.rank()}/host"] = torch.get_rng_state()
-    tensors[f"random/{place.rank()}/device"] = backend.rng_state()
+    tensors[f"random/{world.rank()}/host"] = torch.get_rng_state()
+    tensors[f"random/{world.rank()}/device"] = backend.rng_state()
     with _calling_dcp():
         # Without copying ahead, the writer needs nothing of a device but `cpu()`.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         dcp.save(
             {key: tensor.detach() for key, tensor in tensors.items()},
             storage_writer=writer,
-            process_group=ranks.host_group(),
-            no_dist=place.count() == 1,
+            process_group=collectives.host_group(),
+            no_dist=world.size() == 1,
         )
 
 
@@ -93,7 +93,7 @@ class Snapshot(dcp.FileSystemReader):
                     state.copy_(self._recut(optimizer, key, spans, rows, stepped).to(stepped.device))
 
     def restore_random(self, backend: Backend) -> None:
-        states = self._read({kind: f"random/{place.rank()}/{kind}" for kind in ("host", "device")})
+        states = self._read({kind: f"random/{world.rank()}/{kind}" for kind in ("host", "device")})
         torch.set_rng_state(states["host"])
         backend.set_rng_state(states["device"])
 
@@ -125,7 +125,7 @@ class Snapshot(dcp.FileSystemReader):
 
 def seed_rank(seed: int, step: int) -> None:
     """Start the generators, so that no two ranks draw the same dropout."""
-    torch.manual_seed(int(np.random.default_rng([seed, step, place.rank()]).integers(2**63)))
+    torch.manual_seed(int(np.random.default_rng([seed, step, world.rank()]).integers(2**63)))
 
 
 @contextmanager

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hwqat.backend.plan import Plan
-from hwqat.formats.compressed import expand_layers, loaded_layers, read_tensors
-from hwqat.formats.source import ModelSource
-from hwqat.quant.kernels import KernelChooser
-from hwqat.quant.packed import PackedLinear
-from hwqat.quant.schemes import Scheme
-from hwqat.quant.self_check import FOR_INFERENCE
-from hwqat.speed.blocks import use_kernels
-from hwqat.train.sharding import Sharding
+from hwqat.grids.schemes import Scheme
+from hwqat.kernels.device import Plan
+from hwqat.kernels.layer_kernels import KernelChooser
+from hwqat.kernels.layer_trials import FOR_INFERENCE
+from hwqat.layers.fused import use_kernels
+from hwqat.layers.packed import PackedLinear
+from hwqat.models.source import ModelSource
+from hwqat.targets.compressed_tensors.layout import expand_layers, loaded_layers, read_tensors
+from hwqat.train.fsdp import Sharding
 
 
 class _StoredLinear(nn.Module):

@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hwqat import place, ranks
 from hwqat.config.schema import TrainingConfig
 from hwqat.data.batches import Batch, Order, deal
 from hwqat.data.samples import Sample
+from hwqat.distributed import collectives, world
 from hwqat.errors import RunError, Stopped
-from hwqat.faults import stopping_later
-from hwqat.formats.report import Speed
-from hwqat.quant.qat import set_quantization
-from hwqat.quant.reuse import keeping_codes
+from hwqat.layers.code_cache import keeping_codes
+from hwqat.layers.qat_linear import set_quantization
+from hwqat.models.prediction import LanguageModel
+from hwqat.output.report import Speed
+from hwqat.signals import stopping_later
+from hwqat.train.block_options import Savers
 from hwqat.train.checkpoints import Checkpoints, Progress
+from hwqat.train.fsdp import reshard
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import Metrics, Observer
 from hwqat.train.optimizer import Updater
-from hwqat.train.prediction import LanguageModel
-from hwqat.train.savers import Savers
 from hwqat.train.schedule import learning_rate
-from hwqat.train.sharding import reshard
 from hwqat.train.snapshot import write_snapshot
 
 
@@ -63,10 +63,10 @@ class Trainer:
                     tokens=done.tokens + metrics["tokens"],
                     seconds=done.seconds + metrics["seconds"],
                 )
-                stop, due = ranks.largest([max(signals, default=0), checkpoints.is_due(done.step)])
+                stop, due = collectives.largest([max(signals, default=0), checkpoints.is_due(done.step)])
                 if stop or due:
                     folder = checkpoints.save(done, self._write)
-                    (stop,) = ranks.largest([max(signals, default=0)])
+                    (stop,) = collectives.largest([max(signals, default=0)])
                 if stop:
                     raise Stopped(
                         int(stop),
@@ -99,7 +99,7 @@ class Trainer:
                 f"{grad_norm:g}, which is not finite.\n"
                 "Lower optimizer.lr, or set train.clip_grad_norm or dtype=fp32."
             )
-        (peak,) = ranks.largest([backend.memory_stats().peak_allocated or 0])
+        (peak,) = collectives.largest([backend.memory_stats().peak_allocated or 0])
         tokens, seconds = sum(map(len, rows)), time.perf_counter() - started
         return {
             "step": step + 1,
@@ -121,13 +121,15 @@ class Trainer:
 
     def _pass_over(self, rows: Sequence[Sample]) -> dict[str, float]:
         """The objective's means over all ranks. The weight is summed first, so gradients are one batch's."""
-        dealt = deal(rows, self.config.train.batch_size, place.rank(), place.count())
+        dealt = deal(rows, self.config.train.batch_size, world.rank(), world.size())
         # A rank that has run out of rows must still join each pass. It takes any row, and counts it as zero.
         window = [
             (Batch.of(some or rows[:1], self.model.plan.device, self.objective.pairs), int(bool(some)))
             for some in dealt
         ]
-        (weight,) = ranks.totals([sum(self.objective.weight(batch) * counts for batch, counts in window)])
+        (weight,) = collectives.totals(
+            [sum(self.objective.weight(batch) * counts for batch, counts in window)]
+        )
         totals: dict[str, Tensor | float] = defaultdict(float)
         models = [model.module for model in (self.model, self.frozen) if model and self.keeps_codes]
         with keeping_codes(models) as kept:
@@ -139,7 +141,7 @@ class Trainer:
                     (sums["loss"] * counts / weight).backward()
                 for name, value in sums.items():
                     totals[name] += value.detach() * counts
-        summed = ranks.totals([float(total) for total in totals.values()])
+        summed = collectives.totals([float(total) for total in totals.values()])
         return {name: total / weight for name, total in zip(totals, summed, strict=True)}
 
     def _write(self, folder: Path) -> None:

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import Lora, Name, TrainedQuantization, TrainingConfig
 from hwqat.errors import UserError
-from hwqat.formats.source import ModelSource
+from hwqat.kernels.device import Plan
+from hwqat.models.source import ModelSource
+from hwqat.pipeline.model_setup import Blueprint, freeze
+from hwqat.pipeline.stages import open_model
+from hwqat.pipeline.training import TrainingJob, trained_model
 from hwqat.recipe import Recipe
-from hwqat.train.blueprint import Blueprint, freeze
-from hwqat.train.delivery import open_model
-from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Distill
 
 

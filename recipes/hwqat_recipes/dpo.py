@@ -5,12 +5,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import Lora, TrainedQuantization, TrainingConfig
+from hwqat.kernels.device import Plan
+from hwqat.pipeline.model_setup import freeze
+from hwqat.pipeline.stages import open_model
+from hwqat.pipeline.training import TrainingJob, trained_model
 from hwqat.recipe import Recipe
-from hwqat.train.blueprint import freeze
-from hwqat.train.delivery import open_model
-from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Preference
 
 

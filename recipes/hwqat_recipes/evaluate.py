@@ -1,17 +1,17 @@
 """Perplexity on a file, and lm-eval's tasks."""
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, EvalData, InferenceConfig, Name, Names, Positive
 from hwqat.data.splits import source_names
 from hwqat.errors import UserError
-from hwqat.formats.output import Output
-from hwqat.formats.report import Quality, Results
-from hwqat.quant.packed import weight_bytes
+from hwqat.evaluation.perplexity import Yardstick
+from hwqat.evaluation.tasks import Harness
+from hwqat.kernels.device import Plan
+from hwqat.layers.packed import weight_bytes
+from hwqat.models.prediction import LanguageModel
+from hwqat.output.folder import Output
+from hwqat.output.report import Quality, Results
+from hwqat.pipeline.stages import open_data, open_model
 from hwqat.recipe import Recipe
-from hwqat.train.delivery import open_data, open_model
-from hwqat.train.harness import Harness
-from hwqat.train.prediction import LanguageModel
-from hwqat.train.quality import Yardstick
 
 
 class EvalConfig(InferenceConfig):

@@ -7,17 +7,17 @@ import torch
 from pydantic import Field
 from transformers import TextStreamer
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import InferenceConfig, Name, Positive
 from hwqat.data.chat import render
 from hwqat.data.rows import BadRow
 from hwqat.errors import UserError
-from hwqat.formats.output import Output
-from hwqat.formats.report import Continuation, Results, Speed
-from hwqat.quant.packed import weight_bytes
+from hwqat.kernels.device import Plan
+from hwqat.layers.packed import weight_bytes
+from hwqat.models.generation import Writer
+from hwqat.output.folder import Output
+from hwqat.output.report import Continuation, Results, Speed
+from hwqat.pipeline.stages import open_model
 from hwqat.recipe import Recipe
-from hwqat.speed.decoding import Writer
-from hwqat.train.delivery import open_model
 
 
 class GenerateConfig(InferenceConfig):

@@ -1,10 +1,10 @@
 """Fine-tuning through LoRA, DoRA or QLoRA adapters."""
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import Kernels, Lora, TrainingConfig
+from hwqat.kernels.device import Plan
+from hwqat.pipeline.stages import open_model
+from hwqat.pipeline.training import TrainingJob, trained_model
 from hwqat.recipe import Recipe
-from hwqat.train.delivery import open_model
-from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Labels
 
 

@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import SELF, Lora, TrainData, TrainedQuantization, TrainingConfig
 from hwqat.data.splits import source_names
-from hwqat.quant.schemes import make_scheme
+from hwqat.grids.schemes import make_scheme
+from hwqat.kernels.device import Plan
+from hwqat.pipeline.model_setup import Blueprint, freeze
+from hwqat.pipeline.stages import open_model
+from hwqat.pipeline.training import TrainingJob, trained_model
 from hwqat.recipe import Recipe
-from hwqat.train.blueprint import Blueprint, freeze
-from hwqat.train.delivery import open_model
-from hwqat.train.job import TrainingJob, trained_model
 from hwqat.train.objectives import Distill, Labels
 
 # By bit width: the wider the steps between codes, the further a weight has to move to change its own.

@@ -1,14 +1,14 @@
 """Quantization without training."""
 
-from hwqat.backend.plan import Plan
+from hwqat.calibration.model import calibrate, initializing, wanted_rows
 from hwqat.config.schema import SELF, EvalData, MakingConfig, Quantization, Sources, TrainData
 from hwqat.errors import UserError
-from hwqat.formats.output import Output
-from hwqat.formats.report import Results
+from hwqat.kernels.device import Plan
+from hwqat.output.folder import Output
+from hwqat.output.report import Results
+from hwqat.pipeline.model_setup import Blueprint, quantizing
+from hwqat.pipeline.stages import Delivery, open_data, open_model
 from hwqat.recipe import Recipe
-from hwqat.train.blueprint import Blueprint, quantizing
-from hwqat.train.calibrating import calibrate, initializing, wanted_rows
-from hwqat.train.delivery import Delivery, open_data, open_model
 
 
 class QuantizeData(EvalData):

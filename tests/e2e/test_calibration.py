@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.quant import calibration
+from hwqat.calibration import block
+from hwqat.calibration import model as calibrating
 from hwqat.testing import make_model
-from hwqat.train import calibrating
 
 pytestmark = pytest.mark.arithmetic
 
@@ -32,8 +32,8 @@ def test_calibration_halves_the_kl_of_any_family(quantize, tmp_path, family):
 def test_smoothing_finds_its_places_and_leaves_the_function_alone(
     quantize, tmp_path, monkeypatch, family, folds
 ):
-    applied, fold = [], calibration.fold
-    monkeypatch.setattr(calibration, "fold", lambda *given: applied.append(fold(*given)) or applied[-1])
+    applied, fold = [], block.fold
+    monkeypatch.setattr(block, "fold", lambda *given: applied.append(fold(*given)) or applied[-1])
     model = make_model(tmp_path / "source", family, **FAMILIES[family])
     quality = quantize(f"model={model}", "quant.scheme=w8a16").report.quality
     assert sum(factors is not None for factors in applied) == 2 * folds
@@ -42,9 +42,9 @@ def test_smoothing_finds_its_places_and_leaves_the_function_alone(
 
 def test_smoothing_tames_an_outlier_channel(quantize, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path / "spiky"))
-    for block in model.model.layers:
-        block.post_attention_layernorm.weight.data[3] *= 200
-        for layer in block.mlp.gate_proj, block.mlp.up_proj:
+    for layers in model.model.layers:
+        layers.post_attention_layernorm.weight.data[3] *= 200
+        for layer in layers.mlp.gate_proj, layers.mlp.up_proj:
             layer.weight.data[:, 3] /= 200
     model.save_pretrained(tmp_path / "spiky")
     quality = quantize(f"model={tmp_path / 'spiky'}", "quant.scheme=w8a8").report.quality

@@ -5,11 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
-from hwqat.formats.export.exporting import export
-from hwqat.formats.source import ModelSource
-from hwqat.quant.packed import weight_bytes
-from hwqat.speed.decoding import Writer
+from hwqat.kernels.device import Plan
+from hwqat.layers.packed import weight_bytes
+from hwqat.models.generation import Writer
+from hwqat.models.source import ModelSource
+from hwqat.targets.exporting import export
 from hwqat.testing import make_model
 
 pytestmark = pytest.mark.arithmetic
@@ -49,7 +49,7 @@ def writer(folder, dtype="fp32", native=True):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_step_gives_transformers_logits(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwqat.speed.kv_cache.AHEAD", 6)  # so that the cache fills up on the way
+    monkeypatch.setattr("hwqat.models.kv_cache.AHEAD", 6)  # so that the cache fills up on the way
     family, settings, is_native = MODELS[name]
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, family, **settings), use_kernels=False)
     torch.manual_seed(0)

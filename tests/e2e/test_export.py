@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hwqat.cli.main import main
-from hwqat.formats.export import gguf_file, torchao_folder
-from hwqat.formats.weight_files import WeightFiles
+from hwqat.targets import torchao_folder
+from hwqat.targets.gguf import file
+from hwqat.targets.safetensors_files import WeightFiles
 from hwqat.testing import TEMPLATE, make_model
 
 
@@ -156,14 +157,14 @@ def test_an_export_that_reads_back_otherwise_fails_and_leaves_the_old_one(
 ):
     source = assets.model if kind == "gguf" else assets.quantized
     export(source, kind, tmp_path / "out")
-    before, add, save, encode = files(tmp_path), WeightFiles.add, torchao_folder.save_file, gguf_file._encode
+    before, add, save, encode = files(tmp_path), WeightFiles.add, torchao_folder.save_file, file._encode
 
     def flipped(tensors):
         return {key: tensor.flip(-1) if "up_proj" in key else tensor for key, tensor in tensors.items()}
 
     monkeypatch.setattr(WeightFiles, "add", lambda self, tensors: add(self, flipped(tensors)))
     monkeypatch.setattr(torchao_folder, "save_file", lambda tensors, *rest: save(flipped(tensors), *rest))
-    monkeypatch.setattr(gguf_file, "_encode", lambda *args: (encode(*args)[0] // 2, encode(*args)[1]))
+    monkeypatch.setattr(file, "_encode", lambda *args: (encode(*args)[0] // 2, encode(*args)[1]))
     result = export(source, kind, tmp_path / "out", "--overwrite")
     assert (result.exit_code, files(tmp_path)) == (1, before)
     assert "does not read back" in result.stderr

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from hwqat.grids import reference
 from hwqat.plugin import QuantKernels, hookimpl
-from hwqat.quant import reference
 from hwqat.recipe import recipe_names
 from hwqat_cpu import plugin as cpu
 
@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import cache
 import torch
 from hwqat.plugin import *
-from hwqat.quant import reference
+from hwqat.grids import reference
 from hwqat_npu import plugin
 from hwqat_simulated.npu import npu
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hwqat
+from hwqat.grids import reference
 from hwqat.plugin import QuantKernels, hookimpl
-from hwqat.quant import reference
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
 

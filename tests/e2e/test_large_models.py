@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from hwqat.backend.answers import MemoryStats
 from hwqat.backend.facade import Backend
-from hwqat.formats import weight_files
+from hwqat.backend.hook_results import MemoryStats
+from hwqat.targets import safetensors_files
 from hwqat.testing import make_model
 
 
@@ -49,7 +49,7 @@ def test_the_suggested_savers_make_the_run_fit(plan_7b):
 def test_a_model_saved_in_parts_loads_as_the_whole(run, tmp_path, monkeypatch, recipe, family):
     model = f"model={make_model(tmp_path / family, family)}"
     whole = run(recipe, model, "train.steps=1")
-    monkeypatch.setattr(weight_files, "FILE_BYTES", 1000)
+    monkeypatch.setattr(safetensors_files, "FILE_BYTES", 1000)
     parts = run(recipe, model, "train.steps=1")
     index = json.loads((parts.folder / "model/model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == whole.weights.keys()

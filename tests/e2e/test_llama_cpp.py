@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, Pr
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from hwqat.formats.export.exporting import export
-from hwqat.formats.export.gguf_vocabulary import SPLITTERS
+from hwqat.targets.exporting import export
+from hwqat.targets.gguf.vocabulary import SPLITTERS
 from hwqat.testing import make_model
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")

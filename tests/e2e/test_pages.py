@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hwqat.formats import charts
-from hwqat.formats.pages import _code
-from hwqat.formats.source import ModelSource
+from hwqat.models.source import ModelSource
+from hwqat.output import charts
+from hwqat.output.pages import _code
 from hwqat_conformance.matrix import as_html
 from hwqat_conformance.results import Column, Result, Target
 

@@ -11,8 +11,8 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.formats.source import ModelSource
-from hwqat.quant.qat import set_quantization
+from hwqat.layers.qat_linear import set_quantization
+from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
 
 pytestmark = pytest.mark.arithmetic

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hwqat
-from hwqat.formats.source import ModelSource
+from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
 
 IDS = torch.arange(2, 42).view(2, 20)

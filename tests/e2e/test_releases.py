@@ -18,7 +18,7 @@ import hwqat
 from hwqat.backend import hookspecs
 from hwqat.cli.main import main
 from hwqat.config.loading import fields
-from hwqat.formats.report import Report
+from hwqat.output.report import Report
 from hwqat.recipe import find_recipe
 
 pytestmark = pytest.mark.arithmetic

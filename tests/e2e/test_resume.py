@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import hwqat
+from hwqat.pipeline.stages import Delivery
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 from hwqat.train import checkpoints
-from hwqat.train.delivery import Delivery
 from hwqat.train.trainer import Trainer
 
 

@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.backend.answers import Capabilities
 from hwqat.backend.facade import Backend
-from hwqat.formats.export.exporting import export
-from hwqat.formats.source import ModelSource
-from hwqat.quant.qat import QatLinear, set_quantization
-from hwqat.quant.schemes import SCHEMES
-from hwqat.quant.shadow import Shadowed
+from hwqat.backend.hook_results import Capabilities
+from hwqat.grids.schemes import SCHEMES
+from hwqat.layers.qat_linear import QatLinear, set_quantization
+from hwqat.layers.qat_weights import Shadowed
+from hwqat.models.source import ModelSource
+from hwqat.targets.exporting import export
 from hwqat.testing import make_model
 
 IDS = torch.arange(2, 42).view(2, 20)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hwqat.backend.facade import Backend
-from hwqat.quant.schemes import make_scheme
+from hwqat.grids.schemes import make_scheme
 from hwqat_cuda import plugin as cuda
 from hwqat_npu import plugin as npu
 from hwqat_xpu import plugin as xpu

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
-from hwqat.formats.source import ModelSource
-from hwqat.speed.attention import Rotating
-from hwqat.speed.blocks import use_kernels
+from hwqat.kernels.device import Plan
+from hwqat.layers.attention import Rotating
+from hwqat.layers.fused import use_kernels
+from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
 
 pytestmark = pytest.mark.arithmetic

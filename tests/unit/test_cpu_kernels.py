@@ -6,18 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from hwqat.grids import reference
+from hwqat.grids.schemes import make_scheme
+from hwqat.kernels.layer_trials import Trial
 from hwqat.plugin import QuantizedWeight
-from hwqat.quant import reference
-from hwqat.quant.schemes import make_scheme
-from hwqat.quant.self_check import Trial
-from hwqat_cpu import library, offer, plugin
+from hwqat_cpu import dispatch, library, plugin
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 HUGE = 2.0**126
 
 
 def native(isa, scheme, dtype=torch.float32, width=32):
-    return offer.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
+    return dispatch.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
 
 
 @st.composite
@@ -103,7 +103,7 @@ def test_the_largest_integer_sums_do_not_saturate(isa, code):
 
 def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkeypatch, tmp_path):
     monkeypatch.setattr(library, "FOLDER", tmp_path)
-    monkeypatch.setattr(offer, "libraries", library.libraries.__wrapped__)
+    monkeypatch.setattr(dispatch, "libraries", library.libraries.__wrapped__)
     plan = run("qat").report.plan
     assert plan.decisions["kernels"] == "reference"
     assert any("were not built" in note for note in plan.notes)

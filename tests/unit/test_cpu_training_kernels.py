@@ -5,18 +5,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hwqat.grids import reference
+from hwqat.grids.schemes import make_scheme
+from hwqat.kernels.layer_trials import KERNELS, Trial
 from hwqat.plugin import QuantizedActivations, QuantizedWeight, int8_input_gradient, int8_weight_gradient
-from hwqat.quant import reference
-from hwqat.quant.schemes import make_scheme
-from hwqat.quant.self_check import KERNELS, Trial
-from hwqat_cpu import offer
+from hwqat_cpu import dispatch
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 W4A8, W8A8 = make_scheme("w4a8"), make_scheme("w8a8")
 
 
 def native(isa, scheme, dtype=torch.float32, width=32):
-    return offer.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
+    return dispatch.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
 
 
 def random(*shape, seed=0):

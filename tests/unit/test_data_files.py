@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from hwqat import UserError
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import TrainData
 from hwqat.data import readers
 from hwqat.data.batches import Order
 from hwqat.data.samples import Corpus, Sample, pack
 from hwqat.data.splits import Splits
 from hwqat.data.tokenizing import Tokenizing
-from hwqat.formats.source import ModelSource
+from hwqat.kernels.device import Plan
+from hwqat.models.source import ModelSource
 
 ROWS = [{"prompt": f'say "{n}",\nplease', "response": f"the café {n}."} for n in range(20)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
-from hwqat.quant import gptq, reference
-from hwqat.quant.schemes import SCHEMES, make_scheme
+from hwqat.calibration import gptq
+from hwqat.grids import reference
+from hwqat.grids.schemes import SCHEMES, make_scheme
+from hwqat.kernels.device import Plan
 
 pytestmark = pytest.mark.arithmetic
 

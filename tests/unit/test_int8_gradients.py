@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from hwqat.grids import reference
+from hwqat.grids.schemes import make_scheme
 from hwqat.plugin import int8_input_gradient, int8_weight_gradient
-from hwqat.quant import reference
-from hwqat.quant.schemes import make_scheme
 from hwqat_gpu import int8
 
 DRAWS = 400

@@ -6,14 +6,14 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
-from hwqat.formats.source import ModelSource
+from hwqat.kernels.device import Plan
+from hwqat.models import prediction
+from hwqat.models.losses import token_log_probs, token_loss
+from hwqat.models.prediction import LanguageModel
+from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
-from hwqat.train import prediction
-from hwqat.train.losses import token_log_probs, token_loss
-from hwqat.train.prediction import LanguageModel
 
 pytestmark = pytest.mark.arithmetic
 

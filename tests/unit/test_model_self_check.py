@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
+from hwqat.kernels import reference
+from hwqat.kernels.device import Plan
+from hwqat.kernels.model_trials import KERNELS, model_kernels
 from hwqat.plugin import ModelKernels, hookimpl
-from hwqat.speed import reference
-from hwqat.speed.self_check import KERNELS, model_kernels
 from hwqat_cpu import plugin as cpu
 
 pytestmark = pytest.mark.arithmetic

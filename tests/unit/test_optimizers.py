@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
 from hwqat.config.schema import Optimizer, TrainingConfig
+from hwqat.kernels.device import Plan
 from hwqat.plugin import Capabilities
 from hwqat.train.optimizer import OptimizerPlan, Updater
 

@@ -5,12 +5,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from hwqat.backend.discovery import select
-from hwqat.backend.plan import Plan
-from hwqat.quant import reference
-from hwqat.quant.kernels import KernelChooser
-from hwqat.quant.qat import Adapter, QatLinear
-from hwqat.quant.reuse import keeping_codes
-from hwqat.quant.schemes import make_scheme
+from hwqat.grids import reference
+from hwqat.grids.schemes import make_scheme
+from hwqat.kernels.device import Plan
+from hwqat.kernels.layer_kernels import KernelChooser
+from hwqat.layers.code_cache import keeping_codes
+from hwqat.layers.qat_linear import Adapter, QatLinear
 
 pytestmark = pytest.mark.arithmetic
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 from torchao.quantization.qat import QATConfig
 
-from hwqat.quant import reference
-from hwqat.quant.schemes import make_scheme
+from hwqat.grids import reference
+from hwqat.grids.schemes import make_scheme
 
 
 def torchao_layer(weight, group, qat):

@@ -11,10 +11,10 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor, MappingType, PerRow
 
-from hwqat.formats.compressed import Coded, layer_tensors, read_tensors
-from hwqat.quant import reference
-from hwqat.quant.kernels import expander
-from hwqat.quant.schemes import SCHEMES, make_scheme
+from hwqat.grids import reference
+from hwqat.grids.schemes import SCHEMES, make_scheme
+from hwqat.kernels.layer_kernels import expander
+from hwqat.targets.compressed_tensors.layout import Coded, layer_tensors, read_tensors
 
 
 @st.composite

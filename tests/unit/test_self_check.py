@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from hwqat.backend import discovery
-from hwqat.backend.plan import DTYPES, Plan
+from hwqat.grids import reference
+from hwqat.grids.schemes import SCHEMES
+from hwqat.kernels.device import DTYPES, Plan
+from hwqat.kernels.layer_trials import self_check
 from hwqat.plugin import QuantKernels
-from hwqat.quant import reference
-from hwqat.quant.schemes import SCHEMES
-from hwqat.quant.self_check import self_check
 
 pytestmark = pytest.mark.arithmetic
 

@@ -18,7 +18,7 @@ from hwqat.plugin import (
     Scheme,
     hookimpl,
 )
-from hwqat_cpu import memory, offer
+from hwqat_cpu import dispatch, memory
 from hwqat_cpu.library import allowed_instruction_sets, has_feature
 
 
@@ -75,12 +75,12 @@ def hwqat_dist_backend() -> str | None:
 
 @hookimpl
 def hwqat_quant_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype) -> QuantKernels | None:
-    return offer.quant_kernels(scheme, in_features, dtype, hwqat_matmul(dtype) or torch.mm)
+    return dispatch.quant_kernels(scheme, in_features, dtype, hwqat_matmul(dtype) or torch.mm)
 
 
 @hookimpl
 def hwqat_model_kernels(dtype: torch.dtype) -> ModelKernels | None:
-    return offer.model_kernels(dtype)
+    return dispatch.model_kernels(dtype)
 
 
 @hookimpl

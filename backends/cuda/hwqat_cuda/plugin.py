@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity
 from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels, Scheme, hookimpl
 from hwqat_cuda import int4
 from hwqat_gpu import int8
-from hwqat_gpu.offer import offer
+from hwqat_gpu.dispatch import offer
 
 
 @hookimpl

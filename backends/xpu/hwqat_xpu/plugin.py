@@ -17,7 +17,7 @@ from hwqat.plugin import (
     hookimpl,
 )
 from hwqat_gpu import int8
-from hwqat_gpu.offer import offer
+from hwqat_gpu.dispatch import offer
 from hwqat_xpu import int4
 
 IPEX = "intel-extension-for-pytorch"

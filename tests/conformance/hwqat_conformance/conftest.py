@@ -28,7 +28,7 @@ def backend(request):
 
 @pytest.fixture(params=["fp32", "bf16"])
 def dtype(request, backend):
-    from hwqat.backend.plan import DTYPES
+    from hwqat.kernels.device import DTYPES
 
     if request.param not in backend.capabilities.dtypes:
         pytest.skip(f"the device has no {request.param}")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hwqat.formats.pages import render
+from hwqat.output.pages import render
 from hwqat_conformance.results import Column, Result
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from hwqat.backend import fused
-from hwqat.backend.plan import DTYPES
+from hwqat.kernels.device import DTYPES
 from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe
 
 BLOCK = 64 * 2**20  # bytes: far above what else a process allocates meanwhile

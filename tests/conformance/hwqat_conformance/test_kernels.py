@@ -5,9 +5,9 @@ from itertools import product
 import pytest
 import torch
 
-from hwqat.quant.schemes import ASYMMETRIC, SCHEMES, make_scheme
-from hwqat.quant.self_check import KERNELS, Trial
-from hwqat.speed import self_check
+from hwqat.grids.schemes import ASYMMETRIC, SCHEMES, make_scheme
+from hwqat.kernels import model_trials
+from hwqat.kernels.layer_trials import KERNELS, Trial
 
 # out, in, rows or tokens, group size, scale dtype
 LAYERS = (
@@ -50,13 +50,13 @@ def test_kernel(backend, name, kernel, dtype):
         pytest.skip("no native kernel, so the reference runs")
 
 
-@pytest.mark.parametrize("kernel", self_check.KERNELS)
+@pytest.mark.parametrize("kernel", model_trials.KERNELS)
 def test_model_kernel(backend, kernel, dtype):
     variants = offering(backend.model_kernels(dtype), kernel)
     if not variants:
         pytest.skip("no native kernel, so the model's own code runs")
     for variant, sizes in product(variants, MODELS):
-        if fault := self_check.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
+        if fault := model_trials.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
             pytest.fail(f"{variant.name}, with (tokens, head size, heads, key heads) = {sizes}: {fault}")
 
 
@@ -71,6 +71,6 @@ def test_decoder_on_packed_layers(backend, name, dtype):
     if not (variants and packer(96, 96)):
         pytest.skip("no decoder for these layers, so the model's own code runs")
     for variant in variants:
-        trial = self_check.ModelTrial(dtype, backend.device, packing=(scheme, packer))
+        trial = model_trials.ModelTrial(dtype, backend.device, packing=(scheme, packer))
         if fault := trial.fault(variant, "decoder"):
             pytest.fail(f"{variant.name}: {fault}")

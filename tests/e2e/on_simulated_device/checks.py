@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hwqat.backend import discovery
-from hwqat.quant import reference
-from hwqat.quant.schemes import SCHEMES, make_scheme
+from hwqat.grids import reference
+from hwqat.grids.schemes import SCHEMES, make_scheme
 
 FLOATS = st.sampled_from([torch.float32, torch.bfloat16])
 

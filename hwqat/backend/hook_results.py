@@ -1,0 +1,207 @@
+"""The values that hooks return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from hwqat.grids.reference import QuantizedActivations, QuantizedWeight
+
+API_VERSION = 1
+
+Matmul: TypeAlias = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
+TensorFunction: TypeAlias = Callable[["torch.Tensor"], "torch.Tensor"]
+DecoderStep: TypeAlias = Callable[["Tensor", "Tensor", "Tensor", Sequence["Tensor"], int], "Tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """Who a backend is."""
+
+    name: str
+    """What users pass to `--device`. It equals the name of the entry point."""
+    device_type: str
+    """The type of its `torch.device`."""
+    api_version: int
+    """The plugin API that it was written for. Write the number: it must not follow hwqat's upgrades."""
+    priority: int = 0
+    """`--device auto` takes the usable backend with the highest. cpu has 10, the accelerators more."""
+    install_hint: str = ""
+    """How to get it working, shown when its probe names no remedy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """What a backend found on this machine. It is usable if it found a device."""
+
+    devices: tuple[str, ...] = ()
+    """The name of each device, by index."""
+    reason: str = ""
+    """What is missing, if there are none."""
+    remedy: str = ""
+    """What the user can do about it."""
+    notes: tuple[str, ...] = ()
+    """Anything else that the user should know. The plan repeats these."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStats:
+    """A device's memory, in bytes. None stands for unknown."""
+
+    allocated: int | None = None
+    reserved: int | None = None
+    active: int | None = None
+    peak_allocated: int | None = None
+    peak_reserved: int | None = None
+    peak_active: int | None = None
+    total: int | None = None
+
+    @classmethod
+    def from_torch(cls, stats: Mapping[str, int], total: int) -> MemoryStats:
+        """Read a torch device module's `memory_stats()`, which is empty until the device is first used."""
+        kinds = "allocated", "reserved", "active"
+        now = {kind: stats.get(f"{kind}_bytes.all.current", 0) for kind in kinds}
+        peaks = {f"peak_{kind}": stats.get(f"{kind}_bytes.all.peak", 0) for kind in kinds}
+        return cls(**now, **peaks, total=total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a device can do. Dtypes go by their config names, `fp32` and `bf16`."""
+
+    dtypes: tuple[str, ...] = ("fp32",)
+    """Those that give right results."""
+    fast_dtypes: tuple[str, ...] = ("fp32",)
+    """Those that run at full speed. `dtype=auto` takes bf16 only from here."""
+    compile_backend: str | None = None
+    """The `backend` for `torch.compile`, or None to run eagerly."""
+    pinned_memory: bool = False
+    """Whether host memory can be pinned, for copies that do not block."""
+    streams: bool = False
+    """Whether the torch device module has working streams and events."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantKernels:
+    """Faster ways to the reference's results, for one scheme, layer shape and compute dtype.
+
+    Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must be left as they
+    are. Outputs have the compute dtype, unless they are codes or it is said otherwise.
+
+    Training works from codes, which it keeps for a step, if `dequantize` is offered or no `fake_` kernel is.
+    Otherwise it rounds anew in each pass, with the `fake_` kernels.
+    """
+
+    name: str
+    """For the plan."""
+    fake_quantize_weight: TensorFunction | None = None
+    """Quantize and dequantize an (out, in) weight of fp32 or the compute dtype."""
+    fake_quantize_on_grid: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    """The same on a calibrated grid, for a symmetric scheme: of a weight, and fp32 (out, groups) `steps` and
+    `scales`, give `clamp(round(weight * (1 / steps))) * scales`. Both may be negative."""
+    fake_quantize_activations: TensorFunction | None = None
+    """Quantize and dequantize (tokens, in) activations of fp32 or the compute dtype."""
+    packed_linear: Callable[[QuantizedWeight], TensorFunction] | None = None
+    """Pack a weight, and return its layer: (tokens, in) of the compute dtype to (tokens, out), without
+    bias. The layer quantizes its input if the scheme says so."""
+    note: str = ""
+    """A line for the plan, such as why a kernel is missing."""
+    quantize_weight: Callable[[Tensor], QuantizedWeight] | None = None
+    """The codes and scales that `fake_quantize_weight` multiplies."""
+    quantize_on_grid: Callable[[Tensor, Tensor, Tensor], QuantizedWeight] | None = None
+    """Those that `fake_quantize_on_grid` multiplies."""
+    quantize_activations: Callable[[Tensor], QuantizedActivations] | None = None
+    """Those that `fake_quantize_activations` multiplies."""
+    dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor] | None = None
+    """From either kind of codes to their values."""
+    integer_product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None = None
+    """The activations times the transposed weight, with each group's scale applied to an exact sum."""
+    scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
+    """Of a weight's gradient, in fp32 or the compute dtype, and the weight: each group's sum of gradient
+    times code, in fp32."""
+    input_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
+    """A (tokens, out) gradient times the weight, without expanding that first."""
+    weight_gradient: Callable[[Tensor, QuantizedActivations], Tensor] | None = None
+    """The transpose of such a gradient times the activations, in fp32."""
+    int8_input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None = None
+    """For `quant.backward=int8`: what the function of this name gives for a gradient, a weight and noise."""
+    int8_weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None = None
+    """Likewise, in fp32."""
+    variants: tuple[QuantKernels, ...] = ()
+    """What other hardware would be offered, as far as it runs here. Only the conformance suite uses them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKernels:
+    """Faster ways through the parts of a model that are not quantized, for one compute dtype.
+
+    Each is optional, and `hwqat/kernels/reference.py` defines it. Inputs are on the device and not empty, but
+    need not be contiguous. The first four must be differentiable, and keep their input's dtype.
+    """
+
+    name: str
+    """For the plan."""
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
+    """Of x, a weight and an epsilon. The two tensors are both fp32 or both of the compute dtype."""
+    swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
+    """`silu(gate) * up`."""
+    rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """Turn each value of (rows, heads, length, size) with the one half a head away, by cosines and sines of
+    (rows or 1, length, size), which need no gradient."""
+    attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """Causal attention, of (rows, heads, length, size) queries, keys and values, and a scale. Several query
+    heads may share a key head. Without gradients there may also be one query, which sees all keys."""
+    token_losses: Callable[[Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]] | None = None
+    """Of (tokens, vocabulary) logits, which it may overwrite, the targets, any teacher's logits and the KL's
+    share: the summed label loss and KL as an fp32 pair, and the logits' gradient of their mix."""
+    decoder: Callable[[Decoder], DecoderStep | None] | None = None
+    """Take a whole model, or decline with None. The step gets a token's embedding, its rotary cosines and
+    sines, each block's keys and values as (heads, capacity, size), and its position. It writes its own keys
+    and values there, and gives the logits."""
+    variants: tuple[ModelKernels, ...] = ()
+    """As in `QuantKernels`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    """A linear layer of a `Decoder`."""
+
+    weight: Tensor | TensorFunction
+    """(out, in) floats, or a layer such as the backend's `packed_linear` returned."""
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderBlock:
+    """Rotary attention and then a SwiGLU MLP, each after an RMS norm and added to its input."""
+
+    query: Projection
+    key: Projection
+    value: Projection
+    output: Projection
+    gate: Projection
+    up: Projection
+    down: Projection
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    query_norm: Tensor | None = None
+    """Of each head, before it is rotated."""
+    key_norm: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    """A model of Llama's shape, after its embedding."""
+
+    blocks: tuple[DecoderBlock, ...]
+    norm: Tensor
+    head: Projection
+    head_size: int
+    """Of an attention head."""
+    eps: float
+    """Of every norm."""

@@ -1,0 +1,1 @@
+"""Fitting codes and scales to data, without training."""

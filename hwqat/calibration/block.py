@@ -1,0 +1,181 @@
+"""Calibrating one block: smoothing it, then rounding its layers in the order in which they run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hwqat.calibration.gptq import InputStatistics, round_layer
+from hwqat.calibration.smoothing import fold, smoothing_factors
+from hwqat.kernels.device import Plan
+from hwqat.layers.dense import rows
+from hwqat.layers.qat_linear import QatLinear
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the model calls a block for one batch."""
+
+    hidden: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, block: nn.Module) -> Tensor:
+        return hidden_of(block(self.hidden, *self.args, **self.kwargs))
+
+
+def hidden_of(output: Any) -> Tensor:
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden
+
+
+@dataclass
+class _Stage:
+    """Layers that read the same tensor, such as the query, key and value projections."""
+
+    layers: list[QatLinear]
+    earlier: list[nn.Module]
+    float_inputs: list[Tensor]
+
+    def keep(self, x: Tensor, dtype: torch.dtype) -> None:
+        self.float_inputs.append(rows(x).to(dtype))
+
+
+class _Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def calibrate_block(
+    block: nn.Module,
+    probe: Call,
+    exact: Sequence[Call],
+    drifted: Sequence[Tensor],
+    plan: Plan,
+    stored: torch.dtype,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Fill the grids of the fp32 block's QAT layers, which start switched off, and change its weights.
+
+    `exact` are its calls in the float model, and `drifted` the hidden states that the blocks quantized so
+    far give in their place. Returns its outputs in both. `probe` is a call with a few tokens.
+    """
+    stages = _find_stages(block, probe)
+    with ExitStack() as hooks, plan.autocast():
+        for stage in stages:
+            hooks.enter_context(_watching(stage.layers[0], partial(stage.keep, dtype=plan.dtype)))
+        outputs = [call.run(block) for call in exact]
+    # A layer that some batches pass by, or call twice, cannot be followed token by token.
+    stages = [stage for stage in stages if len(stage.float_inputs) == len(exact)]
+
+    with _in_fp32(block):
+        for stage in reversed(stages):
+            factors = smoothing_factors(
+                stage.float_inputs, torch.cat([layer.matrix for layer in stage.layers])
+            )
+            applied = fold(
+                factors, stage.layers, stage.earlier, lambda: probe.run(block) - probe.hidden, stored
+            )
+            if applied is not None:
+                stage.float_inputs = [(x / applied).to(x.dtype) for x in stage.float_inputs]
+
+    calls = [replace(call, hidden=hidden) for call, hidden in zip(exact, drifted, strict=True)]
+    for stage in stages:
+        _round_stage(block, stage, calls, plan)
+    search_scales(block)
+    with plan.autocast():
+        return outputs, [call.run(block) for call in calls]
+
+
+def search_scales(block: nn.Module) -> None:
+    """For the layers that are not yet rounded, whose inputs are unknown: all that the weights alone allow."""
+    for layer in block.modules():
+        if isinstance(layer, QatLinear) and not layer.enabled:
+            _round([layer], None)
+
+
+def _round_stage(block: nn.Module, stage: _Stage, calls: Sequence[Call], plan: Plan) -> None:
+    seen: list[Tensor] = []
+
+    def stop(x: Tensor) -> None:
+        seen.append(rows(x))
+        raise _Reached
+
+    with _watching(stage.layers[0], stop), plan.autocast():
+        for call in calls:
+            with suppress(_Reached):
+                call.run(block)
+    followed = [x.shape for x in seen] == [x.shape for x in stage.float_inputs]
+    for scheme in dict.fromkeys(layer.kernels.scheme for layer in stage.layers):
+        layers = [layer for layer in stage.layers if layer.kernels.scheme == scheme]
+        statistics = InputStatistics(stage.float_inputs[0].shape[1], plan)
+        for x, exact in zip(seen if followed else stage.float_inputs, stage.float_inputs, strict=True):
+            statistics.add(layers[0].kernels.activations(x), exact)
+        _round(layers, statistics)
+    stage.float_inputs.clear()
+
+
+def _round(layers: list[QatLinear], statistics: InputStatistics | None) -> None:
+    """Layers with one input are rounded as one, except where groups run across their outputs."""
+    first = layers[0]
+    if first.transposed and len(layers) > 1:
+        for layer in layers:
+            _round([layer], statistics)
+        return
+    weight = torch.cat([layer.matrix for layer in layers])
+    rounding = round_layer(
+        weight, statistics, first.kernels.scheme, not first.positive_scales, first.transposed
+    )
+    start = 0
+    for layer in layers:
+        own = slice(start, start + len(layer.weight))
+        zero_points = None if rounding.zero_points is None else rounding.zero_points[own]
+        layer.weight.copy_(rounding.weight[own])
+        layer.set_grid(rounding.scales[own], zero_points)
+        layer.enabled = True
+        start = own.stop
+
+
+def _find_stages(block: nn.Module, probe: Call) -> list[_Stage]:
+    ran: list[tuple[nn.Module, Tensor]] = []
+
+    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+        ran.extend((module, x) for x in args[:1])
+
+    with ExitStack() as hooks, _in_fp32(block):
+        for module in block.modules():
+            if "weight" in dict(module.named_parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        probe.run(block)
+    stages: dict[int, _Stage] = {}
+    for index, (module, x) in enumerate(ran):
+        if isinstance(module, QatLinear):
+            stage = stages.setdefault(id(x), _Stage([], [earlier for earlier, _ in ran[:index]], []))
+            stage.layers.append(module)
+    return list(stages.values())
+
+
+@contextmanager
+def _watching(module: nn.Module, see: Callable[[Tensor], object]) -> Iterator[None]:
+    def hook(_: nn.Module, args: tuple[Any, ...]) -> None:
+        if args:
+            see(args[0])
+
+    with module.register_forward_pre_hook(hook):
+        yield
+
+
+@contextmanager
+def _in_fp32(block: nn.Module) -> Iterator[None]:
+    """For comparisons that bf16's noise would drown."""
+    kernels = {layer: layer.kernels for layer in block.modules() if isinstance(layer, QatLinear)}
+    for layer, own in kernels.items():
+        layer.kernels = replace(own, dtype=torch.float32, matmul=torch.mm)
+    try:
+        yield
+    finally:
+        for layer, own in kernels.items():
+            layer.kernels = own

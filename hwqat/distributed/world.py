@@ -1,0 +1,32 @@
+"""This process's place among a run's ranks, as torchrun or Slurm put it in the environment."""
+
+import os
+
+
+def _read(torchrun: str, slurm: str, default: int) -> int:
+    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+        return int(os.environ.get(torchrun, default))
+    return int(os.environ[slurm]) if started_by_srun() else default
+
+
+def started_by_srun() -> bool:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but runs once. Only srun's tasks have a step.
+    return "SLURM_STEP_NUM_TASKS" in os.environ and "RANK" not in os.environ
+
+
+def size() -> int:
+    """Ranks on all machines."""
+    return _read("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
+
+
+def rank() -> int:
+    return _read("RANK", "SLURM_PROCID", 0)
+
+
+def local_rank() -> int:
+    return _read("LOCAL_RANK", "SLURM_LOCALID", 0)
+
+
+def is_lead() -> bool:
+    """The lead prints, and writes whatever is not sharded."""
+    return rank() == 0

@@ -1,0 +1,90 @@
+"""EleutherAI's lm-eval, on a model that hwqat has loaded."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hwqat.errors import UserError, suggestion
+from hwqat.kernels.device import Plan
+
+
+class Harness:
+    def __init__(self, tasks: Sequence[str], include_path: str | None, plan: Plan) -> None:
+        """Finds the tasks, and loads none of their data yet."""
+        if find_spec("lm_eval") is None:
+            raise UserError("tasks needs the package lm-eval. Install hwqat with its `eval` extra.")
+        from lm_eval.tasks import TaskManager
+
+        if include_path and not Path(include_path).is_dir():
+            raise UserError(f"include_path={include_path} is not a folder.")
+        self._plan = plan
+        folders = [name for name in tasks if Path(name).is_dir()]
+        named = [name for name in tasks if name not in folders]
+        own = [*folders, *filter(None, [include_path])]
+        self._manager = TaskManager(include_path=own, include_defaults=False)
+        if any(name not in self._manager.all_tasks and not Path(name).is_file() for name in named):
+            self._manager = TaskManager(
+                include_path=own
+            )  # indexing lm-eval's thousands of tasks takes seconds
+        for name in named:
+            if name not in self._manager.all_tasks and not Path(name).is_file():
+                raise UserError(
+                    f"lm-eval has no task {name}. {suggestion(name, self._manager.all_tasks)[:200]}"
+                )
+        for folder in folders:
+            found = TaskManager(include_path=folder, include_defaults=False).all_subtasks
+            if not found:
+                raise UserError(f"{folder} holds no lm-eval task file.")
+            named += found
+        self._tasks = named
+        plan.decisions["tasks"] = ", ".join(named)
+
+    def run(
+        self,
+        model: Any,
+        tokenizer: Any,
+        limit: int | None,
+        batch_size: int,
+        max_length: int | None,
+        chat: bool,
+        seed: int,
+    ) -> dict[str, dict[str, float]]:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        plan = self._plan
+        # lm-eval opens an autocast of its own around each pass.
+        mixed = plan.dtype if plan.dtype.itemsize < 4 else None
+        wrapped = HFLM(
+            pretrained=model,
+            tokenizer=tokenizer,
+            batch_size=batch_size,
+            max_length=max_length,
+            mixed_precision_dtype=mixed,
+        )
+        try:
+            with redirect_stdout(sys.stderr):
+                outcome = simple_evaluate(
+                    model=wrapped,
+                    tasks=self._tasks,
+                    task_manager=self._manager,
+                    limit=limit,
+                    apply_chat_template=chat,
+                    log_samples=False,
+                    torch_random_seed=seed,
+                )
+        except OSError as error:  # which a missing file, an unknown data set and a dead network all are
+            raise UserError(
+                f"lm-eval could not load the data of {', '.join(self._tasks)}: {error}"
+            ) from error
+        return {
+            task: {
+                name.removesuffix(",none"): float(value)
+                for name, value in metrics.items()
+                if "," in name and isinstance(value, int | float)
+            }
+            for task, metrics in outcome["results"].items()
+        }

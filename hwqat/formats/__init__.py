@@ -1,1 +1,0 @@
-"""What hwqat reads and writes: models, reports and the output folder."""

@@ -1,1 +1,0 @@
-"""Writing a Hugging Face model in another tool's format."""

@@ -1,0 +1,194 @@
+"""Holding a backend's `ModelKernels` against the reference, which runs on the host in fp32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.hook_results import Decoder, DecoderBlock, ModelKernels, Projection, TensorFunction
+from hwqat.grids.reference import QuantizedWeight
+from hwqat.grids.schemes import Scheme
+from hwqat.kernels import reference
+from hwqat.kernels.device import Plan
+from hwqat.kernels.self_check import DIFFERS, MISSHAPEN, OVERWRITES, Mismatch, fault_of, vetted
+from hwqat.grids import reference as rounding
+
+KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder")
+FLIPPED = 0.03  # what a few activations that round the other way do to a small model's logits
+
+_CHECKED: WeakKeyDictionary[Plan, ModelKernels] = WeakKeyDictionary()
+
+
+def model_kernels(plan: Plan) -> ModelKernels:
+    """The backend's, without those that raise or differ. The first call writes the outcome in the plan."""
+    if plan not in _CHECKED:
+        offer = plan.backend.model_kernels(plan.dtype) if plan.native else None
+        if offer:
+            offer = vetted(offer, KERNELS, ModelTrial(plan.dtype, plan.device).fault, plan)
+            plan.decisions["model kernels"] = offer.name
+        _CHECKED[plan] = offer or ModelKernels(name="reference")
+    return _CHECKED[plan]
+
+
+@dataclass(frozen=True)
+class ModelTrial:
+    """Sizes to try kernels at."""
+
+    dtype: torch.dtype
+    device: torch.device
+    tokens: int = 37
+    head_size: int = 64
+    heads: int = 4
+    kv_heads: int = 2
+    packing: tuple[Scheme, Callable[[int, int], Any]] | None = None
+    """For the decoder's layers: a scheme, and for outputs and inputs a `packed_linear`. None: float."""
+    _random: torch.Generator = field(default_factory=torch.Generator)
+
+    def fault(self, offer: ModelKernels, kernel: str) -> str | None:
+        """What is wrong with one of the `KERNELS` of `offer`, if anything."""
+        self._random.manual_seed(0)
+        with torch.enable_grad():
+            return fault_of(partial(getattr(self, f"_try_{kernel}"), getattr(offer, kernel)))
+
+    def _sample(self, *shape: int, size: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        return (torch.randn(shape, generator=self._random) * size).to(dtype or self.dtype)
+
+    def _compare(self, found: Tensor, expected: Tensor, tolerance: float = 0.0) -> None:
+        if (found.shape, found.device.type) != (expected.shape, self.device.type):
+            raise Mismatch(MISSHAPEN)
+        tolerance = max(tolerance, 2e-5, 2 * torch.finfo(self.dtype).eps)
+        typical = expected.square().mean().sqrt().clamp(min=0.1)
+        error = (found.detach().cpu().float() - expected).abs()
+        if not (error <= tolerance * (expected.abs() + 2 * typical)).all():
+            raise Mismatch(DIFFERS)
+
+    def _try_both_ways(
+        self, kernel: Callable[..., Tensor], definition: Callable[..., Tensor], *inputs: Tensor
+    ) -> None:
+        given = [x.to(self.device, copy=True).requires_grad_() for x in inputs]
+        exact = [x.to(torch.float32, copy=True).requires_grad_() for x in inputs]
+        found, expected = kernel(*given), definition(*exact)
+        if found.dtype != inputs[0].dtype:
+            raise Mismatch(MISSHAPEN)
+        self._compare(found, expected)
+        grad = self._sample(*expected.shape, dtype=found.dtype)
+        slopes = torch.autograd.grad(found, given, grad.to(self.device))
+        for slope, wanted in zip(slopes, torch.autograd.grad(expected, exact, grad.float()), strict=True):
+            self._compare(slope, wanted)
+        if not all(torch.equal(x.cpu(), original) for x, original in zip(given, inputs, strict=True)):
+            raise Mismatch(OVERWRITES)
+
+    def _try_rms_norm(self, kernel: Callable[..., Tensor]) -> None:
+        width = self.heads * self.head_size
+        for dtype in dict.fromkeys((torch.float32, self.dtype)):
+            x = self._sample(2, self.tokens, width, size=0.1, dtype=dtype)
+            definition, weight = partial(reference.rms_norm, eps=1e-2), self._sample(width, dtype=dtype)
+            self._try_both_ways(lambda *xs: kernel(*xs, 1e-2), definition, x, weight)
+
+    def _try_swiglu(self, kernel: Callable[..., Tensor]) -> None:
+        gate, up = self._sample(2, 1, self.tokens, self.head_size, size=3)
+        gate[0, 0, :2] = torch.tensor([-200, 20])
+        self._try_both_ways(kernel, reference.swiglu, gate, up)
+
+    def _try_rotary(self, kernel: Callable[..., Tensor]) -> None:
+        x = self._sample(2, self.tokens, self.heads, self.head_size).transpose(1, 2)
+
+        def try_with(cos: Tensor, sin: Tensor) -> None:
+            angles, definition = (
+                (cos.to(self.device), sin.to(self.device)),
+                partial(reference.rotary, cos=cos, sin=sin),
+            )
+            self._try_both_ways(lambda x: kernel(x, *angles), definition, x)
+
+        for rows, dtype in (1, torch.float32), (2, self.dtype):
+            try_with(*self._sample(2, rows, self.tokens, self.head_size, size=0.5, dtype=dtype))
+
+    def _try_attention(self, kernel: Callable[..., Tensor]) -> None:
+        scale = 2 * self.head_size**-0.5
+        query, key, value = (
+            self._sample(2, self.tokens, heads, self.head_size).transpose(1, 2)
+            for heads in (self.heads, self.kv_heads, self.kv_heads)
+        )
+        definition = partial(reference.attention, scale=scale)
+        self._try_both_ways(lambda *xs: kernel(*xs, scale), definition, query, key, value)
+        last = query[:, :, -1:], key, value
+        self._compare(
+            kernel(*(x.to(self.device) for x in last), scale), definition(*(x.float() for x in last))
+        )
+
+    def _try_token_losses(self, kernel: Callable[..., tuple[Tensor, Tensor]]) -> None:
+        words = 17 * self.head_size + 3
+        targets = torch.randint(words, (self.tokens,), generator=self._random)
+        targets[0] = words - 1
+        for dtype in dict.fromkeys((torch.float32, self.dtype)):
+            logits, taught = self._sample(2, self.tokens, words, size=4, dtype=dtype) - 50
+            for teacher, share in (None, 0.0), (taught, 0.75):
+                given = [x if x is None else x.to(self.device, copy=True) for x in (logits, targets, teacher)]
+                expected = reference.token_losses(logits, targets, teacher, share)
+                for found, wanted in zip(kernel(*given, share), expected, strict=True):
+                    self._compare(found, wanted)
+
+    def _try_decoder(self, kernel: Callable[[Decoder], Any]) -> None:
+        size, position = self.head_size, self.tokens - 1
+        theirs, ours = self._decoders()
+        if (step := kernel(theirs)) is None:
+            return
+        cache = list(self._sample(2 * len(ours.blocks), self.kv_heads, self.tokens + 1, size))
+        given = [x.to(self.device, copy=True) for x in cache]
+        slack = FLIPPED if self.packing and self.packing[0].activations else 0.0
+        for place in (position, position + 1):
+            angles = self._sample(size // 2, dtype=torch.float32).repeat(2)
+            token = self._sample(len(ours.norm)), angles.cos(), angles.sin()
+            found = step(*(x.to(self.device) for x in token), given, place)
+            self._compare(found, reference.decode(ours, *token, cache, place), slack)
+        self._compare(torch.stack(given), torch.stack(cache).float(), slack)
+
+    def _decoders(self) -> tuple[Decoder, Decoder]:
+        """One model twice: on the device, and for the reference. Its second block has every optional part."""
+        size, width, inner = self.head_size, 96, 160
+        wide, narrow = self.heads * size, self.kv_heads * size
+        shapes = {"query": (wide, width), "key": (narrow, width), "value": (narrow, width)}
+        shapes |= {
+            "output": (width, wide),
+            "gate": (inner, width),
+            "up": (inner, width),
+            "down": (width, inner),
+        }
+
+        @cache
+        def tensor(name: object, *shape: int) -> Tensor:
+            is_matrix = len(shape) == 2
+            return self._sample(*shape, size=shape[1] ** -0.5 if is_matrix else 0.3) + (not is_matrix)
+
+        def build(device: torch.device, native: bool) -> Decoder:
+            def layer(name: object, out: int, inputs: int, biased: bool) -> Projection:
+                weight = self._weight(tensor(name, out, inputs), device, native)
+                return Projection(weight=weight, bias=tensor(name, out).to(device) if biased else None)
+
+            def block(full: bool) -> DecoderBlock:
+                norms = {"attention_norm": width, "mlp_norm": width}
+                norms |= {"query_norm": size, "key_norm": size} if full else {}
+                parts: dict[str, Any] = {
+                    name: layer((name, full), *shape, full) for name, shape in shapes.items()
+                }
+                parts |= {name: tensor((name, full), count).to(device) for name, count in norms.items()}
+                return DecoderBlock(**parts)
+
+            norm, head = tensor("norm", width).to(device), layer("head", 75, width, False)
+            return Decoder(blocks=(block(False), block(True)), norm=norm, head=head, head_size=size, eps=1e-2)
+
+        return build(self.device, True), build(torch.device("cpu"), False)
+
+    def _weight(self, weight: Tensor, device: torch.device, native: bool) -> Tensor | TensorFunction:
+        scheme, packer = self.packing or (None, None)
+        pack: Callable[[QuantizedWeight], TensorFunction] | None = packer and packer(*weight.shape)
+        if scheme is None or pack is None:
+            return weight.to(device)
+        coded = rounding.quantize_weight(weight, scheme)
+        if native:
+            return pack(coded.to(device))
+        return lambda x: rounding.fake_quantize_activations(x, scheme, x.dtype) @ coded.dequantize(x.dtype).T

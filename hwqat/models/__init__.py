@@ -1,0 +1,1 @@
+"""Opening a model, its structure and weights, adapters, predictions and generation."""

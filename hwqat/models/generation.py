@@ -1,0 +1,131 @@
+"""transformers' `generate` over a preallocated cache, and with the backend's decoder where there is one."""
+
+from functools import cached_property, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from hwqat.backend.hook_results import Decoder, DecoderBlock, DecoderStep, Projection
+from hwqat.distributed import world
+from hwqat.kernels.device import Plan
+from hwqat.kernels.model_trials import model_kernels
+from hwqat.layers.dense import FastLinear
+from hwqat.layers.packed import PackedLinear
+from hwqat.models.kv_cache import reserve
+
+# The families whose blocks are a `DecoderBlock`.
+FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+
+class Writer:
+    def __init__(self, model: Any, plan: Plan) -> None:
+        """The model's weights must stay as they are while this lives."""
+        self._model = model
+        self._plan = plan
+        self.bytes_spared = 0
+        """Of the model's weights, for each token, once `step` reads a narrower head."""
+
+    @cached_property
+    def step(self) -> DecoderStep | None:
+        """The backend's way from one token to the next, made when it is first asked for."""
+        kernel = model_kernels(self._plan).decoder
+        has_cache = reserve(self._model, 0, self._plan.dtype) is not None
+        described = kernel and has_cache and world.size() == 1 and describe(self._model)
+        step = kernel(described) if kernel and described else None
+        if step and described and isinstance(head := described.head.weight, Tensor):
+            self.bytes_spared = self._model.lm_head.weight.nbytes - head.nbytes
+        return step
+
+    def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
+        """(rows, length) `prompts`, without padding, with what the model adds. `options` are `generate`'s."""
+        model, plan = self._model, self._plan
+        cache = reserve(model, prompts.shape[1] + max_new_tokens, plan.dtype)
+        own = vars(model).get("forward")
+        if cache is not None:
+            options["cache"] = cache
+            if len(prompts) == 1 and self.step:
+                model.forward = self._forward(self.step, cache)
+        try:
+            with plan.autocast():
+                written: Tensor = model.generate(
+                    prompts,
+                    attention_mask=torch.ones_like(prompts),
+                    max_new_tokens=max_new_tokens,
+                    use_cache=True,
+                    **options,
+                )
+        finally:
+            vars(model).pop("forward", None)
+            if own:
+                model.forward = own
+        return written
+
+    def _forward(self, step: DecoderStep, cache: Any) -> Any:
+        plain, body, layers = self._model.forward, self._model.model, cache.layers
+        rooms: list[Tensor] = []
+
+        @wraps(plain)  # generate reads its signature
+        def forward(input_ids: Tensor, **kwargs: Any) -> Any:
+            nonlocal rooms
+            position = layers[0].length
+            # The model's own pass takes the prompt, and makes room whenever the cache is full.
+            if position == layers[0].capacity or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
+                rooms = []
+                return plain(input_ids=input_ids, **kwargs)
+            rooms = rooms or [room[0] for layer in layers for room in layer.room]
+            hidden = body.embed_tokens(input_ids).flatten().float()
+            cos, sin = body.rotary_emb(hidden, torch.full_like(input_ids, position))
+            logits = step(hidden, cos.flatten(), sin.flatten(), rooms, position)
+            for layer in layers:
+                layer.length += 1
+            return CausalLMOutputWithPast(logits=logits.view(1, 1, -1), cache=cache)
+
+        return forward
+
+
+def describe(model: Any) -> Decoder | None:
+    """None unless it is one of the `FAMILIES`, with linear layers that are float or packed."""
+    kind, config = type(model), model.config
+    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return None
+    layers = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    if config.hidden_act != "silu" or not all(
+        isinstance(layer, PackedLinear) or type(layer) in (nn.Linear, FastLinear) for layer in layers
+    ):
+        return None
+    blocks = tuple(map(_block, model.model.layers))
+    size, head = model.model.layers[0].self_attn.head_dim, _projection(model.lm_head, narrow=True)
+    return Decoder(
+        blocks=blocks, norm=model.model.norm.weight, head=head, head_size=size, eps=config.rms_norm_eps
+    )
+
+
+def _block(block: Any) -> DecoderBlock:
+    attention, mlp = block.self_attn, block.mlp
+    has_norms = hasattr(attention, "q_norm")
+    return DecoderBlock(
+        query=_projection(attention.q_proj),
+        key=_projection(attention.k_proj),
+        value=_projection(attention.v_proj),
+        output=_projection(attention.o_proj),
+        gate=_projection(mlp.gate_proj),
+        up=_projection(mlp.up_proj),
+        down=_projection(mlp.down_proj),
+        attention_norm=block.input_layernorm.weight,
+        mlp_norm=block.post_attention_layernorm.weight,
+        query_norm=attention.q_norm.weight if has_norms else None,
+        key_norm=attention.k_norm.weight if has_norms else None,
+    )
+
+
+def _projection(layer: Any, narrow: bool = False) -> Projection:
+    """`narrow`: take a bf16 copy if that loses nothing. A float head can be most of what a token reads."""
+    bias = layer.bias
+    if isinstance(layer, PackedLinear):
+        return Projection(weight=layer.product, bias=bias)
+    weight = layer.weight.detach()
+    if narrow and weight.dtype == torch.float32 and not weight.view(torch.int16)[:, ::2].any():
+        weight = weight.bfloat16()
+    return Projection(weight=weight, bias=bias)

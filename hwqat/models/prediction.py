@@ -1,0 +1,123 @@
+"""Running any causal LM up to its head, so that logits can be taken a few tokens at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.hook_results import Matmul, ModelKernels
+from hwqat.data.batches import Batch
+from hwqat.errors import UserError
+from hwqat.kernels.device import Plan
+from hwqat.kernels.model_trials import model_kernels
+from hwqat.layers.packed import PackedHead
+from hwqat.layers.qat_weights import weight_in_use
+from hwqat.layers.tied import sharing_gradient
+
+LOGITS_AT_ONCE = 1 << 23
+MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """What a model makes of its head's output z: `scale * z`, or `cap * tanh(scale * z / cap)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @staticmethod
+    def probe(size: int) -> Tensor:
+        probe = torch.linspace(-64, 64, size)
+        probe[0], probe[1] = 2.0**-20, 2.0**40
+        return probe
+
+    @classmethod
+    def fit(cls, shaped: Tensor) -> "Shaping":
+        """From what a model made of `probe`. This spares knowing each family's names for the two."""
+        probe = cls.probe(len(shaped))
+        scale, top = float(shaped[0] / probe[0]), float(shaped[1])
+        shaping = cls(scale, None if math.isclose(top, scale * 2.0**40, rel_tol=1e-3) else top)
+        if not torch.allclose(shaping(probe), shaped, rtol=1e-4, atol=1e-4):
+            raise UserError("This model changes its logits in a way that is neither a scale nor a soft cap.")
+        return shaping
+
+    def __call__(self, z: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(z * (self.scale / self.cap)) * self.cap
+        return z if self.scale == 1 else z * self.scale
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`hidden` (targets, width) at a batch's supervised positions, and the head that makes logits of it."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    shaping: Shaping
+    matmul: Matmul
+    kernels: ModelKernels | None = None
+
+    def with_head_on(self, device: torch.device) -> "Prediction":
+        """With a copy of the head, which outlives the model's own."""
+        bias = None if self.bias is None else self.bias.detach().to(device, copy=True)
+        return replace(self, weight=self.weight.detach().to(device, copy=True), bias=bias)
+
+    def chunks(self, times: int = 1) -> Iterator[slice]:
+        size = times * max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(self.weight))
+        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+
+    @torch.no_grad()
+    def logits(self, chunk: slice, widen: bool = True) -> Tensor:
+        """(tokens, vocabulary), in fp32. Without `widen`, as the matmul left them if nothing follows it."""
+        z = self.matmul(self.hidden[chunk], self.weight.T)
+        if not widen and self.bias is None and self.shaping == Shaping():
+            return z
+        return self.shaping(z.float() if self.bias is None else z.float().add_(self.bias))
+
+
+class LanguageModel:
+    """A transformers model on the plan's device."""
+
+    def __init__(self, module: Any, plan: Plan) -> None:
+        self.module = module
+        self.plan = plan
+        self.shaping: Shaping | None = None
+        if not isinstance(module.get_output_embeddings(), torch.nn.Linear | PackedHead):
+            raise UserError("This model's head is not a linear layer, so hwqat cannot take its loss.")
+
+    def predict(self, batch: Batch) -> Prediction:
+        """The model's own forward pass runs, with a stand-in for the head that notes what it is given."""
+        head, plan = self.module.get_output_embeddings(), self.plan
+        inputs = []
+
+        def stand_in(hidden: Tensor) -> Tensor:
+            inputs.append(hidden)
+            return Shaping.probe(head.out_features).to(hidden.device).view(1, 1, -1)
+
+        # transformers keeps packed samples apart only if it gets neither an attention mask nor a cache.
+        positions = {} if batch.position_ids is None else {"position_ids": batch.position_ids}
+        head.forward = stand_in
+        try:
+            with plan.autocast(), sharing_gradient(self.module.get_input_embeddings(), head) as aliases:
+                shaped = self.module(input_ids=batch.input_ids, use_cache=False, **positions).logits
+        finally:
+            del head.forward
+        if len(inputs) != 1:
+            raise UserError(
+                "This model does not call its head once in a pass, so hwqat cannot take its loss."
+            )
+        if self.shaping is None:
+            self.shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
+        hidden = inputs[0].flatten(0, -2).index_select(0, batch.supervised)
+        return Prediction(
+            hidden.to(plan.dtype),
+            weight_in_use(head, *aliases).to(plan.dtype),
+            head.bias,
+            self.shaping,
+            plan.matmul,
+            model_kernels(plan),
+        )

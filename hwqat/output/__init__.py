@@ -1,0 +1,1 @@
+"""What a run leaves: its folder, its report, and files that appear whole."""

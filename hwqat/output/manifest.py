@@ -1,0 +1,64 @@
+"""Folders that prove they are whole: a manifest, written last, gives each file's size and checksum."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hwqat.distributed import collectives, world
+from hwqat.errors import UserError
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Damaged(Exception):
+    """Its message names the file."""
+
+
+def seal(folder: Path, record: dict[str, Any]) -> None:
+    """Every rank calls it, once all have written their files."""
+    collectives.wait()
+    files = _measure(folder, collectives.on_lead(lambda: [path.name for path in folder.iterdir()]))
+    text = json.dumps({"format_version": FORMAT_VERSION, "record": record, "files": files}, indent=2)
+    collectives.on_lead(lambda: (folder / MANIFEST).write_text(text + "\n", encoding="utf-8"))
+
+
+def unseal(folder: Path) -> dict[str, Any]:
+    """The record that `seal` was given. Raises `Damaged` on every rank, or on none."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] != FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format version {manifest['format_version']}; this hwqat reads version "
+                f"{FORMAT_VERSION}. Upgrade hwqat."
+            )
+        expected, record = dict(manifest["files"]), dict(manifest["record"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{folder / MANIFEST} is missing or unreadable") from error
+    for name, found in _measure(folder, expected).items():
+        if found is None:
+            raise Damaged(f"{folder / name} is missing or unreadable")
+        if found["bytes"] != expected[name]["bytes"]:
+            raise Damaged(f"{folder / name} has {found['bytes']:,} of its {expected[name]['bytes']:,} bytes")
+        if found != expected[name]:
+            raise Damaged(f"{folder / name} does not match its checksum")
+    return record
+
+
+def _measure(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int] | None]:
+    """The ranks share the reading."""
+    mine = {name: _measure_file(folder / name) for name in sorted(names)[world.rank() :: world.size()]}
+    return dict(sorted(item for share in collectives.gather(mine) for item in share.items()))
+
+
+def _measure_file(path: Path) -> dict[str, int] | None:
+    size = crc = 0
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    except OSError:
+        return None
+    return {"bytes": size, "crc32": crc}

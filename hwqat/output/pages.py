@@ -1,0 +1,66 @@
+"""A run's report for people: one self-contained page, and the model's card."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from hwqat.output import charts
+from hwqat.output.report import Report
+
+PLOTTED = {  # each metric's title, and what to multiply it by
+    "loss": ("Training loss", 1),
+    "val_loss": ("Held-out loss", 1),
+    "reward_margin": ("Reward margin", 1),
+    "tokens_per_second": ("Tokens a second", 1),
+    "peak_memory_bytes": ("Peak memory, GB", 1e-9),
+}
+
+
+def render(template: str, **values: Any) -> str:
+    """Whatever goes into an .html template is escaped."""
+    environment = Environment(
+        loader=PackageLoader("hwqat.output"),
+        autoescape=select_autoescape(["html"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"megabytes": lambda count: f"{count / 1e6:,.1f} MB", "code": _code}
+    return environment.get_template(template).render(**values)
+
+
+def report_page(report: Report, metrics: Path | None) -> str:
+    rows = (
+        [json.loads(line) for line in metrics.read_bytes().splitlines()]
+        if metrics and metrics.exists()
+        else []
+    )
+    plots = []
+    for key, (title, factor) in PLOTTED.items():
+        if series := [(row["step"], row[key] * factor) for row in rows if row.get(key) is not None]:
+            plots.append(charts.chart(title, "step", series))
+    errors = {layer.name: 100 * layer.error for layer in report.layers or [] if layer.error is not None}
+    if errors:
+        labels = [f"{name}: {error:.1f}%" for name, error in errors.items()]
+        plots.append(
+            charts.chart(
+                "Rounding error of each layer, %", "layer", list(enumerate(errors.values(), 1)), labels
+            )
+        )
+    return render("report.html", report=report, charts=plots, width=charts.WIDTH, height=charts.HEIGHT)
+
+
+def model_card(report: Report, base: str) -> str:
+    on_hub = not Path(base).expanduser().exists()
+    return render("model_card.md", report=report, base=base if on_hub else Path(base).name, on_hub=on_hub)
+
+
+def _code(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    fence = "`" * (1 + max(map(len, re.findall(r"`+", text)), default=0))
+    text = " ".join(text.split())
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

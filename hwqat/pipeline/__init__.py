@@ -1,0 +1,1 @@
+"""A run from request to report: the plan, and the stages that every recipe shares."""

@@ -1,0 +1,119 @@
+"""Running a recipe: check, plan, then work. Torch is imported only once a run starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from hwqat.backend.discovery import select
+from hwqat.distributed import world
+from hwqat.errors import OnlyConfig, UserError
+from hwqat.recipe import find_recipe
+from hwqat.signals import explaining, stopping_at_once
+from hwqat.terminal import say
+
+if TYPE_CHECKING:
+    from hwqat.backend.facade import Backend
+    from hwqat.output.report import Report
+
+
+def run(
+    recipe: str,
+    device: str | None = None,
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    overrides: Sequence[str] = (),
+    dry_run: bool = False,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> Report:
+    """Run a recipe as `hwqat run` does, and return its report.
+
+    `config` is a mapping, with nested or dotted keys, a YAML file of hwqat's or torchtune's, or a ready
+    config's name; `overrides` are `KEY=VALUE`. `device` is `auto` unless a torchtune config names one.
+    A dry run prints the plan and reports only that. Raises `UserError` or `RunError`, and after SIGINT or
+    SIGTERM a `KeyboardInterrupt`. Under torchrun or srun, call it on every rank.
+    """
+    from hwqat.pipeline.request import read_request
+
+    request = read_request(recipe, config, overrides)
+    recipe, resume = request.recipe, resume or request.resume
+    try:  # before torch is imported, so that a vendor's package cannot break that
+        backend = _select_for_rank(device or request.device or "auto")
+    except UserError as error:
+        if device or not request.device:
+            raise
+        raise UserError(
+            f"{error}\nThe config says device: {request.device}. --device auto wins over that."
+        ) from None
+
+    from hwqat.config.loading import load_config
+    from hwqat.config.schema import TrainingConfig
+    from hwqat.distributed import collectives
+    from hwqat.kernels.device import Plan
+    from hwqat.output.folder import Output
+    from hwqat.output.report import PlanRecord, Report, Results
+
+    chosen = find_recipe(recipe)
+    settings = load_config(chosen.config, request.settings, request.overrides)
+    if settings.output_dir is None and chosen.makes_model:
+        settings = settings.model_copy(update={"output_dir": f"outputs/{recipe}"})
+    if not isinstance(settings, TrainingConfig) and (resume or world.size() > 1):
+        lacks = "has nothing to --resume" if resume else f"runs on one rank, not {world.size()}"
+        raise UserError(f"{recipe} does not train, so it {lacks}.")
+    backend.activate()
+    if world.size() > 1:
+        carrier = backend.dist_backend(settings.sharding.cpu_offload)
+        if carrier is None:
+            raise UserError(f"{backend.name} names no process-group backend here, so it runs on one rank.")
+        if not dry_run:
+            collectives.join(carrier)
+    output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
+    plan = Plan(
+        backend, settings.dtype, getattr(getattr(settings, "quant", None), "kernels", None) != "reference"
+    )
+    plan.notes += request.notes
+
+    def report(results: Results) -> Report:
+        record = PlanRecord(decisions=plan.decisions, notes=plan.notes)
+        return Report(recipe=recipe, backend=backend.name, plan=record, **dict(results))
+
+    def only_plan() -> Report:
+        if world.is_lead():
+            print(plan.show())
+        return report(Results())
+
+    with stopping_at_once(), explaining(output.explain_full_disk, output.way_on):
+        try:
+            job = chosen.prepare(settings, plan)
+        except OnlyConfig as lack:
+            if not dry_run:
+                raise
+            plan.note(str(lack))
+            return only_plan()
+        if output.folder:
+            plan.decisions["output"] = str(output.folder)
+        with nullcontext() if dry_run else output.lock():
+            if resume:
+                job.resume(output)  # type: ignore[attr-defined]
+            if dry_run:
+                return only_plan()
+            output.begin(job.config)
+            say(plan.show())
+            finished = report(job.run(output))
+            output.finish(finished)
+    return finished
+
+
+def _select_for_rank(device: str) -> Backend:
+    """Each rank of a machine takes the device with its number. Ranks on the host share it."""
+    backend = select(device)
+    if world.size() == 1 or backend.device.index is None:
+        return backend
+    if ":" in device:
+        raise UserError(f"--device {device} names one device for several ranks. Use --device {backend.name}.")
+    # Slurm may show each task only its own device.
+    alone = world.started_by_srun() and len(backend.probe.devices) == 1
+    return backend if alone else select(f"{backend.name}:{world.local_rank()}")

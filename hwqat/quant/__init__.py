@@ -1,1 +1,0 @@
-"""Schemes, their reference arithmetic, and the layers that train and run them."""

@@ -1,0 +1,58 @@
+"""A model's safetensors files, written as the tensors come, so that memory holds one file at a time."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from hwqat.models.source import quiet
+
+FILE_BYTES = 2 << 30
+SINGLE = "model.safetensors"
+
+
+class WeightFiles:
+    def __init__(self, skeleton: Any, folder: Path) -> None:
+        self._skeleton = skeleton
+        self._folder = folder
+        self._held: dict[str, Tensor] = {}
+        self._held_bytes = self._total_bytes = 0
+        self._parts: list[Path] = []
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        # transformers may join several tensors of a block into one as it saves, so files end between blocks.
+        if self._held_bytes >= FILE_BYTES and _block(next(iter(tensors))) != _block(
+            next(reversed(self._held))
+        ):
+            self._write()
+        self._held |= tensors
+        self._held_bytes += sum(tensor.nbytes for tensor in tensors.values())
+
+    def close(self) -> None:
+        """Also leaves the skeleton's `config.json`."""
+        self._write()
+        if len(self._parts) == 1:
+            self._parts[0].rename(self._folder / SINGLE)
+            return
+        where: dict[str, str] = {}
+        for number, part in enumerate(self._parts, 1):
+            path = part.rename(self._folder / f"model-{number:05}-of-{len(self._parts):05}.safetensors")
+            with safe_open(path, "pt") as file:
+                where |= dict.fromkeys(file.keys(), path.name)
+        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": where}
+        (self._folder / f"{SINGLE}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+    def _write(self) -> None:
+        with quiet():
+            self._skeleton.save_pretrained(self._folder, state_dict=self._held, max_shard_size=1 << 60)
+        self._parts.append((self._folder / SINGLE).rename(self._folder / f"part-{len(self._parts)}"))
+        self._total_bytes += self._held_bytes
+        self._held, self._held_bytes = {}, 0
+
+
+def _block(key: str) -> str:
+    """The name up to its first number, as in `model.layers.7.`"""
+    return re.split(r"(?<=\d\.)", key)[0]

@@ -1,0 +1,103 @@
+"""Spreading a model over the ranks with FSDP2."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+
+from hwqat.config import schema
+from hwqat.distributed import world
+from hwqat.distributed.dtensors import keep_rows
+from hwqat.errors import UserError
+from hwqat.kernels.device import Plan
+from hwqat.train.block_options import blocks
+from hwqat.train.optimizer import HOST
+
+
+class Sharding:
+    """Parameters keep their dtype when gathered, so that QAT layers round the fp32 master itself."""
+
+    def __init__(self, config: schema.Sharding, plan: Plan) -> None:
+        self.replicas = config.replicas
+        self.shards = world.size() // config.replicas
+        self.offload = config.cpu_offload
+        self._plan = plan
+
+    @classmethod
+    def planned(cls, config: schema.Sharding, plan: Plan) -> "Sharding | None":
+        """None on one rank."""
+        count = world.size()
+        if count % config.replicas:
+            raise UserError(f"sharding.replicas={config.replicas} does not divide the {count} rank(s).")
+        if count == 1:
+            if config.cpu_offload:
+                raise UserError(
+                    "sharding.cpu_offload needs several ranks. On one, optimizer.cpu_offload moves the "
+                    "gradients and the optimizer's state to the host."
+                )
+            return None
+        sharding = cls(config, plan)
+        layout = (
+            f"{config.replicas} replicas of " * (config.replicas > 1)
+            + f"{sharding.shards} shard"
+            + "s" * (sharding.shards > 1)
+        )
+        carrier = plan.backend.dist_backend(config.cpu_offload)
+        plan.decisions["ranks"] = (
+            f"{count}: {layout}, over {carrier}" + ", kept on the host" * config.cpu_offload
+        )
+        if config.cpu_offload and plan.device == HOST:
+            plan.note("sharding.cpu_offload saves nothing here: this device's memory is the host's.")
+        return sharding
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
+        sizes = {"replica": self.replicas} if self.replicas > 1 else {}
+        sizes["shard"] = self.shards
+        return init_device_mesh(self._plan.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def scatter(self, model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+        """Shard a model whose weights are mapped from their files, casting each parameter to `dtypes`."""
+        values = dict(model.named_parameters())
+        if scalars := [name for name, value in values.items() if value.ndim == 0]:
+            raise UserError(f"FSDP cannot shard this model, because its parameter {scalars[0]} is a scalar.")
+        blanks = {
+            value: nn.Parameter(
+                torch.empty_like(value, dtype=dtypes[name], device="meta"), value.requires_grad
+            )
+            for name, value in values.items()
+        }
+        for module in model.modules():
+            for name, value in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, blanks[value])
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        self.shard(model)
+        model.to_empty(device=HOST if self.offload else self._plan.device)
+        for name, buffer in buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer.to(self._plan.device))
+        for name, parameter in model.named_parameters():
+            keep_rows(parameter, values[name])
+
+    def shard(self, model: Any) -> None:
+        """Cut up a model that is on the meta device."""
+        pinned = self._plan.backend.capabilities.pinned_memory
+        policy = CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy()
+        for module in (*blocks(model), model):
+            # The root stays whole after its forward pass, because the loss then reads the head.
+            unit = fully_shard(
+                module, mesh=self._mesh, reshard_after_forward=module is not model, offload_policy=policy
+            )
+            # The loss is already divided by the whole step's weight, so the ranks' gradients add up.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+
+def reshard(model: nn.Module) -> None:
+    """A forward pass with no backward pass after it leaves the root's parameters gathered."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
