@@ -38,13 +38,13 @@ def with_hwqat(folder: str, device: str, prompt: int, tokens: int) -> Callable[[
     hush_imports()
     import torch
 
-    from hwqat.kernels.device import Plan
-    from hwqat.models.generation import Writer
-    from hwqat.models.source import ModelSource
+    from hwqat.kernels.device import DeviceContext
+    from hwqat.plan_log import PlanLog
+    from hwqat.recipe import ModelSource, RunContext, TextGenerator
 
     backend.activate()
-    plan = Plan(backend)
-    write = Writer(ModelSource(folder).load_for_inference(plan), plan)
+    run = RunContext("generate", DeviceContext.open(backend, log := PlanLog()), log)
+    write = TextGenerator(run.load_model(ModelSource(folder)))
     ids = torch.arange(FIRST_ID, FIRST_ID + prompt, device=backend.device).unsqueeze(0)
     return lambda _: write(ids, tokens, **_greedy(tokens))
 
@@ -96,7 +96,7 @@ def main() -> None:
     sizes: dict[str, int] = {}  # of the weights as they are stored, all of which each token reads
     for name, dtype in {FLOAT: "float32", "transformers bf16": "bfloat16"}.items():
         sides[name] = partial(with_transformers, arguments.model, dtype, device, *lengths)
-        sizes[name] = ModelSource(arguments.model).parameters * getattr(torch, dtype).itemsize
+        sizes[name] = ModelSource(arguments.model).structure.parameters * getattr(torch, dtype).itemsize
     if arguments.gguf:
         on_host = backend.device == torch.device("cpu")
         sides[LLAMA_CPP] = partial(
@@ -105,10 +105,10 @@ def main() -> None:
         sizes[LLAMA_CPP] = arguments.gguf.stat().st_size
     for folder in arguments.quantized:
         source = ModelSource(folder)
-        name = f"hwqat {source.scheme.name if source.scheme else 'float'}"
+        name = f"hwqat {source.assignment.main.name if source.assignment else 'float'}"
         name += f" ({folder})" * (name in sides)
         sides[name] = partial(with_hwqat, folder, device, *lengths)
-        sizes[name] = sum(path.stat().st_size for path in source.folder().glob("*.safetensors"))
+        sizes[name] = sum(path.stat().st_size for path in source.folders[0].glob("*.safetensors"))
 
     timings = alternate(sides | {LIMIT: partial(limits.reading, device)}, arguments.rounds, device)
     bandwidth = limits.READ_BYTES / timings.pop(LIMIT).seconds

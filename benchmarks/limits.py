@@ -14,12 +14,13 @@ def multiplying(dtype: str, device: str) -> Callable[[int], object]:
     backend = select(device)
     import torch
 
-    from hwqat.kernels.device import Plan
+    from hwqat.kernels.device import DeviceContext
+    from hwqat.plan_log import PlanLog
 
     backend.activate()
-    plan = Plan(backend, dtype)
-    a, b = torch.randn(2, SIZE, SIZE).to(plan.device, plan.dtype)
-    return lambda _: [plan.matmul(a, b) for _ in range(PRODUCTS)]
+    context = DeviceContext.open(backend, PlanLog(), dtype)
+    a, b = torch.randn(2, SIZE, SIZE).to(context.device, context.dtype)
+    return lambda _: [context.matmul(a, b) for _ in range(PRODUCTS)]
 
 
 def reading(device: str) -> Callable[[int], object]:

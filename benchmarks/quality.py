@@ -1,12 +1,14 @@
 """Perplexity and KL of each way to quantize a model, on two texts, with the CPU time that each way took.
 
-Finished rows are kept in --out, so a stopped table goes on where it was.
+Finished rows are kept in --out, so a stopped table goes on where it was. They are used again only with the
+same code, data and device.
 """
 
 import argparse
+import hashlib
 import json
 import time
-from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,19 @@ import torch
 from workload import prepare_torchao
 
 import hwqat
+import hwqat_cpu
+import hwqat_recipes
 from hwqat.backend.discovery import select
 from hwqat.config.schema import EvalData, Optimizer, TrainData
 from hwqat.data.batches import Batch, Order
-from hwqat.evaluation.perplexity import Yardstick
-from hwqat.kernels.device import Plan
+from hwqat.evaluation.perplexity import score, score_float
+from hwqat.kernels.device import DeviceContext
 from hwqat.models.losses import token_loss
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.source import ModelSource
-from hwqat.pipeline.stages import open_data
+from hwqat.plan_log import PlanLog
+from hwqat.recipe import RunContext
+from hwqat.targets.saving import read_weights
 from hwqat.train.schedule import learning_rate
 
 ROWS, LENGTH = 2, 256
@@ -46,7 +52,30 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def with_hwqat(way: str, arguments: argparse.Namespace, folder: Path) -> Callable[[Plan], Any]:
+def run_context(device: str, dtype: str) -> RunContext:
+    backend, log = select(device), PlanLog()
+    backend.activate()
+    return RunContext("quality", DeviceContext.open(backend, log, dtype), log)
+
+
+def conditions(arguments: argparse.Namespace, run: RunContext) -> str:
+    """A digest of all that a row depends on."""
+    packages = (Path(str(package.__file__)).parent for package in (hwqat, hwqat_cpu, hwqat_recipes))
+    code = [
+        path for folder in packages for path in sorted(folder.rglob("*")) if path.suffix in (".py", ".so")
+    ]
+    data = map(Path, (__file__, arguments.train, arguments.same_domain, arguments.other_domain))
+    rest = (
+        run.context.backend.probe.devices,
+        ModelSource(arguments.model).fingerprint(),
+        *map(version, ("torch", "torchao", "transformers")),
+    )
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in (*code, *data)) + repr(rest).encode()
+    ).hexdigest()[:12]
+
+
+def with_hwqat(way: str, arguments: argparse.Namespace, folder: Path) -> None:
     data = {"data.train": arguments.train, "data.eval": arguments.same_domain, "data.max_eval_tokens": LENGTH}
     recipe, settings = {
         "round-to-nearest": ("quantize", {"quant.init": "rtn", "data.eval": None}),
@@ -57,27 +86,26 @@ def with_hwqat(way: str, arguments: argparse.Namespace, folder: Path) -> Callabl
     if recipe == "qat":
         common["train.save_every"] = 0
     hwqat.run(recipe, arguments.device, common | settings, overwrite=True)
-    return ModelSource(str(folder)).load_for_inference
 
 
-def with_torchao(arguments: argparse.Namespace, source: ModelSource) -> Callable[[Plan], Any]:
+def with_torchao(arguments: argparse.Namespace, source: ModelSource) -> Any:
     """torchao brings no loss, so it gets hwqat's distillation, on the same batches with the same schedule."""
-    plan = Plan(select(arguments.device))
-    data = open_data(TrainData(train=arguments.train, eval=arguments.same_domain), source, plan)
+    run = run_context(arguments.device, "auto")
+    data = run.open_data(TrainData(train=arguments.train, eval=arguments.same_domain), source)
     order, rates = Order(data.train, ROWS, seed=0, shuffle=True), Optimizer(lr=5e-5)
-    teacher = LanguageModel(source.load_for_inference(plan), plan)
-    student = LanguageModel(source.load_float(torch.float32).to(plan.device), plan)
+    teacher, module = run.load_model(source), source.float_model(read_weights(source), torch.float32, True)
+    student = LanguageModel(module.to(run.context.device), source, run.context)
     prepare_torchao(student.module)
     optimizer = torch.optim.AdamW(student.module.parameters(), weight_decay=0, fused=True)
     for step in range(arguments.steps):
-        batch = Batch.of(order.rows(step), plan.device)
+        batch = Batch.of(order.rows(step), run.context.device)
         optimizer.param_groups[0]["lr"] = learning_rate(rates, step, arguments.steps)
         loss = token_loss(student.predict(batch), batch.targets, teacher.predict(batch), 1.0)[0]
         (loss / len(batch.targets)).backward()
         optimizer.step()
         optimizer.zero_grad()
     prepare_torchao(student.module, "convert")
-    return lambda plan: student.module
+    return student.module
 
 
 def main() -> None:
@@ -90,36 +118,31 @@ def main() -> None:
     rows = map(json.loads, Path(arguments.other_domain).read_text(encoding="utf-8").splitlines())
     (out / "other.txt").write_text("\n\n".join("\n".join(row.values()) for row in rows), encoding="utf-8")
 
-    backend, source = select(arguments.device), ModelSource(arguments.model)
-    backend.activate()
-    plan = Plan(backend, "fp32")
+    run, source = run_context(arguments.device, "fp32"), ModelSource(arguments.model)
     texts = {arguments.same_domain: 24 * LENGTH, str(out / "other.txt"): 16 * LENGTH}
-    yardsticks = [
-        Yardstick(open_data(EvalData(eval=text, max_eval_tokens=tokens), source, plan).held_out)
-        for text, tokens in texts.items()
+    held_out = [
+        run.open_data(EvalData(eval=text, max_eval_tokens=most), source).held_out
+        for text, most in texts.items()
     ]
-    float_model = LanguageModel(source.load_for_inference(plan), plan)
-    table: dict[str, Any] = {
-        "float": {
-            "seconds": 0,
-            "scores": [one.measure_float(float_model, 0).model_dump() for one in yardsticks],
-        }
-    }
-    del float_model
+    of_float = [score_float(run.load_model(source), rows, 0) for rows in held_out]
+
+    def row(model: LanguageModel, seconds: float) -> dict[str, Any]:
+        scores = [score(model, rows, 0, own[1]) for rows, own in zip(held_out, of_float, strict=True)]
+        return {"seconds": seconds, "scores": [one.model_dump() for one in scores]}
+
+    table: dict[str, Any] = {"float": {"seconds": 0, "scores": [own.model_dump() for own, _ in of_float]}}
     for way in ways:
-        record = out / f"{way}.json"
+        record = out / f"{way}-{conditions(arguments, run)}.json"
         if not record.exists():
             started = time.process_time()
-            load = (
-                with_torchao(arguments, source) if "torchao" in way else with_hwqat(way, arguments, out / way)
-            )
-            seconds, model = time.process_time() - started, LanguageModel(load(plan), plan)
-            scores = [one.measure(model, 0).model_dump() for one in yardsticks]
-            record.write_text(json.dumps({"seconds": seconds, "scores": scores}))
+            if "torchao" in way:
+                model = LanguageModel(with_torchao(arguments, source), source, run.context)
+            else:
+                with_hwqat(way, arguments, out / way)
+                model = run.load_model(ModelSource(str(out / way)))
+            record.write_text(json.dumps(row(model, time.process_time() - started)))
         table[way] = json.loads(record.read_text())
-    for folder in arguments.also:
-        model = LanguageModel(ModelSource(folder).load_for_inference(plan), plan)
-        table[folder] = {"seconds": 0, "scores": [one.measure(model, 0).model_dump() for one in yardsticks]}
+    table |= {folder: row(run.load_model(ModelSource(folder)), 0) for folder in arguments.also}
     print_table(table)
 
 
@@ -128,12 +151,12 @@ def print_table(table: dict[str, Any]) -> None:
     rounded = table.get("round-to-nearest")
     for way, row in table.items():
         cells = []
-        for index, score in enumerate(row["scores"]):
+        for index, own in enumerate(row["scores"]):
             gap = rounded["scores"][index]["kl"] if rounded and way not in ("float", WAYS[0]) else 0
             cells += [
-                f"{score['perplexity']:.2f}",
-                f"{score['kl']:.3f}",
-                f"{1 - score['kl'] / gap:.0%}" if gap else "",
+                f"{own['perplexity']:.2f}",
+                f"{own['kl']:.3f}",
+                f"{1 - own['kl'] / gap:.0%}" if gap else "",
             ]
         minutes = f"{row['seconds'] / 60:.1f}" if row["seconds"] else ""
         print(f"| {way} | {' | '.join(cells)} | {minutes} |")

@@ -6,12 +6,10 @@ knows nothing of time, or of an allocator's and a driver's overhead.
 python benchmarks/simulated_7b.py [KEY=VALUE ...]
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -21,16 +19,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
 from hwqat.backend.discovery import select
+from hwqat.calibration.planning import plan_quantization
 from hwqat.config.loading import load_config
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
+from hwqat.distributed import world
 from hwqat.distributed.dtensors import local
-from hwqat.kernels.device import Plan
-from hwqat.layers.dense import use_matmul
-from hwqat.models.prediction import LanguageModel, Shaping
+from hwqat.kernels.device import DeviceContext
+from hwqat.layers.fused import use_kernels
+from hwqat.models.prediction import Shaping
 from hwqat.models.source import ModelSource
-from hwqat.pipeline.training import trained_model
-from hwqat.train.block_options import Savers
+from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.plan_log import PlanLog
+from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
 from hwqat.train.memory_estimate import Estimate
 from hwqat.train.objectives import Labels
@@ -56,7 +57,7 @@ class EveryNumberIsOne(TorchDispatchMode):
 
 
 def simulate(overrides: Sequence[str] = (), blocks: int = 32) -> dict[str, float]:
-    with TemporaryDirectory() as folder, patch.dict(os.environ, RANK="0", WORLD_SIZE=str(RANKS)):
+    with TemporaryDirectory() as folder, world.assuming(RANKS, RANKS):
         LlamaConfig(**LLAMA_2_7B, num_hidden_layers=blocks, dtype="float16").save_pretrained(folder)
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
         try:
@@ -66,19 +67,21 @@ def simulate(overrides: Sequence[str] = (), blocks: int = 32) -> dict[str, float
 
 
 def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
-    plan, length = Plan(select("cpu"), config.dtype, native=False), config.data.max_seq_len or 0
-    model = trained_model(config, source, plan, quant=config.quant).rehearse()
-    estimate = Estimate(config, plan, model, None, length)
+    log, length = PlanLog(), config.data.max_seq_len or 0
+    context = DeviceContext.open(select("cpu"), log, config.dtype, native=False)
+    quant = plan_quantization(source, config.quant, log)
+    language_model = ModelSetup(source, context, torch.float32, quant=quant).rehearse()
+    estimate, model = Estimate(config, language_model, None, length), language_model.module
     parts = estimate.parts(estimate.chosen)
-    use_matmul(model, plan.matmul, plan.dtype)
-    Savers(config, model, plan).apply(model)
-    Sharding(config.sharding, plan).shard(model)
-    batch = Batch.of([Sample.of([1] * length)] * config.train.batch_size, plan.device)
+    use_kernels(model, context)
+    BlockOptions(config, model, context, log).apply(model, source.structure)
+    Sharding(config.sharding, context).shard(model, source.structure)
+    batch = Batch.of([Sample.of([1] * length)] * config.train.batch_size, context.device)
     with FakeTensorMode(allow_non_fake_inputs=True), EveryNumberIsOne():
-        model.to_empty(device=plan.device)
-        language_model = LanguageModel(model.train(), plan)
+        model.to_empty(device=context.device)
+        model.train()
         language_model.shaping = Shaping()
-        updater = Updater(model.parameters(), OptimizerPlan(config, torch.float32, plan))
+        updater = Updater(model.parameters(), OptimizerPlan(config, torch.float32, context, log))
         tracker = MemTracker()
         tracker.track_external(*map(local, model.parameters()))
         with tracker:
@@ -88,10 +91,10 @@ def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
                 Labels()(language_model, None, batch)["loss"].backward()
                 updater.finish()
     return {
-        "parameters": source.parameters,
+        "parameters": source.structure.parameters,
         "parameters held": sum(local(parameter).numel() for parameter in model.parameters()),
         "parameters stepped": sum(tensor.numel() for tensor in updater.optimizer.state),
-        "peak bytes": tracker.get_tracker_snapshot("peak")[plan.device]["Total"],
+        "peak bytes": tracker.get_tracker_snapshot("peak")[context.device]["Total"],
         "estimated bytes": sum(parts.values()) - parts["the process"],
     }
 

@@ -49,8 +49,11 @@ class Workload:
         """The trainer's own step, with its data loading, gradient norm and metrics."""
         backend = select(self.device)
         from hwqat.config.loading import load_config
-        from hwqat.kernels.device import Plan
-        from hwqat.recipe import find_recipe
+        from hwqat.kernels.device import DeviceContext
+        from hwqat.plan_log import PlanLog
+        from hwqat.recipe import RunContext, find_recipe
+        from hwqat.targets.saving import read_weights
+        from hwqat.train.trainer import Trainer
 
         chosen = find_recipe(recipe)
         settings = {
@@ -61,9 +64,11 @@ class Workload:
         }
         config = load_config(chosen.config, settings, overrides)
         backend.activate()
-        job: Any = chosen.prepare(config, Plan(backend, config.dtype))
-        step: Callable[[int], object] = job.make_trainer().step
-        return step
+        log = PlanLog()
+        context = DeviceContext.open(backend, log, config.dtype, config.quant.kernels == "auto")
+        job: Any = chosen.prepare(config, RunContext(recipe, context, log))
+        trainer: Trainer = job.training.start(job.setup, read_weights(job.setup.source), job.data, log)
+        return trainer.step
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:
         """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 keeps fp32 weights."""

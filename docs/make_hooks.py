@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -33,7 +34,7 @@ def page() -> str:
         parts += [
             f"`{name}{signature(method)}`: {inspect.getdoc(method)}"
             for name, method in inspect.getmembers(kind, inspect.ismethod)
-            if not name.startswith("_")
+            if not name.startswith("_") and name in vars(kind)
         ]
     parts.append("## Functions")
     for helper in filter(inspect.isfunction, public):
@@ -42,12 +43,7 @@ def page() -> str:
 
 
 def signature(thing) -> str:
-    return (
-        str(inspect.signature(thing))
-        .replace("'", "")
-        .replace("hwqat.grids.schemes.", "")
-        .replace("hwqat.grids.reference.", "")
-    )
+    return re.sub(r"'|hwqat\.[a-z_.]*", "", str(inspect.signature(thing)))
 
 
 def function(thing) -> list[str | None]:

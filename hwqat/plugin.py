@@ -13,13 +13,9 @@ from hwqat.backend.hook_results import (
     QuantKernels,
 )
 from hwqat.backend.hookspecs import hookimpl
-from hwqat.grids.reference import (
-    QuantizedActivations,
-    QuantizedWeight,
-    fake_quantize_activations,
-    quantize_activations,
-)
-from hwqat.grids.schemes import Scheme
+from hwqat.grids.activations import fake_quantize_activations, quantize_activations
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.kernels.int8_gradients import int8_input_gradient, int8_weight_gradient, split_scales
 
 __all__ = [

@@ -1,16 +1,21 @@
 """Progress and notes, which go to stderr so that stdout holds only results."""
 
 import logging
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
 from hwqat.distributed.world import is_lead
+
+# rich draws from Python's generator as it is imported, and the user may have seeded that.
+_state = random.getstate()
+from rich.console import Console  # noqa: E402
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn  # noqa: E402
+
+random.setstate(_state)
 
 SECONDS_BETWEEN_LINES = 15
 

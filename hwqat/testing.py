@@ -10,11 +10,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hwqat.backend.discovery import select
 from hwqat.config.schema import Quantization
-from hwqat.kernels.device import Plan
-from hwqat.models.source import ModelSource, quiet
-from hwqat.pipeline.model_setup import quantizing
+from hwqat.models.source import ModelSource
+from hwqat.models.spec import quiet
+from hwqat.targets.assigning import assign
 from hwqat.targets.saving import save_model
 
 SUBJECTS = ("the cat", "a dog", "the old king", "my sister", "one small bird")
@@ -81,9 +80,8 @@ def make_assets(folder: Path) -> Assets:
     make_model(Path(assets.model))
     make_model(Path(assets.teacher), hidden_size=128, vocab_size=352)
     source = ModelSource(assets.model)
-    model = source.load_float(source.dtype)
-    quantizing(Quantization(scheme="w4a16", kernels="reference"), source, Plan(select("cpu"), "fp32"))(model)
-    save_model(model, source, Path(assets.quantized))
+    model, assignment = source.load_with_transformers(), assign(source, Quantization(scheme="w4a16"))
+    save_model(model, source, assignment, source.tokenizer, Path(assets.quantized))
     return assets
 
 

@@ -15,7 +15,8 @@ from typing import Any
 
 def hide() -> None:
     """Call this before anything imports torch. An extension that is already imported stays."""
-    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     modules: dict[str, Any] = sys.modules  # None there is Python's mark for a module that is absent
     for package in _packages():
         modules.setdefault(package, None)

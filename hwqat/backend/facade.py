@@ -23,7 +23,7 @@ from hwqat.backend.hook_results import (
 from hwqat.errors import suggestion
 
 if TYPE_CHECKING:
-    from hwqat.grids.schemes import Scheme
+    from hwqat.grids.scheme import Scheme
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("hwqat_"))
 
@@ -135,6 +135,13 @@ class Backend:
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         self._act("hwqat_set_rng_state", state=state)
+
+    def seed(self, seed: int) -> None:
+        """The host's generator and this device's. `torch.manual_seed` would touch every other device too."""
+        torch.default_generator.manual_seed(seed)
+        module = torch.get_device_module(self.device)
+        if start := getattr(module, "manual_seed", None) or getattr(module, "manual_seed_all", None):
+            start(seed)
 
     def _act(self, hook: str, **arguments: object) -> None:
         """An action returns None, after which pluggy would go on and run the default as well."""

@@ -1,8 +1,11 @@
 """Finding out whether a fused optimizer works on a device, by trying it."""
 
-import torch
+from collections.abc import Callable
 
-OPTIMIZERS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 
 
 def fused_step_works(optimizer: str, dtype: torch.dtype, device: torch.device) -> bool:

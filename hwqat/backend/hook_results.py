@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from hwqat.grids.reference import QuantizedActivations, QuantizedWeight
+    from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 
 API_VERSION = 1
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         Probe,
         QuantKernels,
     )
-    from hwqat.grids.schemes import Scheme
+    from hwqat.grids.scheme import Scheme
 
 hookimpl = pluggy.HookimplMarker("hwqat")
 hookspec = pluggy.HookspecMarker("hwqat")(firstresult=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hwqat.calibration.gptq import InputStatistics, round_layer
 from hwqat.calibration.smoothing import fold, smoothing_factors
-from hwqat.kernels.device import Plan
+from hwqat.kernels.device import DeviceContext
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
 
@@ -34,7 +34,7 @@ def hidden_of(output: Any) -> Tensor:
 
 
 @dataclass
-class _Stage:
+class _Siblings:
     """Layers that read the same tensor, such as the query, key and value projections."""
 
     layers: list[QatLinear]
@@ -55,38 +55,35 @@ def calibrate_block(
     probe: Call,
     exact: Sequence[Call],
     drifted: Sequence[Tensor],
-    plan: Plan,
+    context: DeviceContext,
     stored: torch.dtype,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Fill the grids of the fp32 block's QAT layers, which start switched off, and change its weights.
+    """Fill the fits of the fp32 block's QAT layers, which start switched off, and change its weights.
 
     `exact` are its calls in the float model, and `drifted` the hidden states that the blocks quantized so
     far give in their place. Returns its outputs in both. `probe` is a call with a few tokens.
     """
-    stages = _find_stages(block, probe)
-    with ExitStack() as hooks, plan.autocast():
-        for stage in stages:
-            hooks.enter_context(_watching(stage.layers[0], partial(stage.keep, dtype=plan.dtype)))
+    groups = _find_siblings(block, probe)
+    with ExitStack() as hooks, context.autocast():
+        for siblings in groups:
+            hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
         outputs = [call.run(block) for call in exact]
     # A layer that some batches pass by, or call twice, cannot be followed token by token.
-    stages = [stage for stage in stages if len(stage.float_inputs) == len(exact)]
+    groups = [siblings for siblings in groups if len(siblings.float_inputs) == len(exact)]
 
     with _in_fp32(block):
-        for stage in reversed(stages):
-            factors = smoothing_factors(
-                stage.float_inputs, torch.cat([layer.matrix for layer in stage.layers])
-            )
-            applied = fold(
-                factors, stage.layers, stage.earlier, lambda: probe.run(block) - probe.hidden, stored
-            )
+        for siblings in reversed(groups):
+            layers, inputs = siblings.layers, siblings.float_inputs
+            factors = smoothing_factors(inputs, torch.cat([layer.matrix for layer in layers]))
+            applied = fold(factors, layers, siblings.earlier, lambda: probe.run(block) - probe.hidden, stored)
             if applied is not None:
-                stage.float_inputs = [(x / applied).to(x.dtype) for x in stage.float_inputs]
+                siblings.float_inputs = [(x / applied).to(x.dtype) for x in inputs]
 
     calls = [replace(call, hidden=hidden) for call, hidden in zip(exact, drifted, strict=True)]
-    for stage in stages:
-        _round_stage(block, stage, calls, plan)
+    for siblings in groups:
+        _round_siblings(block, siblings, calls, context)
     search_scales(block)
-    with plan.autocast():
+    with context.autocast():
         return outputs, [call.run(block) for call in calls]
 
 
@@ -97,49 +94,48 @@ def search_scales(block: nn.Module) -> None:
             _round([layer], None)
 
 
-def _round_stage(block: nn.Module, stage: _Stage, calls: Sequence[Call], plan: Plan) -> None:
+def _round_siblings(
+    block: nn.Module, siblings: _Siblings, calls: Sequence[Call], context: DeviceContext
+) -> None:
     seen: list[Tensor] = []
 
     def stop(x: Tensor) -> None:
         seen.append(rows(x))
         raise _Reached
 
-    with _watching(stage.layers[0], stop), plan.autocast():
+    with _watching(siblings.layers[0], stop), context.autocast():
         for call in calls:
             with suppress(_Reached):
                 call.run(block)
-    followed = [x.shape for x in seen] == [x.shape for x in stage.float_inputs]
-    for scheme in dict.fromkeys(layer.kernels.scheme for layer in stage.layers):
-        layers = [layer for layer in stage.layers if layer.kernels.scheme == scheme]
-        statistics = InputStatistics(stage.float_inputs[0].shape[1], plan)
-        for x, exact in zip(seen if followed else stage.float_inputs, stage.float_inputs, strict=True):
-            statistics.add(layers[0].kernels.activations(x), exact)
+    followed = [x.shape for x in seen] == [x.shape for x in siblings.float_inputs]
+    for grid in dict.fromkeys(layer.kernels.grid for layer in siblings.layers):
+        layers = [layer for layer in siblings.layers if layer.kernels.grid == grid]
+        statistics = InputStatistics(siblings.float_inputs[0].shape[1], context)
+        for x, exact in zip(seen if followed else siblings.float_inputs, siblings.float_inputs, strict=True):
+            statistics.add(layers[0].kernels.round_input(x), exact)
         _round(layers, statistics)
-    stage.float_inputs.clear()
+    siblings.float_inputs.clear()
 
 
 def _round(layers: list[QatLinear], statistics: InputStatistics | None) -> None:
     """Layers with one input are rounded as one, except where groups run across their outputs."""
     first = layers[0]
-    if first.transposed and len(layers) > 1:
+    if first.kernels.transposed and len(layers) > 1:
         for layer in layers:
             _round([layer], statistics)
         return
-    weight = torch.cat([layer.matrix for layer in layers])
-    rounding = round_layer(
-        weight, statistics, first.kernels.scheme, not first.positive_scales, first.transposed
-    )
+    joined, kernels = torch.cat([layer.matrix for layer in layers]), first.kernels
+    weight, fit = round_layer(joined, statistics, kernels.grid, not first.positive_scales, kernels.transposed)
     start = 0
     for layer in layers:
         own = slice(start, start + len(layer.weight))
-        zero_points = None if rounding.zero_points is None else rounding.zero_points[own]
-        layer.weight.copy_(rounding.weight[own])
-        layer.set_grid(rounding.scales[own], zero_points)
+        layer.weight.copy_(weight[own])
+        layer.set_fit(fit.rows(own))
         layer.enabled = True
         start = own.stop
 
 
-def _find_stages(block: nn.Module, probe: Call) -> list[_Stage]:
+def _find_siblings(block: nn.Module, probe: Call) -> list[_Siblings]:
     ran: list[tuple[nn.Module, Tensor]] = []
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -150,12 +146,12 @@ def _find_stages(block: nn.Module, probe: Call) -> list[_Stage]:
             if "weight" in dict(module.named_parameters(recurse=False)):
                 hooks.enter_context(module.register_forward_pre_hook(note))
         probe.run(block)
-    stages: dict[int, _Stage] = {}
+    groups: dict[int, _Siblings] = {}
     for index, (module, x) in enumerate(ran):
         if isinstance(module, QatLinear):
-            stage = stages.setdefault(id(x), _Stage([], [earlier for earlier, _ in ran[:index]], []))
-            stage.layers.append(module)
-    return list(stages.values())
+            siblings = groups.setdefault(id(x), _Siblings([], [earlier for earlier, _ in ran[:index]], []))
+            siblings.layers.append(module)
+    return list(groups.values())
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.models.structure import is_transposed
 
 STRENGTH = 0.5
 MOST = 16.0
@@ -66,7 +66,7 @@ def _by_output(module: nn.Module) -> Tensor | None:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is None or weight.ndim > 2:
         return None
-    return weight.T if is_transposed(module) else weight
+    return weight.T if isinstance(module, Conv1D) else weight
 
 
 def _divide(producer: nn.Module, weight: Tensor, factors: Tensor, offset: int, dtype: torch.dtype) -> Tensor:

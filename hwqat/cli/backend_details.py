@@ -6,9 +6,9 @@ from typing import Any
 
 from hwqat.backend.facade import HOOKS, Backend
 from hwqat.backend.fused import OPTIMIZERS
-from hwqat.grids.schemes import SCHEMES
+from hwqat.grids.schemes import GRIDS, make_scheme
 from hwqat.kernels.device import DTYPES
-from hwqat.kernels.layer_trials import KERNELS
+from hwqat.kernels.layer_trial import LAYER_KERNELS
 
 WIDTH = 4096  # of the layer that kernels are asked for
 
@@ -55,10 +55,10 @@ def hook_answers(backend: Backend) -> Iterator[tuple[str, str]]:
 
 def _kernels(backend: Backend) -> Iterator[str]:
     yield f"for a {WIDTH} by {WIDTH} layer"
-    for scheme in SCHEMES.values():
+    for scheme in map(make_scheme, GRIDS):
         for dtype in backend.capabilities.dtypes:
             offer = backend.quant_kernels(scheme, WIDTH, WIDTH, DTYPES[dtype])
-            native = offer and any(getattr(offer, kernel) for kernel in KERNELS)
+            native = offer and any(getattr(offer, kernel) for kernel in LAYER_KERNELS)
             yield f"{scheme.name} {dtype}: {offer.name if offer and native else 'reference'}"
 
 

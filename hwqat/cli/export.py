@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from hwqat.terminal import hush_imports
+from hwqat.targets.registry import export_formats
 
 
 @click.command()
@@ -12,7 +12,7 @@ from hwqat.terminal import hush_imports
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(["gguf", "torchao", "float"]),
+    type=click.Choice(export_formats()),
     required=True,
     help="A file for llama.cpp, a folder of torchao's tensors, or a folder of plain float weights.",
 )
@@ -21,10 +21,9 @@ from hwqat.terminal import hush_imports
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run Python code of its own.")
 def export(model: str, format_name: str, output: Path, overwrite: bool, trust_remote_code: bool) -> None:
     """Write MODEL, a folder or a hub name, in another format without changing a weight."""
-    hush_imports()
     from hwqat.targets import exporting
 
-    done = exporting.export(model, format_name, output, overwrite, trust_remote_code)
+    done = exporting.export(model, format_name, output, overwrite, trust_remote_code, "--overwrite")
     click.echo(f"Wrote {done.path} ({done.bytes / 1e6:,.1f} MB). Read back, it equals its source.")
     for note in done.notes:
         click.echo(note)

@@ -1,7 +1,6 @@
 """The `hwqat` command."""
 
 import io
-import os
 import signal
 import sys
 from typing import Any
@@ -14,8 +13,8 @@ from hwqat.cli.export import export
 from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_ranks, take_launcher_flags
 from hwqat.distributed import world
 from hwqat.errors import RunError, UserError
-from hwqat.recipe import find_recipe, ready_configs, recipe_names
-from hwqat.terminal import say
+from hwqat.pipeline.registry import find_recipe, ready_configs, recipe_names
+from hwqat.terminal import hush_imports, say
 
 
 class _Commands(click.Group):
@@ -46,6 +45,7 @@ def main() -> None:
 
     Start with `hwqat run qat`, which needs no data and no flags.
     """
+    hush_imports()
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -76,10 +76,7 @@ def run(ctx: click.Context, /, recipe: str, overrides: tuple[str, ...], **option
         arguments = [name if value is True else f"{name}={value}" for name, value in given.items()]
         ctx.exit(launch(flags, ["run", *arguments, recipe, *overrides]))
     if flags:  # a plan needs to know how many ranks there would be, but not the ranks themselves
-        here = flags.get("nproc-per-node", "1")
-        os.environ.update(
-            RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(planned_ranks(flags)), LOCAL_WORLD_SIZE=here
-        )
+        ctx.with_resource(world.assuming(planned_ranks(flags), int(flags.get("nproc-per-node", 1))))
     follow_launcher()
     report = hwqat.run(recipe, overrides=overrides, **options)
 

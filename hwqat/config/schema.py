@@ -1,13 +1,16 @@
 """The sections that recipes build their configs from. Each docstring is its key's documentation."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hwqat.config.text import parse_yaml
 from hwqat.errors import UserError, suggestion
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import GRIDS
 
 SELF = "self"
+SCHEME_ALIASES = {"8da4w": "w4a8", "4w": "w4a16"}  # torchtune's names
 
 
 def _listed(value: object) -> object:
@@ -22,17 +25,18 @@ def _names(value: object) -> object:
     return [] if value is None else value
 
 
-def _scheme_name(value: object) -> object:
-    return {"8da4w": "w4a8", "4w": "w4a16"}.get(value, value) if isinstance(value, str) else value
+def _scheme_name(written: object) -> str:
+    name = SCHEME_ALIASES.get(str(written), str(written))
+    if name not in GRIDS:
+        raise ValueError(f"{name} is no scheme. {suggestion(name, GRIDS)}".removesuffix("."))
+    return name
 
 
 def _layer_scheme(entry: str) -> str:
     pattern, _, written = (part.strip() for part in entry.rpartition("="))
     if not pattern:
         raise ValueError(f"{entry} should be PATTERN=SCHEME, as in down_proj=w8a16")
-    if (name := str(_scheme_name(written))) not in get_args(KnownScheme):
-        raise ValueError(f"{name} is no scheme. {suggestion(name, get_args(KnownScheme))}")
-    return f"{pattern}={name}"
+    return f"{pattern}={_scheme_name(written)}"
 
 
 def _not_yes_or_no(value: object) -> object:
@@ -47,10 +51,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sources = Annotated[Name | list[Name] | None, BeforeValidator(_listed)]
-KnownScheme = Literal[
-    "w4a8", "w4a16", "w3a16", "w2a16", "w8a8", "w8a16", "q4_0", "q8_0", "fp8", "nvfp4", "mxfp4"
-]
-SchemeName = Annotated[KnownScheme, BeforeValidator(_scheme_name)]
+SchemeName = Annotated[str, BeforeValidator(_scheme_name)]
 RowFormat = Literal["text", "chat", "alpaca", "prompt-response", "preference", "tokens"]
 
 
@@ -146,8 +147,9 @@ class Kernels(Section):
 
 
 class Quantization(Kernels):
-    scheme: SchemeName | None = None
-    """w4a8 (or 8da4w), w4a16 (or 4w), w3a16, w2a16, w8a8, w8a16, q4_0, q8_0, fp8, nvfp4 or mxfp4."""
+    scheme: Annotated[
+        SchemeName | None, Field(description=f"{', '.join(GRIDS)}. 8da4w is w4a8, and 4w is w4a16.")
+    ] = None
     group_size: Positive | None = None
     """Weights that share a scale. null: 32 up to 4 bits, and a whole row at 8."""
     symmetric: bool = True
@@ -165,10 +167,11 @@ class Quantization(Kernels):
     skip: Names = []
     """Layers to leave in float: parts of names (`down_proj`, `layers.0`) or wildcard patterns."""
 
-    def require_scheme(self) -> str:
+    def main_scheme(self) -> Scheme:
+        """As the table of schemes has it, without the other settings."""
         if self.scheme is None:
             raise UserError("This recipe needs a quant.scheme.")
-        return self.scheme
+        return GRIDS[self.scheme].scheme
 
     def layer_schemes(self) -> list[tuple[str, str]]:
         return [(pattern, name) for pattern, _, name in (entry.rpartition("=") for entry in self.layers)]
@@ -305,6 +308,7 @@ class RunConfig(Section):
     """The type to compute in. auto takes the backend's fastest safe one."""
     trust_remote_code: bool = False
     """Let the model run Python code of its own."""
+    quant: Kernels = Kernels()
 
 
 class InferenceConfig(RunConfig):
@@ -312,7 +316,6 @@ class InferenceConfig(RunConfig):
 
     adapter: Name | None = None
     """A PEFT adapter to merge into the model."""
-    quant: Kernels = Kernels()
 
 
 class MakingConfig(RunConfig):
@@ -334,3 +337,8 @@ class TrainingConfig(MakingConfig):
     optimizer: Optimizer = Optimizer()
     sharding: Sharding = Sharding()
     profiler: Profiler = Profiler()
+
+    @property
+    def trained_quant(self) -> TrainedQuantization:
+        """Its `quant` section, or one without a scheme if the recipe has none."""
+        return self.quant if isinstance(self.quant, TrainedQuantization) else TrainedQuantization()

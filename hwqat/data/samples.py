@@ -52,9 +52,6 @@ class Corpus:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
-        self.extend(samples)
-
-    def extend(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
             self._ends.append(self._ends[-1] + self._file.write(sample.table.tobytes()))
         self._file.flush()

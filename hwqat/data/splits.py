@@ -2,8 +2,9 @@
 
 import zlib
 from collections.abc import Iterable
-from functools import cached_property, reduce
-from itertools import groupby, islice
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import chain, groupby, islice
 from typing import Any
 
 from hwqat.config.schema import SELF, EvalData, TrainData
@@ -11,8 +12,7 @@ from hwqat.data.readers import DataSource
 from hwqat.data.samples import IGNORE, Corpus, Sample, pack
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.pipeline.self_text import write_samples
+from hwqat.plan_log import PlanLog
 
 SELF_ROWS = 128
 SELF_EVAL_TOKENS = 4096
@@ -25,89 +25,83 @@ def source_names(sources: str | list[str] | None) -> list[str]:
     return [sources] if isinstance(sources, str) else sources or []
 
 
+@dataclass(frozen=True)
 class Splits:
-    def __init__(self, config: EvalData, tokenizing: Tokenizing, plan: Plan) -> None:
-        training = config if isinstance(config, TrainData) else TrainData()
-        train_names, eval_names = source_names(training.train), source_names(config.eval)
-        if not eval_names and train_names == [SELF]:
-            eval_names = [SELF]
-        self._tokenizing = tokenizing
-        self._plan = plan
-        train_sources, eval_sources = (
-            [DataSource.parse(name) for name in names if name != SELF] for names in (train_names, eval_names)
-        )
-        self.train = Corpus(sample for one in train_sources for sample in tokenizing.samples(one, "train"))
-        pool = Corpus(sample for one in eval_sources for sample in tokenizing.samples(one, "test"))
-        for part, name in config.columns:
-            if name and part not in tokenizing.mapped_columns:
-                raise UserError(f"data.columns.{part}={name}: the data has no such column.")
-
-        limit = config.max_eval_tokens
-        if len(pool):
-            self.held_out = pool if limit is None else Corpus(pool[i] for i in pool.spread(limit, len(pool)))
-        elif eval_names:
-            self.held_out = pool
-        elif len(self.train) < 2:
-            raise UserError(
-                f"{train_names[0]} gives one row, so none can be held out. Add data, or set data.eval."
-            )
-        else:
-            taken = set(self.train.spread(limit, len(self.train) // 10))
-            self.held_out = Corpus(self.train[i] for i in sorted(taken))
-            self.train = Corpus(sample for i, sample in enumerate(self.train) if i not in taken)
-        described = [SELF_DESCRIPTION if name == SELF else name for name in eval_names]
-        self.description = (
-            ", ".join(described) or f"rows held out of {', '.join(s.name for s in train_sources)}"
-        )
-
-        self.self_rows = (training.self_rows or SELF_ROWS) if SELF in train_names else 0
-        length = tokenizing.block_length
-        self._self_eval_rows = max(1, (limit or SELF_EVAL_TOKENS) // length) if SELF in eval_names else 0
-        if self.self_rows or self._self_eval_rows:
-            tokenizing.check_context(length)
-        if len(self.train) or len(self.held_out):
-            plan.decisions["sample"] = _marked((self.train or self.held_out)[0], tokenizing.tokenizer)
-        if training.packed:
-            self.train = Corpus(pack(self.train, tokenizing.row_length))
-        if train_names:
-            tokens = self.train.tokens + self.self_rows * length
-            plan.decisions["data"] = f"{', '.join(train_names)}: {self.train_rows:,} rows, {tokens:,} tokens"
-        plan.decisions["held out"] = f"{len(self.held_out) + self._self_eval_rows:,} rows: {self.description}"
+    train: Corpus
+    held_out: Corpus
+    description: str
+    """Of the held-out data."""
+    self_rows: int
+    """The training rows that the model has yet to write."""
+    self_eval_rows: int
+    self_length: int
 
     @property
     def train_rows(self) -> int:
-        """Counting those that are still to be written."""
         return len(self.train) + self.self_rows
 
-    @cached_property
+    @property
     def longest(self) -> int:
         """Tokens in the longest training row. A preference pair is one row."""
-        written = self._tokenizing.block_length if self.self_rows else 0
-        return max(written, max(map(len, self.train), default=0))
+        return max(self.self_length if self.self_rows else 0, max(map(len, self.train), default=0))
 
     def fingerprints(self) -> dict[str, int]:
-        """Of the tokens that were read from files, by the key that names them. Ask before `add_self`."""
+        """By the key that names the data."""
         return {"data.train": _checksum(self.train), "data.eval": _checksum(self.held_out)}
 
-    def write_self(self, float_model: Any, seed: int) -> Corpus:
-        """Have the model write whatever `self` data the run needs, and add it."""
-        count, tokenizing = self._self_eval_rows + self.self_rows, self._tokenizing
-        written = Corpus()
-        if count:
-            written.extend(
-                write_samples(
-                    float_model, tokenizing.tokenizer, count, tokenizing.block_length, seed, self._plan
-                )
-            )
-        self.add_self(written)
-        return written
-
-    def add_self(self, written: Iterable[Sample]) -> None:
-        """What `write_self` returned, in this run or in the one that it resumes."""
+    def with_self(self, written: Iterable[Sample]) -> "Splits":
+        """With the rows that the model wrote, of which the first are held out."""
         samples = iter(written)
-        self.held_out.extend(islice(samples, self._self_eval_rows))
-        self.train.extend(samples)
-        self.self_rows = self._self_eval_rows = 0
+        held_out = Corpus(chain(self.held_out, islice(samples, self.self_eval_rows)))
+        train = Corpus(chain(self.train, samples)) if self.self_rows else self.train
+        return replace(self, train=train, held_out=held_out, self_rows=0, self_eval_rows=0)
+
+
+def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Splits:
+    training = config if isinstance(config, TrainData) else TrainData()
+    train_names, eval_names = source_names(training.train), source_names(config.eval)
+    if not eval_names and train_names == [SELF]:
+        eval_names = [SELF]
+    train_sources, eval_sources = (
+        [DataSource.parse(name) for name in names if name != SELF] for names in (train_names, eval_names)
+    )
+    train = Corpus(sample for one in train_sources for sample in tokenizing.samples(one, "train"))
+    held_out = Corpus(sample for one in eval_sources for sample in tokenizing.samples(one, "test"))
+    for part, name in config.columns:
+        if name and part not in tokenizing.mapped_columns:
+            raise UserError(f"data.columns.{part}={name}: the data has no such column.")
+
+    limit = config.max_eval_tokens
+    if len(held_out) and limit is not None:
+        held_out = Corpus(map(held_out.__getitem__, held_out.spread(limit, len(held_out))))
+    elif not eval_names:
+        if len(train) < 2:
+            raise UserError(
+                f"{train_names[0]} gives one row, so none can be held out. Add data, or set data.eval."
+            )
+        taken = set(train.spread(limit, len(train) // 10))
+        held_out = Corpus(train[i] for i in sorted(taken))
+        train = Corpus(sample for i, sample in enumerate(train) if i not in taken)
+    described = ", ".join(SELF_DESCRIPTION if name == SELF else name for name in eval_names)
+
+    length = tokenizing.block_length
+    if SELF in train_names + eval_names:
+        tokenizing.check_context(length)
+    if len(train) or len(held_out):
+        log.decide("sample", _marked((train or held_out)[0], tokenizing.tokenizer))
+    splits = Splits(
+        train=Corpus(pack(train, tokenizing.row_length)) if training.packed else train,
+        held_out=held_out,
+        description=described or f"rows held out of {', '.join(one.name for one in train_sources)}",
+        self_rows=(training.self_rows or SELF_ROWS) if SELF in train_names else 0,
+        self_eval_rows=max(1, (limit or SELF_EVAL_TOKENS) // length) if SELF in eval_names else 0,
+        self_length=length,
+    )
+    if train_names:
+        tokens = splits.train.tokens + splits.self_rows * length
+        log.decide("data", f"{', '.join(train_names)}: {splits.train_rows:,} rows, {tokens:,} tokens")
+    log.decide("held out", f"{len(held_out) + splits.self_eval_rows:,} rows: {splits.description}")
+    return splits
 
 
 def _checksum(corpus: Corpus) -> int:

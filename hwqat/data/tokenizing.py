@@ -9,7 +9,7 @@ from hwqat.data.readers import MAX_ROW_CHARACTERS, DataSource, Row
 from hwqat.data.rows import BadRow, Layout, Message
 from hwqat.data.samples import IGNORE, Sample
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
+from hwqat.plan_log import PlanLog
 
 BLOCK_LENGTH = 256
 ROW_LENGTH = 2048
@@ -23,7 +23,13 @@ def opening_tokens(tokenizer: Any) -> list[int]:
 
 class Tokenizing:
     def __init__(
-        self, config: EvalData, tokenizer: Any, vocabulary: int, context: int | None, plan: Plan, pairs: bool
+        self,
+        config: EvalData,
+        tokenizer: Any,
+        vocabulary: int,
+        context: int | None,
+        log: PlanLog,
+        pairs: bool,
     ) -> None:
         """`pairs`: whether the run learns from preference pairs."""
         self.tokenizer = tokenizer
@@ -33,7 +39,7 @@ class Tokenizing:
         self._config = config
         self._vocabulary = vocabulary
         self._context = context
-        self._plan = plan
+        self._log = log
         self._pairs = pairs
 
     def samples(self, source: DataSource, default_split: str) -> Iterator[Sample]:
@@ -94,7 +100,7 @@ class Tokenizing:
                 f"to data.max_seq_len={self.row_length}."
             )
         if cut or dropped:
-            self._plan.note(
+            self._log.note(
                 f"Of {read:,} rows in {source.name}, {cut:,} were cut to {self.row_length} tokens and "
                 f"{dropped:,} dropped, with nothing to learn."
             )
@@ -127,9 +133,7 @@ class Tokenizing:
     def _chat(self, messages: list[Message], last_only: bool = False) -> Sample:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
-            self._plan.note(
-                "The model has no chat template, so it gets a plain `User:` and `Assistant:` one."
-            )
+            self._log.note("The model has no chat template, so it gets a plain `User:` and `Assistant:` one.")
         _within_limit("".join(message["content"] for message in messages))
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         inputs = [i for i, message in enumerate(messages) if message["role"] == "user"]

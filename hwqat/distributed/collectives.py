@@ -104,11 +104,7 @@ def report_failure(message: str) -> None:
     with suppress(dist.DistError):  # the store may have gone down with its host
         first = _store is None or _store.add("failures", 1) == 1
     if first:
-        print(
-            message if world.is_lead() else f"[rank {world.rank()}] {message}",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(message if world.is_lead() else f"[rank {world.rank()}] {message}", file=sys.stderr, flush=True)
     # Without torchrun the store is the lead's, so that stays a moment for the others to ask.
     deadline = time.monotonic() + 2
     with suppress(dist.DistError):

@@ -35,11 +35,8 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def gathered(module: nn.Module, recurse: bool = True, write_back: bool = False) -> Iterator[None]:
-    """Inside, the parameters of `module` are whole on every rank.
-
-    With `write_back`, each rank keeps its rows of the changes made to them in place.
-    """
+def gathered(module: nn.Module, recurse: bool = True) -> Iterator[None]:
+    """Inside, the parameters of `module` are whole on every rank."""
     sharded = [
         (owner, name, parameter)
         for owner in (module.modules() if recurse else [module])
@@ -50,8 +47,6 @@ def gathered(module: nn.Module, recurse: bool = True, write_back: bool = False) 
         for owner, name, parameter in sharded:
             setattr(owner, name, nn.Parameter(whole(parameter), parameter.requires_grad))
         yield
-        for owner, name, parameter in sharded if write_back else []:
-            keep_rows(parameter, getattr(owner, name))
     finally:
         for owner, name, parameter in sharded:
             setattr(owner, name, parameter)

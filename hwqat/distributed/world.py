@@ -1,12 +1,29 @@
 """This process's place among a run's ranks, as torchrun or Slurm put it in the environment."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_ASSUMED: ContextVar[dict[str, int] | None] = ContextVar("ranks", default=None)
+
+
+@contextmanager
+def assuming(ranks: int, ranks_here: int) -> Iterator[None]:
+    """Act as the first of so many ranks, whatever the environment says: to plan, or to work alone."""
+    token = _ASSUMED.set({"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks_here})
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
 
 
 def _read(torchrun: str, slurm: str, default: int) -> int:
+    if assumed := _ASSUMED.get():
+        return assumed.get(torchrun, default)
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         return int(os.environ.get(torchrun, default))
-    return int(os.environ[slurm]) if started_by_srun() else default
+    return int(os.environ.get(slurm, default)) if started_by_srun() else default
 
 
 def started_by_srun() -> bool:
@@ -17,6 +34,11 @@ def started_by_srun() -> bool:
 def size() -> int:
     """Ranks on all machines."""
     return _read("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
+
+
+def local_size() -> int:
+    """Ranks on this machine."""
+    return _read("LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE", 1)
 
 
 def rank() -> int:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from hwqat.errors import UserError, suggestion
-from hwqat.kernels.device import Plan
+from hwqat.models.prediction import LanguageModel
+from hwqat.plan_log import PlanLog
 
 
-class Harness:
-    def __init__(self, tasks: Sequence[str], include_path: str | None, plan: Plan) -> None:
+class LmEvalTasks:
+    def __init__(self, tasks: Sequence[str], include_path: str | None, log: PlanLog) -> None:
         """Finds the tasks, and loads none of their data yet."""
         if find_spec("lm_eval") is None:
             raise UserError("tasks needs the package lm-eval. Install hwqat with its `eval` extra.")
@@ -20,15 +21,12 @@ class Harness:
 
         if include_path and not Path(include_path).is_dir():
             raise UserError(f"include_path={include_path} is not a folder.")
-        self._plan = plan
         folders = [name for name in tasks if Path(name).is_dir()]
         named = [name for name in tasks if name not in folders]
         own = [*folders, *filter(None, [include_path])]
         self._manager = TaskManager(include_path=own, include_defaults=False)
         if any(name not in self._manager.all_tasks and not Path(name).is_file() for name in named):
-            self._manager = TaskManager(
-                include_path=own
-            )  # indexing lm-eval's thousands of tasks takes seconds
+            self._manager = TaskManager(include_path=own)  # indexing its thousands of tasks takes seconds
         for name in named:
             if name not in self._manager.all_tasks and not Path(name).is_file():
                 raise UserError(
@@ -40,11 +38,11 @@ class Harness:
                 raise UserError(f"{folder} holds no lm-eval task file.")
             named += found
         self._tasks = named
-        plan.decisions["tasks"] = ", ".join(named)
+        log.decide("tasks", ", ".join(named))
 
     def run(
         self,
-        model: Any,
+        model: LanguageModel,
         tokenizer: Any,
         limit: int | None,
         batch_size: int,
@@ -55,11 +53,11 @@ class Harness:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        plan = self._plan
+        model.context.backend.seed(seed)
         # lm-eval opens an autocast of its own around each pass.
-        mixed = plan.dtype if plan.dtype.itemsize < 4 else None
+        mixed = model.context.dtype if model.context.dtype.itemsize < 4 else None
         wrapped = HFLM(
-            pretrained=model,
+            pretrained=model.module,
             tokenizer=tokenizer,
             batch_size=batch_size,
             max_length=max_length,
@@ -74,7 +72,7 @@ class Harness:
                     limit=limit,
                     apply_chat_template=chat,
                     log_samples=False,
-                    torch_random_seed=seed,
+                    torch_random_seed=None,
                 )
         except OSError as error:  # which a missing file, an unknown data set and a dead network all are
             raise UserError(

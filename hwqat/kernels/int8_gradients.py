@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hwqat.backend.hook_results import Matmul
-from hwqat.grids.reference import QuantizedActivations, QuantizedWeight
-from hwqat.grids.schemes import Scheme
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 
 SCHEMES = "w4a8", "w8a8"
 LIMIT = 127.0

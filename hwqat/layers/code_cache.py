@@ -1,24 +1,27 @@
 """Quantizing nothing twice: a weight once while it stands still, and an input once for all its readers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from hwqat.grids.reference import QuantizedActivations, QuantizedWeight
+from hwqat.kernels.layer_kernels import LayerKernels, Operand
+from hwqat.layers.dense import rows
 
 _INPUTS = WeakTensorKeyDictionary()
 
 
-def shared_codes(x: Tensor, kind: str, quantize: Callable[[], QuantizedActivations]) -> QuantizedActivations:
-    """The codes of this `kind` that another layer took of this very tensor, unless it has changed since."""
-    if x.is_inference():  # it does not count its changes
-        return quantize()
+def encoded_input(x: Tensor, kernels: LayerKernels) -> Operand:
+    """The codes that a like layer took of this very tensor, unless it has changed since, or else new ones."""
+    # A tensor made in inference mode does not count its changes.
+    if x.is_inference() or not (kernels.from_codes and kernels.grid.rounds_activations):
+        return kernels.encode_input(rows(x.detach()))
+    wanted = kernels.grid.scheme.activations, x._version
     key, codes = _INPUTS.get(x, (None, None))
-    if key != (kind, x._version):
-        _INPUTS[x] = _, codes = (kind, x._version), quantize()
-    found: QuantizedActivations = codes
+    if key != wanted:
+        _INPUTS[x] = _, codes = wanted, kernels.encode_input(rows(x.detach()))
+    found: Operand = codes
     return found
 
 
@@ -26,7 +29,7 @@ class KeptCodes:
     """Weights' codes, by layer and by whether an adapter is merged in."""
 
     def __init__(self) -> None:
-        self.codes: dict[tuple[nn.Module, bool], QuantizedWeight] = {}
+        self.codes: dict[tuple[nn.Module, bool], Operand] = {}
         self.last_pass = False
         """Then each is let go as soon as its layer is done."""
 

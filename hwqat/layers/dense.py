@@ -42,18 +42,12 @@ def finish(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class FastLinear(nn.Linear):
-    matmul: Matmul
-    compute_dtype: torch.dtype
+    """Stands in for a plain linear layer, with the same parameters."""
+
+    def __init__(self, layer: nn.Linear, matmul: Matmul, dtype: torch.dtype) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        self.weight, self.bias = layer.weight, layer.bias
+        self.matmul, self.compute_dtype = matmul, dtype
 
     def forward(self, input: Tensor) -> Tensor:
         return dense(input, self.weight, self.bias, self.matmul, self.compute_dtype)
-
-
-def use_matmul(model: nn.Module, matmul: Matmul, dtype: torch.dtype) -> None:
-    """Route the model's plain linear layers through `matmul`. Adapters are too thin to gain from it."""
-    if matmul is torch.mm and dtype == torch.float32:
-        return
-    for name, module in model.named_modules():
-        if type(module) is nn.Linear and ".lora_" not in name:
-            module.__class__ = FastLinear
-            vars(module).update(matmul=matmul, compute_dtype=dtype)

@@ -1,10 +1,10 @@
-"""Putting a backend's kernels into a model's norms, MLPs and attention.
+"""Putting a backend's kernels into a model's float layers, norms, MLPs and attention.
 
 A module is recognized by what it computes on a probe, so one that only looks the part keeps its own code.
-So does every module under torch.compile, which fuses them itself.
 """
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,69 +12,64 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.backend.hook_results import ModelKernels
 from hwqat.kernels import reference
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import model_kernels
-from hwqat.layers.attention import Rotating, has_plain_rotary, wrap_sdpa
-from hwqat.layers.dense import use_matmul
+from hwqat.kernels.device import DeviceContext
+from hwqat.layers.attention import with_kernels
+from hwqat.layers.dense import FastLinear
+from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.replacing import as_subclass
 
 MLP_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def use_kernels(model: nn.Module, plan: Plan) -> None:
-    use_matmul(model, plan.matmul, plan.dtype)
-    kernels = model_kernels(plan)
-    for module in model.modules():
-        kind: type = type(module)
-        if kernels.rms_norm and _is_rms_norm(module):
-            module.__class__ = _mixed(_Norm, kind)
-        elif kernels.swiglu and _is_swiglu(module):
-            module.__class__ = _mixed(_Mlp, kind)
-        elif (kernels.attention or kernels.rotary) and getattr(module, "is_causal", None) is True:
-            wrap_sdpa()
-            if kernels.rotary and has_plain_rotary(kind.__module__):
-                vars(module)["source"] = kind.__module__
-                module.__class__ = _mixed(Rotating, kind)
-        else:
+def use_kernels(model: nn.Module, context: DeviceContext, compiled: bool = False) -> None:
+    """A model that will be `compiled` gets only the matmul, because the compiler fuses the rest itself."""
+    kernels = context.model_kernels
+    attention_class: Any = cache(lambda kind: with_kernels(kind, context))
+    has_matmul = context.matmul is not torch.mm or context.dtype != torch.float32
+    for name, module in reversed(list(model.named_modules())):  # a module's children come before it
+        if type(module) is nn.Linear:
+            if has_matmul and ".lora_" not in name and not weight_rounding(module):  # adapters are too thin
+                model.set_submodule(name, FastLinear(module, context.matmul, context.dtype))
+        elif compiled or not name:
             continue
-        vars(module).update(model_kernels=kernels, compute_dtype=plan.dtype)
+        elif kernels.rms_norm and _is_rms_norm(module):
+            model.set_submodule(name, FusedNorm(module, kernels.rms_norm))
+        elif kernels.swiglu and _is_swiglu(module):
+            model.set_submodule(name, FusedMlp(module, kernels.swiglu))
+        elif (kernels.attention or kernels.rotary) and getattr(module, "is_causal", None) is True:
+            model.set_submodule(name, as_subclass(module, attention_class(type(module))))
 
 
-class _Norm(nn.Module):
-    model_kernels: ModelKernels
+class _Fused(nn.Module):
+    def __init__(self, original: nn.Module, kernel: Callable[..., Tensor]) -> None:
+        """Takes over the parameters, children and settings of `original`."""
+        super().__init__()
+        vars(self).update(vars(original), kernel=kernel)
+
+
+class FusedNorm(_Fused):
+    kernel: Callable[..., Tensor]
     weight: Tensor
 
-    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
-        kernel = self.model_kernels.rms_norm
-        if not (kernel and _is_plain_call(args, kwargs)):
-            return super().forward(*args, **kwargs)
-        dtype = torch.promote_types(args[0].dtype, self.weight.dtype)
-        return kernel(args[0].to(dtype), self.weight.to(dtype), _epsilon(self))
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = *args, *kwargs.values()  # under whatever name the original took it
+        dtype = torch.promote_types(x.dtype, self.weight.dtype)
+        kernel = self.kernel if x.numel() else reference.rms_norm
+        return kernel(x.to(dtype), self.weight.to(dtype), _epsilon(self))
 
 
-class _Mlp(nn.Module):
-    model_kernels: ModelKernels
+class FusedMlp(_Fused):
+    kernel: Callable[..., Tensor]
     gate_proj: nn.Module
     up_proj: nn.Module
     down_proj: nn.Module
 
-    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
-        kernel = self.model_kernels.swiglu
-        if not (kernel and _is_plain_call(args, kwargs)):
-            return super().forward(*args, **kwargs)
-        gate, up = self.gate_proj(*args), self.up_proj(*args)
-        return self.down_proj((kernel if gate.dtype == up.dtype else reference.swiglu)(gate, up))
-
-
-def _is_plain_call(args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> bool:
-    """As the probe was: with one tensor, which holds something."""
-    return not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and args[0].numel() > 0
-
-
-@cache
-def _mixed(mixin: type, kind: type) -> type[nn.Module]:
-    return type(kind.__name__, (mixin, kind), {})
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
+        (x,) = *args, *kwargs.values()
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        kernel = self.kernel if gate.dtype == up.dtype and x.numel() else reference.swiglu
+        return self.down_proj(kernel(gate, up))
 
 
 def _epsilon(norm: nn.Module) -> Any:
@@ -110,7 +105,7 @@ def _is_swiglu(module: Any) -> bool:
 @torch.no_grad()
 def _computes(module: nn.Module, changes: dict[str, Any], x: Tensor, expected: Tensor) -> bool:
     """Whether a copy of `module`, with `changes` to its attributes, gives that for x in training."""
-    if "forward" in vars(module) or "model_kernels" in vars(module):
+    if len(inspect.signature(module.forward).parameters) != 1:  # other arguments would do something else
         return False
     twin = copy.copy(module)
     vars(twin).update(changes, training=True)

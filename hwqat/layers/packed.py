@@ -1,117 +1,108 @@
 """Layers whose weights stay packed: for inference, and as the frozen base of QLoRA."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from torch import Tensor, nn
 
-from hwqat.backend.hook_results import Matmul
-from hwqat.grids.reference import QuantizedWeight, quantize_weight
-from hwqat.grids.schemes import Scheme
+from hwqat.grids.tensors import QuantizedWeight
 from hwqat.kernels.layer_kernels import LayerKernels
 from hwqat.layers.dense import finish, rows
 
 
-class PackedLinear(nn.Module):
-    """Inference only, on the device that `weight` is on."""
+class _ExpandingProduct(torch.autograd.Function):
+    """Expands the weight again in the backward pass, where autograd would keep it."""
 
-    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None, kernels: LayerKernels) -> None:
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "PackedLinear") -> Tensor:
+        ctx.layer = layer
+        return layer.kernels.matmul(layer.kernels.round_input(x), layer.matrix(x.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.kernels.matmul(grad, ctx.layer.matrix(grad.dtype)), None
+
+
+class PackedLinear(nn.Module):
+    """Runs the backend's packed kernel, or else expands its weight for the moment of each product.
+
+    A `shardable` layer always does the latter: it holds parameters, which FSDP can shard and the kernel's
+    own layout is not, and it passes gradients to its input.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Any, kernels: LayerKernels, shardable: bool) -> None:
         super().__init__()
         self.register_parameter("bias", bias)
-        self.packed_bytes = weight.codes.numel() * kernels.scheme.weight_bits // 8 + weight.scales.nbytes
-        self.packed_bytes += 0 if weight.zero_points is None else weight.zero_points.nbytes
-        self._dtype = kernels.dtype
-        self.product = kernels.pack(weight)
+        self.kernels = kernels
+        height, width = weight.codes.shape
+        self.out_features, self.in_features = (width, height) if kernels.transposed else (height, width)
+        self.packed_bytes = round(height * width * kernels.grid.bits_per_weight(width) / 8)
+        pack = None if shardable or kernels.transposed else kernels.native.packed_linear
+        self.native = pack(weight) if pack else None
+        self._blank = weight.to(torch.device("meta"))
+        parts = {} if pack else replace(weight, codes=kernels.grid.pack(weight.codes)).parts()
+        for name, part in parts.items():
+            part = part.contiguous()  # as FSDP needs it
+            setattr(self, name, nn.Parameter(part, False) if shardable else nn.Buffer(part, persistent=False))
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        """(out, in)"""
+        parts = {name: getattr(self, name) for name in self._blank.parts()}
+        parts["codes"] = self.kernels.grid.unpack(parts["codes"], self._blank.codes.shape[1])
+        values = replace(self._blank, **parts).dequantize(dtype)
+        return values.T if self.kernels.transposed else values
+
+    @property
+    def weight(self) -> Tensor:
+        """For DoRA's norms, and for merging."""
+        return self.matrix(torch.float32)
+
+    def product(self, x: Tensor) -> Tensor:
+        found: Tensor = self.native(x) if self.native else _ExpandingProduct.apply(x, self)
+        return found
 
     def forward(self, x: Tensor) -> Tensor:
-        bias: Any = self.bias
-        return finish(self.product(rows(x).to(self._dtype)), x, bias)
+        return finish(self.product(rows(x).to(self.kernels.dtype)), x, self.bias)
 
 
 class PackedTable(nn.Module):
     """An embedding or a head that holds codes."""
 
     table: QuantizedWeight
-    _dtype: torch.dtype
-
-    def expand(self) -> Tensor:
-        return self.table.dequantize(self._dtype)
+    dtype: torch.dtype
 
     @cached_property
     def weight(self) -> Tensor:
         """For the few models whose own code looks at it. They do so for every token, so it is kept."""
-        return self.expand()
+        return self.table.dequantize(self.dtype)
 
 
 class PackedEmbedding(PackedTable):
     def __init__(self, table: QuantizedWeight, dtype: torch.dtype) -> None:
         super().__init__()
-        self.table = table
-        self._dtype = dtype
+        self.table, self.dtype = table, dtype
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.table.rows(ids.flatten()).dequantize(self._dtype).view(*ids.shape, -1)
+        return self.table.rows(ids.flatten()).dequantize(self.dtype).view(*ids.shape, -1)
 
 
-class PackedHead(PackedLinear, PackedTable):
-    def __init__(self, table: QuantizedWeight, bias: nn.Parameter | None, kernels: LayerKernels) -> None:
-        super().__init__(table, bias, kernels)
-        self.table = table
-        self.out_features = len(table.codes)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: "FrozenLinear") -> Tensor:
-        ctx.layer = layer
-        return layer.matmul(x, layer.expand(x.dtype).T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.matmul(grad, ctx.layer.expand(grad.dtype)), None
-
-
-class FrozenLinear(nn.Module):
-    """Passes gradients to its input, and expands its weight only for the moment of each product."""
-
-    def __init__(self, layer: Any, scheme: Scheme, matmul: Matmul, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.out_features, self.in_features = layer.weight.shape
-        quantized = quantize_weight(layer.weight, scheme)
-        if layer.weight.is_meta:  # packing looks at values
-            words = quantized.codes[:, :: 32 // scheme.weight_bits].int()
-        else:
-            words = pack_to_int32(quantized.codes, scheme.weight_bits)
-        self.words = nn.Parameter(words, requires_grad=False)
-        self.scales = nn.Parameter(quantized.scales, requires_grad=False)
-        self.register_parameter("bias", layer.bias)
-        self.bits = scheme.weight_bits
-        self.matmul = matmul
-        self._dtype = dtype
-
-    def expand(self, dtype: torch.dtype) -> Tensor:
-        codes = unpack_from_int32(self.words, self.bits, torch.Size((self.out_features, self.in_features)))
-        return QuantizedWeight(codes, self.scales).dequantize(dtype)
-
-    @property
-    def weight(self) -> Tensor:
-        """For DoRA's norms, and for merging."""
-        return self.expand(torch.float32)
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias: Any = self.bias
-        return finish(_FrozenProduct.apply(rows(x).to(self._dtype), self), x, bias)
+class PackedHead(PackedTable, PackedLinear):
+    def __init__(self, table: QuantizedWeight, bias: Any, kernels: LayerKernels, shardable: bool) -> None:
+        super().__init__(table, bias, kernels, shardable)
+        self.table, self.dtype = table, kernels.dtype
 
 
 def weight_bytes(model: nn.Module) -> int:
-    """Of a model whose layers may be packed. A tied table counts once."""
+    """Of a model that is loaded for inference. A tied table counts once."""
     modules = list(model.modules())
     heads = [module.table for module in modules if isinstance(module, PackedHead)]
     sizes = [parameter.nbytes for parameter in model.parameters()]
     sizes += [module.packed_bytes for module in modules if isinstance(module, PackedLinear)]
     for module in modules:
         if isinstance(module, PackedEmbedding) and all(module.table is not head for head in heads):
-            sizes += [module.table.codes.nbytes, module.table.scales.nbytes]
+            sizes += [part.nbytes for part in module.table.parts().values()]
     return sum(sizes)

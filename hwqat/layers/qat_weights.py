@@ -1,11 +1,9 @@
 """Training the weights that are no linear layer's through rounding: embedding, head and experts.
 
-The module keeps its own code. During its forward pass, each parameter is shadowed by its rounded value.
+Such a module keeps its own code, which differs from family to family. Hooks show it the rounded weights for
+the time of its forward pass, as those of `torch.nn.utils.prune` show it the pruned ones.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,70 +11,47 @@ from torch import Tensor, nn
 
 from hwqat.kernels.layer_kernels import LayerKernels
 from hwqat.layers.dense import rows
-from hwqat.layers.packed import PackedTable
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, kernels: LayerKernels) -> Tensor:
-        return kernels.weight(rows(weight)).view(weight.shape)
+class WeightRounding(nn.Module):
+    def __init__(self, owner: nn.Module, kernels: dict[str, LayerKernels]) -> None:
+        """Becomes a child of `owner`. `kernels` go by the name of its parameter."""
+        super().__init__()
+        self.kernels = kernels
+        self.enabled = True
+        owner.weight_rounding = self
+        owner.register_forward_pre_hook(self._show)
+        owner.register_forward_hook(self._hide, always_call=True)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class Shadowed(nn.Module):
-    """Mixed into the class of a module by `shadow`."""
-
-    rounding: dict[str, LayerKernels]
-    """By the name of the parameter."""
-    enabled: bool
+    def rounded(self, name: str, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The rounded values, whose gradient goes straight through to `weight`."""
+        if not self.enabled:
+            return weight
+        kernels, rounded = self.kernels[name], weight.to(dtype or weight.dtype, copy=True)
+        rounded.detach().copy_(kernels.decode(kernels.encode(rows(weight.detach()))).view(weight.shape))
+        return rounded
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        values: dict[str, Any] = {name: getattr(self, name) for name in self.rounding}
-        if self.enabled and isinstance(self, nn.Embedding):
+    def _show(self, owner: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        values: dict[str, Any] = {name: getattr(owner, name) for name in self.kernels}
+        if isinstance(owner, nn.Embedding) and args:
             # Rows are rounded each for itself, so a table of only those that are looked up will do.
-            values["weight"] = nn.functional.embedding(x.flatten(), self.weight, self.padding_idx)
+            ids = args[0]
+            values = {"weight": nn.functional.embedding(ids.flatten(), owner.weight, owner.padding_idx)}
             values["padding_idx"] = None
-            x = torch.arange(x.numel(), device=x.device).view_as(x)
-        for name, kernels in self.rounding.items() if self.enabled else ():
-            values[name] = _StraightThrough.apply(values[name], kernels).to(values[name].dtype)
-        with _attributes(self, values):
-            return super().forward(x, *args, **kwargs)
+            args = torch.arange(ids.numel(), device=ids.device).view_as(ids), *args[1:]
+        values |= {name: self.rounded(name, values[name]) for name in self.kernels}
+        own = vars(owner)  # Python looks here before torch looks among the parameters
+        own.update(values, hidden_attributes={name: own[name] for name in values if name in own})
+        return args
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _hide(self, owner: nn.Module, *_: Any) -> None:
+        own = vars(owner)
+        for name in self.kernels:
+            own.pop(name, None)
+        own.update(own.pop("hidden_attributes", {}))
 
 
-def shadow(module: nn.Module, rounding: dict[str, LayerKernels]) -> None:
-    kind: type = type(module)
-    module.__class__ = _shadowed(kind)
-    vars(module).update(rounding=rounding, enabled=True)
-
-
-def weight_in_use(layer: Any, alias: Tensor | None = None) -> Tensor:
-    """The weight that the forward pass of a head multiplies by. `alias` stands for its parameter."""
-    if isinstance(layer, PackedTable):
-        return layer.expand()
-    weight: Tensor = layer.weight if alias is None else alias
-    if isinstance(layer, Shadowed) and layer.enabled:
-        weight = _StraightThrough.apply(weight, layer.rounding["weight"])
-    return weight
-
-
-@cache
-def _shadowed(kind: type) -> type[Shadowed]:
-    return type(kind.__name__, (Shadowed, kind), {})
-
-
-@contextmanager
-def _attributes(module: nn.Module, values: dict[str, Any]) -> Iterator[None]:
-    """Python looks in an object's own dictionary before torch looks among its parameters."""
-    own = vars(module)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)
+def weight_rounding(module: nn.Module) -> WeightRounding | None:
+    return getattr(module, "weight_rounding", None)

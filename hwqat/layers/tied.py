@@ -1,12 +1,13 @@
 """One gradient for a tied embedding and head. Autograd would fill a second of that size for the few rows
 that were looked up, and add the two."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from hwqat.layers.qat_weights import weight_rounding
 
 
 class _Lookup(torch.autograd.Function):
@@ -28,24 +29,20 @@ class _Lookup(torch.autograd.Function):
         return grad_table.contiguous().index_add_(0, distinct, sums), None, None
 
 
-@contextmanager
-def sharing_gradient(embedding: Any, head: Any) -> Iterator[list[Tensor]]:
-    """After a forward pass, the list holds the tensor to take for the head's weight, if there is one."""
-    aliases: list[Tensor] = []
-    is_plain = type(embedding) is nn.Embedding and "forward" not in vars(embedding)
-    if not (is_plain and torch.is_grad_enabled() and embedding.weight.requires_grad):
-        yield aliases
-        return
+def tied_lookup(
+    embedding: nn.Module, head: nn.Module, aliases: list[Tensor]
+) -> Callable[[Tensor], Tensor] | None:
+    """What to call for the embedding, if anything. It leaves in `aliases` the weight for the head."""
+    if type(embedding) is not nn.Embedding or weight_rounding(embedding):
+        return None
+    if not (torch.is_grad_enabled() and embedding.weight.requires_grad):
+        return None
 
     def look_up(ids: Tensor) -> Any:
         if aliases or embedding.weight is not head.weight:
-            return nn.Embedding.forward(embedding, ids)
+            return embedding(ids)
         rows, alias = _Lookup.apply(embedding.weight, ids, embedding.padding_idx)
         aliases.append(alias)
         return rows
 
-    embedding.forward = look_up
-    try:
-        yield aliases
-    finally:
-        del embedding.forward
+    return look_up

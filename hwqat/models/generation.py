@@ -1,7 +1,8 @@
 """transformers' `generate` over a preallocated cache, and with the backend's decoder where there is one."""
 
+import copy
 from functools import cached_property, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,58 +10,51 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hwqat.backend.hook_results import Decoder, DecoderBlock, DecoderStep, Projection
 from hwqat.distributed import world
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import model_kernels
 from hwqat.layers.dense import FastLinear
-from hwqat.layers.packed import PackedLinear
-from hwqat.models.kv_cache import reserve
+from hwqat.layers.packed import PackedLinear, weight_bytes
+from hwqat.models.kv_cache import reserve, takes_cache
+from hwqat.models.prediction import LanguageModel
 
 # The families whose blocks are a `DecoderBlock`.
 FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
 
-class Writer:
-    def __init__(self, model: Any, plan: Plan) -> None:
+class TextGenerator:
+    def __init__(self, model: LanguageModel) -> None:
         """The model's weights must stay as they are while this lives."""
-        self._model = model
-        self._plan = plan
-        self.bytes_spared = 0
-        """Of the model's weights, for each token, once `step` reads a narrower head."""
+        self._model = model.module
+        self._context = model.context
 
     @cached_property
-    def step(self) -> DecoderStep | None:
-        """The backend's way from one token to the next, made when it is first asked for."""
-        kernel = model_kernels(self._plan).decoder
-        has_cache = reserve(self._model, 0, self._plan.dtype) is not None
-        described = kernel and has_cache and world.size() == 1 and describe(self._model)
+    def _decoder(self) -> tuple[DecoderStep, Decoder] | None:
+        kernel = self._context.model_kernels.decoder
+        described = kernel and takes_cache(self._model) and world.size() == 1 and describe(self._model)
         step = kernel(described) if kernel and described else None
-        if step and described and isinstance(head := described.head.weight, Tensor):
-            self.bytes_spared = self._model.lm_head.weight.nbytes - head.nbytes
-        return step
+        return (step, described) if step and described else None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the backend's decoder takes this model from one token to the next."""
+        return self._decoder is not None
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Each token reads every weight, and the backend's decoder may read a narrower head."""
+        head = self._decoder[1].head.weight if self._decoder else None
+        spared = self._model.lm_head.weight.nbytes - head.nbytes if isinstance(head, Tensor) else 0
+        return weight_bytes(self._model) - spared
 
     def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
         """(rows, length) `prompts`, without padding, with what the model adds. `options` are `generate`'s."""
-        model, plan = self._model, self._plan
-        cache = reserve(model, prompts.shape[1] + max_new_tokens, plan.dtype)
-        own = vars(model).get("forward")
-        if cache is not None:
-            options["cache"] = cache
-            if len(prompts) == 1 and self.step:
-                model.forward = self._forward(self.step, cache)
-        try:
-            with plan.autocast():
-                written: Tensor = model.generate(
-                    prompts,
-                    attention_mask=torch.ones_like(prompts),
-                    max_new_tokens=max_new_tokens,
-                    use_cache=True,
-                    **options,
-                )
-        finally:
-            vars(model).pop("forward", None)
-            if own:
-                model.forward = own
-        return written
+        model = self._model
+        options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
+        if takes_cache(model):
+            options["cache"] = reserve(model, prompts.shape[1] + max_new_tokens, self._context.dtype)
+            if len(prompts) == 1 and self._decoder:
+                model = copy.copy(model)  # which shares the weights
+                model.forward = self._forward(self._decoder[0], options["cache"])
+        with self._context.autocast():
+            return cast(Tensor, model.generate(prompts, max_new_tokens=max_new_tokens, **options))
 
     def _forward(self, step: DecoderStep, cache: Any) -> Any:
         plain, body, layers = self._model.forward, self._model.model, cache.layers
@@ -124,7 +118,7 @@ def _projection(layer: Any, narrow: bool = False) -> Projection:
     """`narrow`: take a bf16 copy if that loses nothing. A float head can be most of what a token reads."""
     bias = layer.bias
     if isinstance(layer, PackedLinear):
-        return Projection(weight=layer.product, bias=bias)
+        return Projection(weight=layer.native or layer.product, bias=bias)
     weight = layer.weight.detach()
     if narrow and weight.dtype == torch.float32 and not weight.view(torch.int16)[:, ::2].any():
         weight = weight.bfloat16()

@@ -43,18 +43,21 @@ class ReservedLayer(DynamicLayer):  # type: ignore[misc]
         return self.length
 
 
-def reserve(model: Any, most: int, dtype: torch.dtype) -> Any:
-    """A cache for at `most` so many tokens, or None if the model has to make its own."""
+def takes_cache(model: Any) -> bool:
+    """If not, the model has to make its own: for a sliding window, a recurrent state or a beam search."""
     settings = model.generation_config
     if settings.cache_implementation or (settings.num_beams or 1) > 1 or settings.prompt_lookup_num_tokens:
-        return None
+        return False
     if (
         "cache" not in inspect.signature(model.forward).parameters
         or not model._supports_default_dynamic_cache()
     ):
-        return None
+        return False
+    return {type(layer) for layer in DynamicCache(config=model.config).layers} == {DynamicLayer}
+
+
+def reserve(model: Any, most: int, dtype: torch.dtype) -> Any:
+    """A cache for at `most` so many tokens."""
     cache = DynamicCache(config=model.config)
-    if {type(layer) for layer in cache.layers} != {DynamicLayer}:  # a sliding window, or a recurrent state
-        return None
     cache.layers = [ReservedLayer(most, dtype) for _ in cache.layers]
     return cache

@@ -1,7 +1,7 @@
 """Running any causal LM up to its head, so that logits can be taken a few tokens at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor
 from hwqat.backend.hook_results import Matmul, ModelKernels
 from hwqat.data.batches import Batch
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import model_kernels
+from hwqat.kernels.device import DeviceContext
 from hwqat.layers.packed import PackedHead
-from hwqat.layers.qat_weights import weight_in_use
-from hwqat.layers.tied import sharing_gradient
+from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.replacing import standing_in
+from hwqat.layers.tied import tied_lookup
+from hwqat.models.spec import ModelSpec
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
@@ -80,44 +81,46 @@ class Prediction:
 
 
 class LanguageModel:
-    """A transformers model on the plan's device."""
+    """A transformers model, its `module`, on a run's device."""
 
-    def __init__(self, module: Any, plan: Plan) -> None:
+    def __init__(self, module: Any, spec: ModelSpec, context: DeviceContext) -> None:
         self.module = module
-        self.plan = plan
+        self.structure = spec.structure
+        self.context = context
         self.shaping: Shaping | None = None
-        if not isinstance(module.get_output_embeddings(), torch.nn.Linear | PackedHead):
+        if not issubclass(self.structure.tables.get(self.structure.head, object), torch.nn.Linear):
             raise UserError("This model's head is not a linear layer, so hwqat cannot take its loss.")
 
     def predict(self, batch: Batch) -> Prediction:
         """The model's own forward pass runs, with a stand-in for the head that notes what it is given."""
-        head, plan = self.module.get_output_embeddings(), self.plan
-        inputs = []
+        context, names = self.context, (self.structure.embedding, self.structure.head)
+        embedding, head = map(self.module.get_submodule, names)
+        inputs: list[Tensor] = []
+        aliases: list[Tensor] = []
 
-        def stand_in(hidden: Tensor) -> Tensor:
+        def note_input(hidden: Tensor) -> Tensor:
             inputs.append(hidden)
             return Shaping.probe(head.out_features).to(hidden.device).view(1, 1, -1)
 
+        stand_ins: dict[str, Callable[[Tensor], Tensor]] = {self.structure.head: note_input}
+        if look_up := tied_lookup(embedding, head, aliases):
+            stand_ins[self.structure.embedding] = look_up
         # transformers keeps packed samples apart only if it gets neither an attention mask nor a cache.
         positions = {} if batch.position_ids is None else {"position_ids": batch.position_ids}
-        head.forward = stand_in
-        try:
-            with plan.autocast(), sharing_gradient(self.module.get_input_embeddings(), head) as aliases:
-                shaped = self.module(input_ids=batch.input_ids, use_cache=False, **positions).logits
-        finally:
-            del head.forward
+        with context.autocast(), standing_in(self.module, stand_ins):
+            shaped = self.module(input_ids=batch.input_ids, use_cache=False, **positions).logits
         if len(inputs) != 1:
             raise UserError(
                 "This model does not call its head once in a pass, so hwqat cannot take its loss."
             )
         if self.shaping is None:
             self.shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
+        if isinstance(head, PackedHead):
+            weight = head.table.dequantize(context.dtype)
+        elif rounding := weight_rounding(head):
+            weight = rounding.rounded("weight", head.weight, context.dtype)
+        else:
+            weight = aliases[0] if aliases else head.weight
         hidden = inputs[0].flatten(0, -2).index_select(0, batch.supervised)
-        return Prediction(
-            hidden.to(plan.dtype),
-            weight_in_use(head, *aliases).to(plan.dtype),
-            head.bias,
-            self.shaping,
-            plan.matmul,
-            model_kernels(plan),
-        )
+        hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
+        return Prediction(hidden, weight, head.bias, self.shaping, context.matmul, context.model_kernels)

@@ -1,28 +1,49 @@
 """Putting QAT layers in the place of a model's own."""
 
-from peft.tuners import lora
+from dataclasses import dataclass
+
 from torch import nn
 
-from hwqat.kernels.layer_kernels import KernelChooser, LayerKernels
+from hwqat.kernels.choosing import KernelChooser, Use
+from hwqat.kernels.layer_kernels import LayerKernels
+from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
-from hwqat.layers.qat_weights import shadow
-from hwqat.targets.assigning import Assignment
+from hwqat.layers.qat_weights import WeightRounding
+from hwqat.layers.replacing import as_subclass
+from hwqat.models.assignment import Assignment
 
 
-def prepare_qat(model: nn.Module, assignment: Assignment, chooser: KernelChooser) -> None:
-    for name, scheme in assignment.linear.items():
-        layer = model.get_submodule(name)
-        model.set_submodule(
-            name, QatLinear(layer, chooser.choose(scheme, *layer.get_parameter("weight").shape))
-        )
-        parent = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(parent, lora.Linear):
-            parent.__class__ = QatLora
-    shadowed: dict[str, dict[str, LayerKernels]] = {}
-    for key, scheme in (assignment.vocabulary | assignment.experts).items():
+@dataclass(frozen=True)
+class QuantPlan:
+    """How a model is quantized, as the plan settled it."""
+
+    assignment: Assignment
+    calibration_tokens: int = 0
+    """0: there is no calibration, and each pass rounds to nearest."""
+    positive_scales: bool = False
+    use: Use = "training"
+
+
+def prepare_model(
+    model: nn.Module, plan: QuantPlan, chooser: KernelChooser, kind: type[QatLinear] = QatLinear
+) -> None:
+    """In place. Any LoRA adapters must be there already."""
+    structure = plan.assignment.structure
+    others: dict[str, dict[str, LayerKernels]] = {}
+    for key, scheme in plan.assignment.schemes.items():
         name, _, attribute = key.rpartition(".")
-        shadowed.setdefault(name, {})[attribute] = chooser.choose(
-            scheme, *model.get_parameter(key).shape[-2:]
-        )
-    for name, rounding in shadowed.items():
-        shadow(model.get_submodule(name), rounding)
+        kernels = chooser.for_layer(scheme, structure.shapes[key], plan.use, structure.is_transposed(name))
+        if structure.role(key) != "linear":
+            others.setdefault(name, {})[attribute] = kernels
+            continue
+        module = model.get_submodule(name)
+        layer = kind(base_layer(module), kernels)
+        if plan.calibration_tokens and structure.is_in_block(name):
+            layer.add_fit(plan.positive_scales)
+        if base_layer(module) is module:
+            model.set_submodule(name, layer)
+        else:
+            module.base_layer = layer
+            model.set_submodule(name, as_subclass(module, QatLora))
+    for name, by_attribute in others.items():
+        WeightRounding(model.get_submodule(name), by_attribute)

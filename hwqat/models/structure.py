@@ -1,12 +1,96 @@
-"""Which layers of a model are quantized or adapted, with no knowledge of its family."""
+"""The parts of a model, found once from the model itself and with no knowledge of its family."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any, Literal
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hwqat.errors import UserError, suggestion
+
+Role = Literal["linear", "table", "experts"]
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    """Modules go by their names in the plain float model, and tensors by their keys in its state."""
+
+    shapes: Mapping[str, torch.Size]
+    """Of every tensor, in the model's order."""
+    ties: Mapping[str, str]
+    """For each key that is a second name of a tensor, its first."""
+    buffers: frozenset[str]
+    modules: tuple[str, ...]
+    blocks: tuple[str, ...]
+    """The language model's repeated layers."""
+    linear: Mapping[str, type]
+    """Every linear layer but the head, with its class."""
+    tables: Mapping[str, type]
+    """The same for the embedding and the head."""
+    embedding: str
+    head: str
+    """Empty if there is none."""
+    experts: tuple[str, ...]
+    """The keys of the mixture-of-experts weights, which are stacks of (experts, out, in)."""
+    routers: tuple[str, ...]
+    """The modules that choose among experts."""
+    towers: tuple[str, ...]
+    """Models inside the model that read no tokens, such as a vision encoder."""
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelStructure":
+        modules, state = dict(model.named_modules()), model.state_dict(keep_vars=True)
+        names = {id(module): name for name, module in modules.items()}
+        first_keys = {id(tensor): key for key, tensor in reversed(state.items())}
+        embedding = names.get(id(model.get_input_embeddings()), "")
+        head = names.get(id(model.get_output_embeddings()), "")
+        kinds = {name: type(module) for name, module in modules.items() if name}
+        inner = [name for name, kind in kinds.items() if issubclass(kind, PreTrainedModel)]
+        towers = _outermost(name for name in inner if not _within(embedding, [name]))
+        experts = tuple(key for key, p in model.named_parameters() if _is_stack(modules[_owner(key)], key, p))
+        routers = [name for key in experts for name in _routers(modules, key, len(state[key]))]
+        linear = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
+        return cls(
+            shapes={key: tensor.shape for key, tensor in state.items()},
+            ties={key: first for key, tensor in state.items() if (first := first_keys[id(tensor)]) != key},
+            buffers=frozenset(key for key, tensor in state.items() if not isinstance(tensor, nn.Parameter)),
+            modules=tuple(modules),
+            blocks=_blocks(model, {name: one for name, one in modules.items() if not _within(name, towers)}),
+            linear={name: kinds[name] for name in linear if name != head},
+            tables={name: kind for name, kind in kinds.items() if name in (embedding, head)},
+            embedding=embedding,
+            head=head,
+            experts=experts,
+            routers=tuple(dict.fromkeys(routers)),
+            towers=towers,
+        )
+
+    @property
+    def keys(self) -> list[str]:
+        """Of every tensor, and a tied one once."""
+        return [key for key in self.shapes if key not in self.ties]
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.shapes[key].numel() for key in self.keys if key not in self.buffers)
+
+    def role(self, key: str) -> Role:
+        """Of a weight that can be quantized."""
+        return "experts" if key in self.experts else "linear" if _owner(key) in self.linear else "table"
+
+    def is_transposed(self, layer: str) -> bool:
+        """GPT-2's Conv1D keeps its weight as (in, out)."""
+        return issubclass(self.linear.get(layer, nn.Linear), Conv1D)
+
+    def blocks_of(self, model: nn.Module) -> list[nn.Module]:
+        return [model.get_submodule(name) for name in self.blocks]
+
+    def is_in_block(self, name: str) -> bool:
+        return _within(name, self.blocks)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -21,16 +105,37 @@ def check_patterns(key: str, patterns: Sequence[str], names: Sequence[str]) -> N
             raise UserError(f"{key}: {pattern} matches no layer. {suggestion(pattern, endings)}")
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Every linear layer but the head and the insides of adapters."""
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and ".lora_" not in name
-    }
+def _blocks(model: Any, modules: dict[str, nn.Module]) -> tuple[str, ...]:
+    """The members of the lists of whole layers: of those as long as the config says, if there are such."""
+    lists = {name: one for name, one in modules.items() if isinstance(one, nn.ModuleList)}
+    stacks = _outermost(name for name, one in lists.items() if any(list(member.children()) for member in one))
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    main = [name for name in stacks if len(lists[name]) == depth] or stacks
+    return tuple(f"{name}.{number}" for name in main for number in range(len(lists[name])))
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D keeps its weight as (in, out)."""
-    return isinstance(layer, Conv1D)
+def _is_stack(owner: nn.Module, key: str, weight: torch.Tensor) -> bool:
+    return weight.ndim == 3 and min(weight.shape) > 1 and "expert" in f"{key} {type(owner).__name__}".lower()
+
+
+def _routers(modules: dict[str, nn.Module], stack: str, count: int) -> list[str]:
+    """The modules beside a stack's own that have a matrix with a row for each expert."""
+    mixture = _owner(_owner(stack))
+    weights = [(_owner(key), weight) for key, weight in modules[mixture].named_parameters(mixture)]
+    return [name for name, weight in weights if weight.shape[:-1] == (count,) and name != _owner(stack)]
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _within(name: str, outer: Iterable[str]) -> bool:
+    return any(name.startswith(f"{one}.") for one in outer)
+
+
+def _outermost(names: Iterable[str]) -> tuple[str, ...]:
+    found: list[str] = []
+    for name in names:  # a module comes before those inside it
+        if not _within(name, found):
+            found.append(name)
+    return tuple(found)

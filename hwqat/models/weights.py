@@ -1,66 +1,81 @@
-"""A model's tensors as an export needs them: quantized weights as their codes, the rest as they are."""
+"""A model's tensors, taken one at a time, and the float model that they make."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
-from hwqat.grids.reference import QuantizedWeight
-from hwqat.models.source import ModelSource, quiet
-from hwqat.targets.compressed_tensors.experts import expert_stacks, stored_matrices
-from hwqat.targets.compressed_tensors.layout import Coded, loaded_layers, read_tensors
+from hwqat.distributed.dtensors import gathered
+from hwqat.grids.schemes import grid_of
+from hwqat.grids.tensors import QuantizedWeight
+from hwqat.layers.lora import base_layer, merged_weight
+from hwqat.layers.qat_linear import QatLinear
+from hwqat.models.assignment import Assignment
+from hwqat.models.spec import ModelSpec
+
+Weight = Tensor | QuantizedWeight
 
 
 @dataclass(frozen=True)
-class Contents:
-    source: ModelSource
-    skeleton: Any
-    tensors: dict[str, Tensor | Coded]
-    """By the float model's keys, and a tied one once."""
-    generation: Any
+class Weights:
+    """What a target writes and reads. Each tensor is read, or quantized, only when it is asked for."""
+
+    spec: ModelSpec
+    assignment: Assignment | None
+    generation_config: Any
+    load: Callable[[str], Weight]
+    """By the float model's key. The matrices of a stack of experts lie one below the other."""
+    as_run: Mapping[str, Tensor] = field(default_factory=dict)
+    """Floats that the runtime computes with in place of what it read, such as experts that it expanded."""
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Contents":
-        skeleton = source.skeleton()
-        model = source.load_stored(source.dtype) if source.schemes else source.load_float(source.dtype)
-        found: dict[str, Tensor | Coded] = dict(model.state_dict())
-        found |= {f"{name}.weight": coded for name, coded in loaded_layers(model, source.schemes)}
-        for key in expert_stacks(skeleton):
-            if source.schemes and key in source.schemes.exceptions:
-                found[key] = Coded(source.schemes.of(key), _stack_codes(source, skeleton, key), "experts")
-        first_keys: dict[int, str] = {}
-        for key, blank in skeleton.state_dict(keep_vars=True).items():
-            first_keys.setdefault(id(blank), key)
-        return cls(
-            source, skeleton, {key: found[key] for key in first_keys.values()}, model.generation_config
-        )
+    def of(cls, model: nn.Module, spec: ModelSpec, assignment: Assignment | None = None) -> "Weights":
+        """Those that a live model computes with. If it is sharded, all ranks must load the same keys."""
 
-    def values(self, key: str, dtype: torch.dtype) -> Tensor:
-        """A quantized weight in `dtype`, or else the tensor itself."""
-        value = self.tensors[key]
-        if not isinstance(value, Coded):
-            return value
-        return value.weight.dequantize(dtype).view(self.skeleton.get_parameter(key).shape)
+        def load(key: str) -> Weight:
+            name, _, attribute = key.rpartition(".")
+            module = model.get_submodule(name)
+            layer = base_layer(module)
+            if attribute in dict(layer.named_buffers(recurse=False)):  # no rank has to help with those
+                return model.get_buffer(key)
+            with gathered(module, recurse=layer is not module):
+                tensor: Tensor = merged_weight(module) if attribute == "weight" else getattr(layer, attribute)
+                if not assignment or key not in assignment.schemes:
+                    return tensor.detach()
+                if isinstance(layer, QatLinear):
+                    return layer.quantized(tensor)
+                return grid_of(assignment.schemes[key]).encode(tensor.flatten(0, -2))
 
-    def write_companions(self, folder: Path) -> None:
-        with quiet():
-            self.source.tokenizer.save_pretrained(folder)
-        self.generation.to_json_file(folder / "generation_config.json")
+        return cls(spec, assignment, model.generation_config, load)
 
+    def items(self) -> Iterator[tuple[str, Weight]]:
+        """In the model's order, and a tied one once."""
+        return ((key, self.load(key)) for key in self.spec.structure.keys)
 
-def _stack_codes(source: ModelSource, skeleton: Any, key: str) -> QuantizedWeight:
-    """From the files, because transformers keeps no codes of experts."""
-    assert source.schemes is not None
-    matrices = stored_matrices(skeleton, key)
-    tensors: dict[str, dict[str, Tensor]] = {name: {} for name in matrices}
-    for path in source.folder().glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            for name, _, part in (stored.rpartition(".") for stored in file.keys()):  # noqa: SIM118
-                if name in tensors:
-                    tensors[name][part] = file.get_tensor(f"{name}.{part}")
-    parts = [read_tensors(tensors[name], source.schemes.of(key)) for name in matrices]
-    joined = QuantizedWeight(torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts]))
-    return joined.rows(torch.cat(list(matrices.values())).argsort())
+    def floats(self, key: str, dtype: torch.dtype) -> Tensor:
+        """A quantized weight's values in `dtype`, or else the tensor itself."""
+        weight, shape = self.load(key), self.spec.structure.shapes.get(key, ())
+        return weight if isinstance(weight, Tensor) else weight.dequantize(dtype).view(shape)
+
+    def assemble(self, dtype: torch.dtype, writable: bool = False, without: Collection[str] = ()) -> Any:
+        """The float model. Unless it is `writable`, it shares memory with these weights wherever it can."""
+        model, structure = self.spec.without_weights(dtype), self.spec.structure
+        in_fp32 = model._get_dtype_plan(dtype)  # the patterns of what this family never narrows
+        made: dict[str, Tensor] = {}
+        for key in dict.fromkeys([*structure.shapes, *self.as_run]):
+            first, (name, _, attribute) = structure.ties.get(key, key), key.rpartition(".")
+            if first in without:
+                continue
+            blank = getattr(model.get_submodule(name), attribute)
+            if first not in made:
+                wanted = torch.float32 if any(re.search(one, key) for one in in_fp32) else blank.dtype
+                tensor = self.as_run.get(key)
+                tensor = tensor if tensor is not None and tensor.dtype == wanted else self.floats(key, wanted)
+                tensor = tensor.detach().to(wanted, copy=writable)
+                made[key] = nn.Parameter(tensor, False) if isinstance(blank, nn.Parameter) else tensor
+            setattr(model.get_submodule(name), attribute, made[first])
+        model.generation_config = self.generation_config
+        return model.eval()

@@ -1,7 +1,6 @@
-"""The output folder: who may write to it, and how results appear in it whole."""
+"""The output folder: who may write to it, and what becomes of the results that it holds."""
 
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -13,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from hwqat.config.schema import RunConfig
 from hwqat.config.writing import to_yaml
-from hwqat.distributed import collectives
-from hwqat.distributed.world import is_lead
+from hwqat.distributed import collectives, world
 from hwqat.errors import UserError
+from hwqat.output.atomic import remove, write_whole
 from hwqat.output.pages import model_card, report_page
 from hwqat.output.report import Report
 
@@ -73,56 +72,23 @@ class Output:
         """Results that the run replaces wait in `replaced/` until it has finished."""
         if not self._makes_model:
             return
-
-        def clear() -> None:
-            self._protect_results()
-            self._set_aside()
-            _write_whole(self / "config.yaml", to_yaml(config))
-
-        collectives.on_lead(clear)
+        collectives.on_lead(self._protect_results)
+        collectives.on_lead(self._set_aside)
+        write_whole(self / "config.yaml", to_yaml(config))
         if not all(collectives.gather((self / "config.yaml").exists())):
             raise UserError(f"Not every rank sees output_dir={self.folder}. Put it on a shared file system.")
 
-    @contextmanager
-    def scratch(self, name: str) -> Iterator[Path]:
-        """An empty folder that is gone afterwards, unless it has been renamed."""
-        path = self / f".{name}.partial"
-        collectives.on_lead(path.mkdir)
-        try:
-            yield path
-            collectives.wait()
-        finally:
-            if is_lead():
-                shutil.rmtree(path, ignore_errors=True)
-
-    @contextmanager
-    def publishing(self, final: Path) -> Iterator[Path]:
-        """A folder to fill, which then appears as `final`: whole, even if the power fails."""
-        with self.scratch(final.name.lstrip(".")) as folder:
-            yield folder
-
-            def move() -> None:
-                _sync(*folder.iterdir(), folder)
-                final.parent.mkdir(exist_ok=True)
-                remove(final)
-                _sync(folder.rename(final).parent)
-
-            collectives.wait()
-            collectives.on_lead(move)
-
     def finish(self, report: Report) -> None:
-        def write() -> None:
-            path = self / "report.json" if self._makes_model else self._free_report_path()
-            metrics = self / "metrics.jsonl" if self._makes_model else None
-            _write_whole(path.with_suffix(".html"), report_page(report, metrics))
-            if report.model:
-                _write_whole(Path(report.model, "README.md"), model_card(report, self._base))
-            _write_whole(path, report.model_dump_json(indent=2, exclude_none=True) + "\n")
-            if self._makes_model:
-                remove(self / "replaced")
-
-        if self.folder is not None:
-            collectives.on_lead(write)
+        if self.folder is None:
+            return
+        path = self / "report.json" if self._makes_model else self._free_report_path()
+        metrics = self / "metrics.jsonl" if self._makes_model and world.is_lead() else None
+        write_whole(path.with_suffix(".html"), report_page(report, metrics))
+        if report.model:
+            write_whole(Path(report.model, "README.md"), model_card(report, self._base))
+        write_whole(path, report.model_dump_json(indent=2, exclude_none=True) + "\n")
+        if self._makes_model:
+            collectives.on_lead(lambda: remove(self / "replaced"))
 
     def way_on(self) -> str:
         """After a failure, for one rank to say: what is left of the run."""
@@ -220,29 +186,3 @@ class Output:
         elif self._overwrite:  # an unfinished run; whatever it replaced stays in `replaced/`
             for path in paths:
                 remove(path)
-
-
-def remove(path: Path) -> None:
-    """A folder goes at once, by a rename, so that no part of it is ever taken for the whole."""
-    if path.is_dir():
-        doomed = path.with_name(f".{path.name}.old.partial")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _sync(partial)
-    partial.replace(path)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -17,7 +17,7 @@ class Damaged(Exception):
     """Its message names the file."""
 
 
-def seal(folder: Path, record: dict[str, Any]) -> None:
+def write_manifest(folder: Path, record: dict[str, Any]) -> None:
     """Every rank calls it, once all have written their files."""
     collectives.wait()
     files = _measure(folder, collectives.on_lead(lambda: [path.name for path in folder.iterdir()]))
@@ -25,8 +25,8 @@ def seal(folder: Path, record: dict[str, Any]) -> None:
     collectives.on_lead(lambda: (folder / MANIFEST).write_text(text + "\n", encoding="utf-8"))
 
 
-def unseal(folder: Path) -> dict[str, Any]:
-    """The record that `seal` was given. Raises `Damaged` on every rank, or on none."""
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The record that `write_manifest` was given. Raises `Damaged` on every rank, or on none."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] != FORMAT_VERSION:

@@ -10,7 +10,7 @@ from hwqat.config.loading import read_file
 from hwqat.config.torchtune.document import is_torchtune
 from hwqat.config.torchtune.translate import translate
 from hwqat.errors import UserError, suggestion
-from hwqat.recipe import ALIASES, ready_configs
+from hwqat.pipeline.registry import ALIASES, ready_configs
 
 
 @dataclass(frozen=True)

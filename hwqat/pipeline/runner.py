@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from hwqat.backend.discovery import select
 from hwqat.distributed import world
 from hwqat.errors import OnlyConfig, UserError
-from hwqat.recipe import find_recipe
-from hwqat.signals import explaining, stopping_at_once
+from hwqat.pipeline.machine_errors import explaining
+from hwqat.pipeline.registry import find_recipe
+from hwqat.plan_log import PlanLog
+from hwqat.signals import stopping_at_once
 from hwqat.terminal import say
 
 if TYPE_CHECKING:
@@ -52,9 +55,11 @@ def run(
     from hwqat.config.loading import load_config
     from hwqat.config.schema import TrainingConfig
     from hwqat.distributed import collectives
-    from hwqat.kernels.device import Plan
+    from hwqat.kernels.device import DeviceContext
     from hwqat.output.folder import Output
     from hwqat.output.report import PlanRecord, Report, Results
+    from hwqat.pipeline.context import RunContext
+    from hwqat.pipeline.job import ModelJob
 
     chosen = find_recipe(recipe)
     settings = load_config(chosen.config, request.settings, request.overrides)
@@ -71,40 +76,56 @@ def run(
         if not dry_run:
             collectives.join(carrier)
     output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
-    plan = Plan(
-        backend, settings.dtype, getattr(getattr(settings, "quant", None), "kernels", None) != "reference"
-    )
-    plan.notes += request.notes
+    log = PlanLog()
+    context = DeviceContext.open(backend, log, settings.dtype, native=settings.quant.kernels == "auto")
+    for line in request.notes:
+        log.note(line)
 
     def report(results: Results) -> Report:
-        record = PlanRecord(decisions=plan.decisions, notes=plan.notes)
+        record = PlanRecord.model_validate(log.for_report())
         return Report(recipe=recipe, backend=backend.name, plan=record, **dict(results))
 
     def only_plan() -> Report:
         if world.is_lead():
-            print(plan.show())
+            print(log.show())
         return report(Results())
 
-    with stopping_at_once(), explaining(output.explain_full_disk, output.way_on):
+    with stopping_at_once(), explaining(output.explain_full_disk, output.way_on), _own_randomness(backend):
         try:
-            job = chosen.prepare(settings, plan)
+            job = chosen.prepare(settings, RunContext(recipe, context, log))
         except OnlyConfig as lack:
             if not dry_run:
                 raise
-            plan.note(str(lack))
+            log.note(str(lack))
             return only_plan()
         if output.folder:
-            plan.decisions["output"] = str(output.folder)
+            log.decide("output", str(output.folder))
         with nullcontext() if dry_run else output.lock():
-            if resume:
-                job.resume(output)  # type: ignore[attr-defined]
+            if resume and isinstance(job, ModelJob):
+                job = job.resumed(output)
             if dry_run:
                 return only_plan()
             output.begin(job.config)
-            say(plan.show())
+            say(log.show())
             finished = report(job.run(output))
             output.finish(finished)
     return finished
+
+
+@contextmanager
+def _own_randomness(backend: Backend) -> Iterator[None]:
+    """A run seeds torch's generators, and lm-eval Python's and NumPy's. The caller gets its own back."""
+    import numpy as np
+    import torch
+
+    python, numpy, device = random.getstate(), np.random.get_state(), backend.rng_state()
+    with torch.random.fork_rng([]):
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            backend.set_rng_state(device)
 
 
 def _select_for_rank(device: str) -> Backend:

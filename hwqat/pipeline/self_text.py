@@ -11,43 +11,46 @@ from transformers import GenerationConfig
 
 from hwqat.data.chat import PLACEHOLDER, render
 from hwqat.data.samples import Sample
+from hwqat.data.splits import Splits
 from hwqat.data.tokenizing import opening_tokens
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import model_kernels
-from hwqat.models.generation import Writer
+from hwqat.models.generation import TextGenerator
+from hwqat.models.prediction import LanguageModel
 from hwqat.terminal import progress
 
 MAX_ROWS_AT_ONCE = 160
 
 
-def write_samples(
-    model: Any, tokenizer: Any, rows: int, length: int, seed: int, plan: Plan
-) -> Iterator[Sample]:
-    """Sample at temperature 1, past any end of text, until each row has `length` tokens."""
+def write_self_text(float_model: LanguageModel, tokenizer: Any, data: Splits, seed: int) -> Iterator[Sample]:
+    """Sample at temperature 1, past any end of text, until each row is full."""
+    rows, length = data.self_eval_rows + data.self_rows, data.self_length
+    if not rows:
+        return
+    model, device = float_model.module, float_model.context.device
     random = np.random.default_rng(seed)
     openings = _openings(tokenizer, model.get_input_embeddings().weight.shape[0], rows, random)
     draws = torch.from_numpy(random.random((rows, length), dtype=np.float32))
     rounds = ceil(rows / _rows_at_once(model, length))
-    # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
-    own, model.generation_config = model.generation_config, GenerationConfig()
     # torch's attention kernels are tiled for long queries. For one token a row, plain products are faster.
     attention = model.config._attn_implementation
-    if not model_kernels(plan).attention:
+    if not float_model.context.model_kernels.attention:
         model.set_attn_implementation("eager")
+    # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    generate = TextGenerator(float_model)
     try:
         with progress("Writing", rounds * (length - 1)) as advance:
             for chosen in np.array_split(np.arange(rows), rounds):
                 given = torch.full((len(chosen), length), -1)
                 for row, index in enumerate(chosen):
                     given[row, : len(openings[index])] = torch.tensor(openings[index][:length])
-                written = _write(model, given.to(plan.device), draws[chosen].to(plan.device), plan, advance)
+                written = _write(generate, given.to(device), draws[chosen].to(device), advance)
                 yield from map(Sample.of, written.tolist())
     finally:
-        model.generation_config = own
+        model.generation_config = settings
         model.set_attn_implementation(attention)
 
 
-def _write(model: Any, given: Tensor, draws: Tensor, plan: Plan, advance: Any) -> Tensor:
+def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) -> Tensor:
     """`given` is (rows, length), with -1 where the model is to choose, by the uniform number in `draws`."""
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
@@ -59,7 +62,7 @@ def _write(model: Any, given: Tensor, draws: Tensor, plan: Plan, advance: Any) -
         advance("")
         return cumulative.zero_().scatter_(1, token.clamp(max=scores.shape[1] - 1), 1.0)
 
-    return Writer(model, plan)(given[:, :1], given.shape[1] - 1, do_sample=False, logits_processor=[choose])
+    return generate(given[:, :1], given.shape[1] - 1, do_sample=False, logits_processor=[choose])
 
 
 def _openings(tokenizer: Any, vocabulary: int, rows: int, random: np.random.Generator) -> list[list[int]]:
@@ -68,10 +71,8 @@ def _openings(tokenizer: Any, vocabulary: int, rows: int, random: np.random.Gene
     start = opening_tokens(tokenizer)
     openings = [[*start, int(token)] for token in random.choice(ordinary, rows)]
     if tokenizer.chat_template:
-        before_question = render(tokenizer, [{"role": "user", "content": PLACEHOLDER}]).partition(
-            PLACEHOLDER
-        )[0]
-        if chat := tokenizer(before_question, add_special_tokens=False)["input_ids"]:
+        chat_text = render(tokenizer, [{"role": "user", "content": PLACEHOLDER}])
+        if chat := tokenizer(chat_text.partition(PLACEHOLDER)[0], add_special_tokens=False)["input_ids"]:
             openings[3::4] = [chat] * len(openings[3::4])
     return openings
 

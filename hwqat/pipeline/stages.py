@@ -1,195 +1,99 @@
-"""Around the making of a model: measuring where it starts, then saving it and measuring what was saved."""
+"""The stages that make a model. Each takes values and returns values; `ModelJob.run` has their order.
 
-import json
-from dataclasses import asdict
+On several ranks all of them measure the same rows, and so keep in step.
+"""
+
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from safetensors.torch import load_file, save_file
+import numpy as np
+import torch
 
-from hwqat.calibration.model import is_calibrated
-from hwqat.config.schema import EvalData, MakingConfig, Quantization, RunConfig
-from hwqat.data.samples import Corpus, Sample
+from hwqat.calibration.model import TOKENS_AT_ONCE, calibrate_model
+from hwqat.data.samples import Corpus
 from hwqat.data.splits import Splits
-from hwqat.data.tokenizing import Tokenizing
-from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
-from hwqat.evaluation.continuations import continuations, prompts
-from hwqat.evaluation.perplexity import Yardstick
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import model_kernels
-from hwqat.models.prediction import LanguageModel, Shaping
+from hwqat.evaluation.continuations import continuations
+from hwqat.evaluation.perplexity import score, score_float, scored_tokens
+from hwqat.models.inference import frozen_dtype, inference_model
+from hwqat.models.prediction import LanguageModel
 from hwqat.models.source import ModelSource
-from hwqat.output.folder import Output
-from hwqat.output.report import Continuation, Quality, Results, Score
-from hwqat.pipeline.model_setup import Blueprint, quantizing
-from hwqat.targets.saving import Saved, save_adapter, save_model, verify_model
+from hwqat.models.weights import Weights
+from hwqat.output.atomic import scratch
+from hwqat.output.report import Continuation, Quality, Results
+from hwqat.pipeline.baseline import Baseline
+from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.plan_log import PlanLog
+from hwqat.targets.saving import Saved, save_model
 from hwqat.terminal import say
-from hwqat.train.fsdp import Sharding
-from hwqat.train.stored_layers import load_sharded
 
+CALIBRATION_ROW_LENGTH = 256
 NO_GAP = 1e-7  # a KL that fp32 cannot tell from zero
 
 
-def open_model(config: RunConfig, plan: Plan, adapter: str | None = None) -> ModelSource:
-    source = ModelSource(config.model, config.trust_remote_code, adapter)
-    plan.decisions["model"] = str(source)
-    model_kernels(plan)
-    return source
+def float_model(setup: ModelSetup, weights: Weights) -> LanguageModel:
+    dtype = frozen_dtype(setup.source, setup.context)
+    return ModelSetup(setup.source, setup.context, dtype, setup.sharding, frozen=True).build(weights)
 
 
-def open_data(config: EvalData, source: ModelSource, plan: Plan, pairs: bool = False) -> Splits:
-    return Splits(
-        config, Tokenizing(config, source.tokenizer, source.vocabulary, source.context, plan, pairs), plan
-    )
+def measure_float(model: LanguageModel, source: ModelSource, rows: Corpus, samples: int) -> Baseline:
+    say("Measuring the float model")
+    scored = score_float(model, rows, source.structure.parameters * source.dtype.itemsize)
+    return Baseline(*scored, [text for _, text in continuations(model, source, rows, samples)])
 
 
-class Delivery:
-    def __init__(
-        self,
-        config: MakingConfig,
-        source: ModelSource,
-        data: Splits | None,
-        quant: Quantization | None,
-        plan: Plan,
-        sharding: Sharding | None = None,
-    ) -> None:
-        """Without `data`, nothing is measured. Ranks all measure the same rows, and so keep in step."""
-        self._sharding = sharding
-        self._config = config
-        self._source = source
-        self._data = data
-        self._plan = plan
-        self._native = quant is None or quant.kernels == "auto"
-        # In the stored dtype the weights stay mapped from their file, and saving rounds one at a time.
-        self._rounded = Blueprint(source, source.dtype, [quantizing(quant, source, plan)]) if quant else None
-        if self._rounded:
-            self._rounded.rehearse()
-        self._yardstick: Yardstick | None = None
-        self._float: Score | None = None
-        self._ptq: Score | None = None
-        self._written = Corpus()
-        self._before: list[str] = []
-        if source.scheme:
-            plan.note(f"{source.name} is already quantized; its weights are expanded to float first.")
+def measure_rounded(setup: ModelSetup, weights: Weights, start: Baseline, rows: Corpus, at: Path) -> Baseline:
+    """Plain rounding takes the result's whole way, which shows before training that the format holds it."""
+    say("Measuring round-to-nearest")
+    assert setup.quant is not None
+    source, plain = setup.source, replace(setup.quant, calibration_tokens=0)
+    model = ModelSetup(source, setup.context, source.dtype, quant=plain).on_host(weights)
+    try:
+        with scratch(at) as folder:
+            saved = save_model(model, source, plain.assignment, source.tokenizer, folder)
+            rounded = score(_reopened(saved, setup), rows, saved.bytes, start.predictions)
+    except (RunError, UserError, AttributeError) as error:
+        advice = "If a layer is named, quant.skip leaves it in float."
+        raise UserError(f"The saved format cannot hold {source.name} quantized: {error}\n{advice}") from error
+    return replace(start, rounded_score=rounded)
 
-    def measure_float(self) -> None:
-        """The float model also writes any `self` data, while it is loaded."""
-        if self._data is None:
-            return
-        source, plan = self._source, self._plan
-        model = Blueprint(source, source.frozen_dtype(plan)).build(plan, self._sharding)
-        self._written = self._data.write_self(model.module.eval(), self._config.seed)
-        say("Measuring the float model")
-        self._yardstick = Yardstick(self._data.held_out)
-        self._float = self._yardstick.measure_float(model, source.parameters * source.dtype.itemsize)
-        self._before = self._continue(model.module, self._config.report_samples)
 
-    def measure_rounded(self, output: Output) -> None:
-        """The baseline takes the result's whole way, which shows before training that the format holds it."""
-        say("Measuring round-to-nearest")
-        assert self._rounded is not None
-        model = self._rounded.transform(self._source.load_float(self._rounded.dtype))
-        with output.scratch("rounded") as folder:
-            saved = save_model(model, self._source, folder)
-            try:
-                self._ptq = self._read_back(model, saved, folder)[0]
-            except (RunError, UserError, AttributeError) as error:
-                raise UserError(
-                    f"The saved format cannot hold {self._source.name} quantized: {error}\n"
-                    "If a layer is named, quant.skip leaves it in float."
-                ) from error
+def calibrate(model: Any, setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog) -> None:
+    """On samples from all over the data, joined and cut into equal rows so that no padding is measured."""
+    source, tokens = setup.source, setup.calibration_tokens
+    stream = np.concatenate([data[index].table[0] for index in data.spread(tokens, len(data))])
+    length = min(CALIBRATION_ROW_LENGTH, source.context_length or CALIBRATION_ROW_LENGTH, len(stream))
+    count = min(len(stream) // length, ceil(tokens / length))
+    ids = torch.from_numpy(stream[: count * length]).long().view(count, length)
+    batches = [{"input_ids": some} for some in ids.split(max(1, TOKENS_AT_ONCE // length))]
+    original = LanguageModel(source.float_model(weights, source.dtype), source, setup.context)
+    calibrate_model(model, original, batches, log)
 
-    def store_baseline(self, folder: Path) -> dict[str, Any]:
-        """Write the `self` data and the float model's predictions. Returns the rest that `recall` needs."""
-        assert self._yardstick is not None
-        assert self._float is not None
-        tensors, shaping = self._yardstick.remembered()
 
-        def write() -> None:
-            save_file(tensors, folder / "float.safetensors")
-            with (folder / "self.jsonl").open("w") as file:
-                for sample in self._written:
-                    print(json.dumps({"input_ids": sample.table[0].tolist()}), file=file)
+def save(model: Any, setup: ModelSetup, folder: Path) -> Saved:
+    say("Saving the model and loading it back")
+    assignment = setup.quant.assignment if setup.quant else None
+    return save_model(model, setup.source, assignment, setup.source.tokenizer, folder)
 
-        collectives.on_lead(write)
-        ptq = self._ptq and self._ptq.model_dump()
-        return {
-            "float": self._float.model_dump(),
-            "ptq": ptq,
-            "shaping": asdict(shaping),
-            "before": self._before,
-        }
 
-    def recall_baseline(self, folder: Path, record: dict[str, Any]) -> None:
-        """In place of `measure_float` and `measure_rounded`."""
-        assert self._data is not None
-        with (folder / "self.jsonl").open() as file:
-            self._data.add_self(Sample.of(json.loads(line)["input_ids"]) for line in file)
-        self._yardstick = Yardstick(self._data.held_out)
-        tensors = load_file(folder / "float.safetensors")
-        self._yardstick.recall(tensors, Shaping(**record["shaping"]), self._plan.matmul)
-        self._before = record.get("before", [])
-        self._float, self._ptq = Score(**record["float"]), record["ptq"] and Score(**record["ptq"])
+def measure_result(saved: Saved, setup: ModelSetup, start: Baseline, data: Splits, imitates: bool) -> Results:
+    """`imitates`: the run stayed like the float model, so it may claim to have recovered rounding's KL."""
+    model, rows = _reopened(saved, setup), data.held_out
+    result = score(model, rows, saved.bytes, start.predictions)
+    ptq = start.rounded_score or (result if setup.quant else None)
+    scores: dict[str, Any] = {"float": start.float_score, "ptq": ptq, "result": result}
+    if imitates and ptq and ptq.kl is not None and result.kl is not None:
+        scores["recovered"] = 1 - result.kl / ptq.kl if ptq.kl > NO_GAP else "undefined"
+    quality = Quality(data=data.description, tokens=scored_tokens(rows), **scores)
+    texts = zip(continuations(model, setup.source, rows, len(start.texts)), start.texts, strict=True)
+    samples = [Continuation(prompt=prompt, before=before, after=after) for (prompt, after), before in texts]
+    return Results(quality=quality, samples=samples or None)
 
-    def deliver(self, model: Any, output: Output, claim_recovery: bool = False) -> Results:
-        say("Saving the model and loading it back")
-        has_adapter = hasattr(model, "peft_config") and not is_calibrated(model)
-        for name in ("adapter", "model") if has_adapter else ("model",):
-            with output.publishing(output / name) as folder:
-                if name == "adapter":
-                    save_adapter(model, self._source, folder)
-                else:
-                    saved = save_model(model, self._source, folder)
-        result, after = self._read_back(model, saved, output / "model", len(self._before))
-        return Results(
-            model=str(output / "model"),
-            layers=saved.layers,
-            samples=self._samples(after) if after else None,
-            quantized_share=saved.quantized_share,
-            quality=result and self._quality(result, claim_recovery),
-        )
 
-    def _read_back(
-        self, model: Any, saved: Saved, folder: Path, samples: int = 0
-    ) -> tuple[Score | None, list[str]]:
-        stored = ModelSource(str(folder), self._config.trust_remote_code)
-        verify_model(model, self._source, stored)
-        if self._yardstick is None:
-            return None, []
-        if self._sharding:
-            loaded = load_sharded(stored, self._plan, self._sharding, self._native)
-        else:
-            loaded = stored.load_for_inference(self._plan, self._native)
-        return self._yardstick.measure(LanguageModel(loaded, self._plan), saved.bytes), self._continue(
-            loaded, samples
-        )
-
-    def _continue(self, model: Any, count: int) -> list[str]:
-        assert self._data is not None
-        source = self._source
-        return continuations(
-            model, source.tokenizer, prompts(self._data.held_out, count), source.context, self._plan
-        )
-
-    def _samples(self, after: list[str]) -> list[Continuation]:
-        assert self._data is not None
-        given = map(self._source.tokenizer.decode, prompts(self._data.held_out, len(after)))
-        rows = zip(given, self._before, after, strict=True)
-        return [Continuation(prompt=prompt, before=before, after=after) for prompt, before, after in rows]
-
-    def _quality(self, result: Score, claim_recovery: bool) -> Quality:
-        assert self._data is not None
-        assert self._yardstick is not None
-        ptq = self._ptq or (result if self._rounded else None)
-        recovered: float | Literal["undefined"] | None = None
-        if claim_recovery and ptq and ptq.kl is not None and result.kl is not None:
-            recovered = 1 - result.kl / ptq.kl if ptq.kl > NO_GAP else "undefined"
-        return Quality(
-            data=self._data.description,
-            tokens=self._yardstick.tokens,
-            float=self._float,
-            ptq=ptq,
-            result=result,
-            recovered=recovered,
-        )
+def _reopened(saved: Saved, setup: ModelSetup) -> LanguageModel:
+    model = inference_model(saved.source, saved.weights, setup.context, shardable=setup.sharding is not None)
+    if setup.sharding:
+        setup.sharding.scatter(model.module, model.structure, {})
+    return model

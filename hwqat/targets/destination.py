@@ -1,50 +1,46 @@
-"""Where an export may go, and how it appears there whole."""
+"""Where an export or a saved model may go."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from hwqat.errors import UserError
-from hwqat.models.source import ModelSource
+from hwqat.output.atomic import publishing
+
+# What a model's folder holds. Whatever else is there belongs to the user, and stays.
+WEIGHT_FILES = "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"
+MODEL_FILES = (
+    *(*WEIGHT_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
 
 
-def check_destination(output: Path, source: ModelSource, is_file: bool, overwrite: bool) -> None:
-    target = output.resolve()
-    folders = [source.folder(), *([Path(source.adapter)] if source.adapter else [])]
-    inputs = [
-        path for folder in folders for path in folder.glob("*") if path.is_file() and path.suffix != ".gguf"
-    ]
+def protect_sources(output: Path, folders: Iterable[Path]) -> None:
+    inputs = [path for one in folders for path in one.glob("*") if path.is_file() and path.suffix != ".gguf"]
     # A file of the hub's cache is a link, so it has two places.
-    if any(
-        place.is_relative_to(target) for p in inputs for place in (p.resolve(), p.parent.resolve() / p.name)
-    ):
-        raise UserError(f"--output {output} would overwrite the model that is being exported.")
-    if not target.exists():
-        return
-    if target.is_dir() == is_file:
-        found, needed = ("folder", "file") if is_file else ("file", "folder")
-        raise UserError(f"--output {output} is a {found}, and this format is a {needed}.")
-    if not is_file and not any(target.iterdir()):
-        return
-    if not is_file and not ((target / "config.json").is_file() and any(target.glob("*.safetensors"))):
-        raise UserError(f"{output} holds something other than a model. Choose a new or an empty folder.")
-    if not overwrite:
-        raise UserError(f"{output} exists. Choose another --output, or pass --overwrite.")
+    places = (place for path in inputs for place in (path.resolve(), path.parent.resolve() / path.name))
+    if any(place.is_relative_to(output.resolve()) for place in places):
+        raise UserError(f"Writing {output} would overwrite the model that it is made from.")
 
 
 @contextmanager
-def staging(output: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `output` only if the block succeeds."""
-    target = output.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = TemporaryDirectory(prefix=f".{target.name}.", suffix=".partial", dir=target.parent)
-    except OSError as error:
-        raise UserError(f"Cannot write to --output {output}: {error.strerror}.") from error
-    with scratch:
-        new = Path(scratch.name, "new")
-        yield new
-        if target.is_dir():
-            target.rename(new.with_name("old"))
-        new.replace(target)
+def writing_to(output: Path, files: Sequence[str] | None, overwrite: bool, flag: str) -> Iterator[Path]:
+    """Where to write what then becomes `output`: a folder whose `files` it replaces, or else a file.
+
+    `flag` is how the caller's user says `overwrite`.
+    """
+    final, is_file = output.resolve(), files is None
+    if final.exists() and final.is_dir() == is_file:
+        found, needed = ("folder", "file") if is_file else ("file", "folder")
+        raise UserError(f"{output} is a {found}, and this format is a {needed}.")
+    if (final / "adapter_config.json").exists():
+        raise UserError(f"{output} holds an adapter, which would be loaded instead. Choose another folder.")
+    taken = [path for pattern in files or () for path in output.glob(pattern)] or [output] * final.is_file()
+    if taken and not overwrite:
+        raise UserError(f"{taken[0]} exists. Choose another place, or pass {flag}.")
+    with ExitStack() as stack:
+        try:
+            path = stack.enter_context(publishing(final, is_file, files))
+        except OSError as error:
+            raise UserError(f"Cannot write to {output}: {error.strerror}.") from error
+        yield path

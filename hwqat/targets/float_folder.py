@@ -4,29 +4,33 @@ from pathlib import Path
 
 import torch
 
-from hwqat.models.source import ModelSource
-from hwqat.models.weights import Contents
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import grid_of
+from hwqat.models.weights import Weights
 from hwqat.targets.safetensors_files import WeightFiles
+from hwqat.targets.target import Target
 
 
-class FloatFolder:
-    def __init__(self, source: ModelSource) -> None:
-        # A code times its scale needs more bits than a 16-bit float has.
-        self._dtype = torch.float32 if source.schemes else source.dtype
-        self.notes: list[str] = []
-        if source.schemes and any(scheme.activations for scheme in source.schemes.all()):
+class FloatFolder(Target):
+    def holds(self, scheme: Scheme) -> bool:
+        return True
+
+    def write(self, weights: Weights, path: Path) -> None:
+        dtype = _dtype(weights)
+        files = WeightFiles(self.spec.skeleton().to(dtype), path)
+        for key in self.spec.structure.keys:
+            files.add({key: weights.floats(key, dtype).contiguous()})
+        files.close()
+        self.write_companions(weights, path)
+        schemes = weights.assignment.schemes.values() if weights.assignment else ()
+        if any(grid_of(scheme).rounds_activations for scheme in schemes):
             self.notes.append("The weights are exact, but a float model does not round its activations.")
 
-    def write(self, contents: Contents, path: Path) -> None:
-        path.mkdir()
-        files = WeightFiles(contents.source.skeleton().to(self._dtype), path)
-        for key in contents.tensors:
-            files.add({key: contents.values(key, self._dtype).contiguous()})
-        files.close()
-        contents.write_companions(path)
+    def differences(self, weights: Weights, path: Path) -> list[str]:
+        state, dtype = self.reopen(path).load_with_transformers().state_dict(), _dtype(weights)
+        return [key for key in self.spec.structure.keys if not state[key].equal(weights.floats(key, dtype))]
 
-    def differences(self, contents: Contents, path: Path) -> list[str]:
-        state = contents.source.load_folder(path).state_dict()
-        return [
-            key for key in contents.tensors if not torch.equal(state[key], contents.values(key, self._dtype))
-        ]
+
+def _dtype(weights: Weights) -> torch.dtype:
+    """A code times its scale needs more bits than a 16-bit float has."""
+    return torch.float32 if weights.assignment else weights.spec.dtype

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from hwqat.models.source import quiet
+from hwqat.models.spec import quiet
 
 FILE_BYTES = 2 << 30
 SINGLE = "model.safetensors"

@@ -8,46 +8,41 @@ from torch import Tensor, nn
 
 from hwqat.config.schema import TrainingConfig
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.train.optimizer import HOST
+from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.models.structure import ModelStructure
+from hwqat.plan_log import PlanLog
 
 MIN_OFFLOADED_BYTES = 1024
 
 
-def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers of a model: the members of its largest module list."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
-
-
-class Savers:
-    def __init__(self, config: TrainingConfig, skeleton: Any, plan: Plan) -> None:
-        capabilities = plan.backend.capabilities
-        self._device = plan.device
+class BlockOptions:
+    def __init__(self, config: TrainingConfig, skeleton: Any, context: DeviceContext, log: PlanLog) -> None:
+        capabilities = context.backend.capabilities
+        self._device = context.device
         self._pinned = capabilities.pinned_memory
         self._checkpointing = config.train.activation_checkpointing
-        self._offloading = config.train.activation_offloading and plan.device != HOST
-        self._compiler = capabilities.compile_backend if config.compile else None
+        self._offloading = config.train.activation_offloading and context.device != HOST
+        self.compiler = capabilities.compile_backend if config.compile else None
         if self._checkpointing and not skeleton.supports_gradient_checkpointing:
             raise UserError(f"{type(skeleton).__name__} does not support train.activation_checkpointing.")
         if config.train.activation_offloading and not self._offloading:
-            plan.note("train.activation_offloading saves nothing here: this device's memory is the host's.")
-        if config.compile and not self._compiler:
-            plan.note(f"{plan.backend.name} cannot compile here, so the model runs eagerly.")
+            log.note("train.activation_offloading saves nothing here: this device's memory is the host's.")
+        if config.compile and not self.compiler:
+            log.note(f"{context.backend.name} cannot compile here, so the model runs eagerly.")
         used = {
             "activation checkpointing": self._checkpointing,
             "activation offloading": self._offloading,
-            f"compiled with {self._compiler}": self._compiler,
+            f"compiled with {self.compiler}": self.compiler,
         }
         if any(used.values()):
-            plan.decisions["blocks"] = ", ".join(name for name, on in used.items() if on)
+            log.decide("blocks", ", ".join(name for name, on in used.items() if on))
 
-    def apply(self, model: Any) -> None:
+    def apply(self, model: Any, structure: ModelStructure) -> None:
         if self._checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
-        if self._compiler:
-            for block in blocks(model):
-                block.compile(backend=self._compiler)
+        if self.compiler:
+            for block in structure.blocks_of(model):
+                block.compile(backend=self.compiler)
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         if not self._offloading:

@@ -4,11 +4,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pydantic import Field
+
 from hwqat.config.schema import Train
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
-from hwqat.output.folder import Output, remove
-from hwqat.output.manifest import Damaged, seal, unseal
+from hwqat.output.atomic import publishing, remove
+from hwqat.output.folder import Output
+from hwqat.output.manifest import Damaged, read_manifest, write_manifest
 from hwqat.output.report import Record
 from hwqat.terminal import say
 from hwqat.train.identity import Identity
@@ -26,6 +29,8 @@ class Progress(Record):
 class Checkpoint(Record):
     progress: Progress
     run: Identity
+    folder: Path = Field(Path(), exclude=True)
+    """Where it was found."""
 
 
 def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint | None:
@@ -33,7 +38,7 @@ def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint
     faults = []
     for step in reversed(collectives.on_lead(output.checkpoint_steps)):
         try:
-            checkpoint = Checkpoint.model_validate(unseal(output.checkpoint(step)))
+            checkpoint = Checkpoint(**read_manifest(output.checkpoint(step)), folder=output.checkpoint(step))
         except Damaged as fault:
             faults.append(str(fault))
             continue
@@ -62,12 +67,12 @@ class Checkpoints:
 
     def save(self, progress: Progress, write: Callable[[Path], None]) -> Path:
         final = self._output.checkpoint(progress.step)
-        with self._output.publishing(final) as folder:
+        with publishing(final) as folder:
             try:
                 write(folder)
             except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
                 raise RunError(self._output.explain_failed_write(final, error)) from error
-            seal(folder, Checkpoint(progress=progress, run=self._run).model_dump(mode="json"))
+            write_manifest(folder, Checkpoint(progress=progress, run=self._run).model_dump(mode="json"))
         collectives.on_lead(self._prune)
         self._saved_at = time.monotonic()
         return final

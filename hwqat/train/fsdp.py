@@ -1,5 +1,6 @@
 """Spreading a model over the ranks with FSDP2."""
 
+import gc
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -13,22 +14,22 @@ from hwqat.config import schema
 from hwqat.distributed import world
 from hwqat.distributed.dtensors import keep_rows
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.train.block_options import blocks
-from hwqat.train.optimizer import HOST
+from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.models.structure import ModelStructure
+from hwqat.plan_log import PlanLog
 
 
 class Sharding:
     """Parameters keep their dtype when gathered, so that QAT layers round the fp32 master itself."""
 
-    def __init__(self, config: schema.Sharding, plan: Plan) -> None:
+    def __init__(self, config: schema.Sharding, context: DeviceContext) -> None:
         self.replicas = config.replicas
         self.shards = world.size() // config.replicas
         self.offload = config.cpu_offload
-        self._plan = plan
+        self._context = context
 
     @classmethod
-    def planned(cls, config: schema.Sharding, plan: Plan) -> "Sharding | None":
+    def planned(cls, config: schema.Sharding, context: DeviceContext, log: PlanLog) -> "Sharding | None":
         """None on one rank."""
         count = world.size()
         if count % config.replicas:
@@ -40,34 +41,33 @@ class Sharding:
                     "gradients and the optimizer's state to the host."
                 )
             return None
-        sharding = cls(config, plan)
+        sharding = cls(config, context)
         layout = (
             f"{config.replicas} replicas of " * (config.replicas > 1)
             + f"{sharding.shards} shard"
             + "s" * (sharding.shards > 1)
         )
-        carrier = plan.backend.dist_backend(config.cpu_offload)
-        plan.decisions["ranks"] = (
-            f"{count}: {layout}, over {carrier}" + ", kept on the host" * config.cpu_offload
-        )
-        if config.cpu_offload and plan.device == HOST:
-            plan.note("sharding.cpu_offload saves nothing here: this device's memory is the host's.")
+        carrier = context.backend.dist_backend(config.cpu_offload)
+        log.decide("ranks", f"{count}: {layout}, over {carrier}" + ", kept on the host" * config.cpu_offload)
+        if config.cpu_offload and context.device == HOST:
+            log.note("sharding.cpu_offload saves nothing here: this device's memory is the host's.")
         return sharding
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
         sizes = {"replica": self.replicas} if self.replicas > 1 else {}
         sizes["shard"] = self.shards
-        return init_device_mesh(self._plan.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return init_device_mesh(self._context.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
-    def scatter(self, model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
-        """Shard a model whose weights are mapped from their files, casting each parameter to `dtypes`."""
+    def scatter(self, model: nn.Module, structure: ModelStructure, dtypes: Mapping[str, torch.dtype]) -> None:
+        """Shard a model whose weights are mapped from their files, casting the parameters in `dtypes`."""
+        gc.collect()  # FSDP's hooks make a cycle, so an earlier model may still be on the device
         values = dict(model.named_parameters())
         if scalars := [name for name, value in values.items() if value.ndim == 0]:
             raise UserError(f"FSDP cannot shard this model, because its parameter {scalars[0]} is a scalar.")
         blanks = {
             value: nn.Parameter(
-                torch.empty_like(value, dtype=dtypes[name], device="meta"), value.requires_grad
+                torch.empty_like(value, dtype=dtypes.get(name), device="meta"), value.requires_grad
             )
             for name, value in values.items()
         }
@@ -75,19 +75,19 @@ class Sharding:
             for name, value in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, blanks[value])
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        self.shard(model)
-        model.to_empty(device=HOST if self.offload else self._plan.device)
+        self.shard(model, structure)
+        model.to_empty(device=HOST if self.offload else self._context.device)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer.to(self._plan.device))
+            setattr(model.get_submodule(owner), attribute, buffer.to(self._context.device))
         for name, parameter in model.named_parameters():
             keep_rows(parameter, values[name])
 
-    def shard(self, model: Any) -> None:
+    def shard(self, model: Any, structure: ModelStructure) -> None:
         """Cut up a model that is on the meta device."""
-        pinned = self._plan.backend.capabilities.pinned_memory
+        pinned = self._context.backend.capabilities.pinned_memory
         policy = CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy()
-        for module in (*blocks(model), model):
+        for module in (*structure.blocks_of(model), model):
             # The root stays whole after its forward pass, because the loss then reads the head.
             unit = fully_shard(
                 module, mesh=self._mesh, reshard_after_forward=module is not model, offload_policy=policy

@@ -1,6 +1,5 @@
 """The memory that training needs on each device, from the model's shapes alone, and how to need less."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from hwqat.config.schema import TrainingConfig
 from hwqat.distributed import world
-from hwqat.kernels.device import Plan
+from hwqat.kernels.device import HOST
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.models.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE
-from hwqat.train.block_options import blocks
-from hwqat.train.optimizer import HOST
+from hwqat.models.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE, LanguageModel
+from hwqat.plan_log import PlanLog
 
 # Of one moment, for each parameter: its code, and its share of a block's fp32 scale.
 MOMENT_BYTES = {"8bit": 1 + 4 / 256, "fp8": 1 + 4 / 256, "4bit": 0.5 + 4 / 128}
@@ -21,7 +19,7 @@ MOMENT_BYTES = {"8bit": 1 + 4 / 256, "fp8": 1 + 4 / 256, "4bit": 0.5 + 4 / 128}
 
 def keeps_codes(config: TrainingConfig) -> bool:
     """Never on several ranks, where each would hold the codes of the whole model."""
-    return world.size() == 1 and getattr(getattr(config, "quant", None), "keep_codes", False)
+    return world.size() == 1 and config.trained_quant.keep_codes
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,12 @@ class Sizes:
     root: int
 
     @classmethod
-    def of(cls, model: Any, trained_only: bool = False) -> "Sizes":
+    def of(cls, model: LanguageModel, trained_only: bool = False) -> "Sizes":
         def size(parameters: Iterable[Tensor]) -> int:
             return sum(p.nbytes for p in parameters if p.requires_grad or not trained_only)
 
-        each, total = [size(block.parameters()) for block in blocks(model)], size(model.parameters())
+        each = [size(block.parameters()) for block in model.structure.blocks_of(model.module)]
+        total = size(model.module.parameters())
         return cls(total, max(each, default=0), total - sum(each))
 
 
@@ -58,21 +57,26 @@ class Choices:
 
 
 class Estimate:
-    def __init__(self, config: TrainingConfig, plan: Plan, model: Any, teacher: Any, row_length: int) -> None:
+    def __init__(
+        self, config: TrainingConfig, model: LanguageModel, teacher: LanguageModel | None, row_length: int
+    ) -> None:
         """`model` and any `teacher` are on the meta device."""
         self._config = config
-        self._plan = plan
-        self._model = model
+        self._context = context = model.context
+        self._model, structure = model.module, model.structure
+        self._blocks = structure.blocks_of(model.module)
+        self._head = model.module.get_submodule(structure.head).weight
+        self._embedding = model.module.get_submodule(structure.embedding).weight
         self._row_length = row_length
         self._weights, self._gradients = Sizes.of(model), Sizes.of(model, trained_only=True)
         self._teacher = Sizes.of(teacher) if teacher else Sizes(0, 0, 0)
         self._codes = sum(
-            layer.weight.numel() * (2 if layer.kernels.scheme.codes == "float" else 1)
-            for layer in model.modules()
-            if isinstance(layer, QatLinear) and layer.kernels.codes
+            layer.weight.numel() * layer.kernels.grid.code_dtype.itemsize
+            for layer in model.module.modules()
+            if isinstance(layer, QatLinear) and layer.kernels.from_codes
         )
-        self._is_host = plan.device == HOST
-        self._stats = plan.backend.memory_stats()
+        self._is_host = context.device == HOST
+        self._stats = context.backend.memory_stats()
         away = not self._is_host
         self.chosen = Choices(
             shards=world.size() // config.sharding.replicas,
@@ -87,18 +91,16 @@ class Estimate:
             keep_codes=keeps_codes(config),
         )
 
-    def write_in_plan(self) -> None:
+    def write_in_plan(self, log: PlanLog) -> None:
         parts = self.parts(self.chosen)
         needed, room = sum(parts.values()), self._stats.total
         if room and self._is_host:
-            room //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            room //= world.local_size()
         listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 5e7)
         known = f" of {room / 1e9:.1f}" if room else ""
-        self._plan.decisions["memory"] = f"about {needed / 1e9:.1f}{known} GB a device" + (
-            listed and f" ({listed})"
-        )
+        log.decide("memory", f"about {needed / 1e9:.1f}{known} GB a device" + (listed and f" ({listed})"))
         if room and needed > room:
-            self._plan.note(f"The run may not fit. {self._advice(room)}")
+            log.note(f"The run may not fit. {self._advice(room)}")
 
     def parts(self, choices: Choices) -> dict[str, float]:
         """Bytes at the peak of a step."""
@@ -122,7 +124,7 @@ class Estimate:
             # One block computes while the next arrives. Its gradients are copied once to be summed.
             parts["gathered"] = weights.root + teacher.root + 2 * weights.block + 2 * gradients.block
         if self._is_host:  # the libraries, and the float model's head, which is kept for the final KL
-            head = self._model.get_output_embeddings().weight.numel() * self._plan.dtype.itemsize
+            head = self._head.numel() * self._context.dtype.itemsize
             parts["the process"] = (self._stats.allocated or 0) + head
         return parts
 
@@ -135,7 +137,7 @@ class Estimate:
 
     def _activations(self, choices: Choices) -> float:
         """A block keeps about the input and output of each of its matrices, and two norms' fp32 values."""
-        layers, width = blocks(self._model), self._model.get_input_embeddings().weight.shape[1]
+        layers, width = self._blocks, self._embedding.shape[1]
         tokens = choices.batch_size * self._row_length
         matrices = sum(
             sum(module.weight.shape[-2:])
@@ -143,18 +145,18 @@ class Estimate:
             if ".lora_" not in name and getattr(getattr(module, "weight", None), "ndim", 0) >= 2
             if not hasattr(module, "base_layer")
         )
-        block = tokens * (matrices * self._plan.dtype.itemsize + 4 * width * 4)
+        block = tokens * (matrices * self._context.dtype.itemsize + 4 * width * 4)
         each = 0 if choices.activations_on_host else tokens * width * 4 if choices.checkpointing else block
         return float(len(layers) * each + block)
 
     def _loss(self, choices: Choices) -> float:
         """A chunk of logits three times over, twice that with a teacher, and the head's gradient twice."""
-        head = self._model.get_output_embeddings().weight
+        head = self._head
         tokens = min(
             choices.batch_size * self._row_length, max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(head))
         )
         logits = tokens * len(head) * 4 * (6 if self._teacher.total else 3)
-        cast = head.numel() * self._plan.dtype.itemsize if head.dtype != self._plan.dtype else 0
+        cast = head.numel() * self._context.dtype.itemsize if head.dtype != self._context.dtype else 0
         return float(logits + cast + 2 * head.nbytes * head.requires_grad)
 
     def _advice(self, room: int) -> str:

@@ -12,12 +12,16 @@ from torch import Tensor, nn
 from hwqat.data.batches import Batch
 from hwqat.models.losses import token_log_probs, token_loss
 from hwqat.models.prediction import LanguageModel
-from hwqat.pipeline.model_setup import Blueprint
+from hwqat.models.source import ModelSource
 
 
 class Objective(ABC):
-    companion: Blueprint | None
-    """A frozen model that it consults. The trainer builds it, and passes it back as `frozen`."""
+    """Its `str` is what the plan says of it."""
+
+    teacher: ModelSource | None = None
+    """A float model that it consults. The run builds it, and passes it back as `frozen`."""
+    needs_reference = False
+    """Whether `frozen` is instead the trained model as it started, quantized like it."""
     pairs = False
     """Whether it learns from preference pairs."""
 
@@ -31,8 +35,6 @@ class Objective(ABC):
 
 
 class Labels(Objective):
-    companion = None
-
     def __str__(self) -> str:
         return "labels"
 
@@ -44,12 +46,12 @@ class Labels(Objective):
 class Distill(Objective):
     """A mix of the label loss and the forward KL from a teacher."""
 
-    companion: Blueprint
+    teacher: ModelSource
     kl_share: float = 1.0
 
     def __str__(self) -> str:
         mix = f", {self.kl_share:.0%} KL and the rest labels" if self.kl_share < 1 else ""
-        return f"distill from {self.companion.source.name}{mix}"
+        return f"distill from {self.teacher.name}{mix}"
 
     def __call__(self, model: LanguageModel, frozen: LanguageModel | None, batch: Batch) -> dict[str, Tensor]:
         assert frozen is not None
@@ -61,11 +63,11 @@ class Distill(Objective):
 
 @dataclass
 class Preference(Objective):
-    """DPO. Without a companion, the reference is the model itself with its adapters off."""
+    """DPO. Unless it `needs_reference`, the reference is the model itself with its adapters off."""
 
-    companion: Blueprint | None
     beta: float
     label_smoothing: float = 0.0
+    needs_reference: bool = False
     pairs = True
 
     def __str__(self) -> str:

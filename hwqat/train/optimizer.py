@@ -8,27 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hwqat.backend.fused import OPTIMIZERS
 from hwqat.config.schema import TrainingConfig
 from hwqat.distributed import collectives
 from hwqat.distributed.dtensors import local
 from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
+from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.plan_log import PlanLog
 from hwqat.train.torchao_optimizers import make_adam
-
-HOST = torch.device("cpu")
-TORCH_OPTIMIZERS: dict[str, Any] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "sgd": torch.optim.SGD,
-}
 
 
 class OptimizerPlan:
     """How the config's optimizer runs on this backend. Refuses what cannot work."""
 
-    def __init__(self, config: TrainingConfig, dtype: torch.dtype, plan: Plan) -> None:
+    def __init__(
+        self, config: TrainingConfig, dtype: torch.dtype, context: DeviceContext, log: PlanLog
+    ) -> None:
         """`dtype` is that of the trained parameters."""
-        settings, backend = config.optimizer, plan.backend
+        settings, backend = config.optimizer, context.backend
         self.settings = settings
         self.clip = config.train.clip_grad_norm
         self.pinned = backend.capabilities.pinned_memory
@@ -48,20 +45,20 @@ class OptimizerPlan:
                 "train.master_weights=false rounds at random, so sharding.replicas would drift apart. "
                 "Leave one of them out."
             )
-        self.on_host = (settings.cpu_offload or config.sharding.cpu_offload) and plan.device != HOST
+        self.on_host = (settings.cpu_offload or config.sharding.cpu_offload) and context.device != HOST
         self.offload = self.on_host and not config.sharding.cpu_offload  # else the shards are there already
         if settings.cpu_offload and not self.on_host:
-            plan.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")
+            log.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")
 
-        self.from_torchao = self.stochastic_rounding or settings.name not in TORCH_OPTIMIZERS
+        self.from_torchao = self.stochastic_rounding or settings.name not in OPTIMIZERS
         # torchao's step names no compile backend, and so gets inductor.
         self.compiled = backend.capabilities.compile_backend == "inductor" and not self.on_host
         self.fused = settings.fused and not self.from_torchao
         if self.fused and not self.on_host and not backend.fused_optimizer(settings.name, dtype):
             self.fused = False
-            plan.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
+            log.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
         if self.from_torchao and not self.compiled:
-            plan.note(
+            log.note(
                 f"The {settings.name} step cannot be compiled here, so it runs eagerly, which is slower."
             )
         traits = {
@@ -71,7 +68,7 @@ class OptimizerPlan:
             "on the host": self.on_host,
         }
         described = [settings.name, *(trait for trait, holds in traits.items() if holds)]
-        plan.decisions["optimizer"] = f"{', '.join(described)}, lr {settings.lr:g} ({settings.schedule})"
+        log.decide("optimizer", f"{', '.join(described)}, lr {settings.lr:g} ({settings.schedule})")
 
     def make(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
         settings = self.settings
@@ -82,10 +79,7 @@ class OptimizerPlan:
             options |= {"betas": settings.betas, "eps": settings.eps}
         if self.from_torchao:
             return make_adam(settings.name, parameters, self.stochastic_rounding, **options)
-        optimizer: torch.optim.Optimizer = TORCH_OPTIMIZERS[settings.name](
-            parameters, fused=self.fused or None, **options
-        )
-        return optimizer
+        return OPTIMIZERS[settings.name](parameters, fused=self.fused or None, **options)
 
 
 class Updater:

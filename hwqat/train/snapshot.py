@@ -7,6 +7,7 @@
 `random/RANK/host`, `.../device`      the generators
 """
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -123,9 +124,9 @@ class Snapshot(dcp.FileSystemReader):
             dcp.load(tensors, storage_reader=self, planner=planner, no_dist=True)
 
 
-def seed_rank(seed: int, step: int) -> None:
+def seed_rank(backend: Backend, seed: int, step: int) -> None:
     """Start the generators, so that no two ranks draw the same dropout."""
-    torch.manual_seed(int(np.random.default_rng([seed, step, world.rank()]).integers(2**63)))
+    backend.seed(int(np.random.default_rng([seed, step, world.rank()]).integers(2**63)))
 
 
 @contextmanager
@@ -142,7 +143,9 @@ def _model_tensors(model: Any) -> dict[str, Tensor]:
     """A tied tensor once."""
     persistent = model.state_dict().keys()
     named = (*model.named_parameters(), *model.named_buffers())
-    return {f"model/{name}": tensor for name, tensor in named if name in persistent}
+    # In format version 1 a fit's spacing is called its steps.
+    kept = {f"model/{name}": tensor for name, tensor in named if name in persistent}
+    return {re.sub(r"\.spacing$", ".steps", key): tensor for key, tensor in kept.items()}
 
 
 def _trained(model: Any, updater: Updater) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -20,9 +20,10 @@ from hwqat.layers.qat_linear import set_quantization
 from hwqat.models.prediction import LanguageModel
 from hwqat.output.report import Speed
 from hwqat.signals import stopping_later
-from hwqat.train.block_options import Savers
+from hwqat.train.block_options import BlockOptions
 from hwqat.train.checkpoints import Checkpoints, Progress
 from hwqat.train.fsdp import reshard
+from hwqat.train.memory_estimate import keeps_codes
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import Metrics, Observer
 from hwqat.train.optimizer import Updater
@@ -36,21 +37,19 @@ class Trainer:
 
     config: TrainingConfig
     steps: int
-    first_quantized_step: int
     model: LanguageModel
     frozen: LanguageModel | None
     objective: Objective
     updater: Updater
-    savers: Savers
+    block_options: BlockOptions
     order: Order
     held_out: Sequence[Sample]
     rewrites_frozen: bool
     """Whether frozen weights may differ from the input model's, so that checkpoints must hold them."""
-    keeps_codes: bool = False
 
     def run(self, done: Progress, observe: Observer, checkpoints: Checkpoints) -> Speed:
         every, peak = self.config.train.eval_every, None
-        self.model.plan.backend.reset_peak_memory()
+        self.model.context.backend.reset_peak_memory()
         with stopping_later() as signals:
             for step in range(done.step, self.steps):
                 metrics = self.step(step)
@@ -58,11 +57,8 @@ class Trainer:
                     metrics |= self.validate()
                 observe(metrics)
                 peak = metrics["peak_memory_bytes"]
-                done = Progress(
-                    step=step + 1,
-                    tokens=done.tokens + metrics["tokens"],
-                    seconds=done.seconds + metrics["seconds"],
-                )
+                tokens, seconds = done.tokens + metrics["tokens"], done.seconds + metrics["seconds"]
+                done = Progress(step=step + 1, tokens=tokens, seconds=seconds)
                 stop, due = collectives.largest([max(signals, default=0), checkpoints.is_due(done.step)])
                 if stop or due:
                     folder = checkpoints.save(done, self._write)
@@ -83,10 +79,10 @@ class Trainer:
         )
 
     def step(self, step: int) -> Metrics:
-        started, backend = time.perf_counter(), self.model.plan.backend
+        started, backend = time.perf_counter(), self.model.context.backend
         self.model.module.train()
         for model in filter(None, (self.model, self.frozen)):
-            set_quantization(model.module, step >= self.first_quantized_step)
+            set_quantization(model.module, step >= self.config.trained_quant.start_step)
         lr = learning_rate(self.config.optimizer, step, self.steps)
         rows = self.order.rows(step)
         self.updater.begin(lr)
@@ -123,19 +119,16 @@ class Trainer:
         """The objective's means over all ranks. The weight is summed first, so gradients are one batch's."""
         dealt = deal(rows, self.config.train.batch_size, world.rank(), world.size())
         # A rank that has run out of rows must still join each pass. It takes any row, and counts it as zero.
-        window = [
-            (Batch.of(some or rows[:1], self.model.plan.device, self.objective.pairs), int(bool(some)))
-            for some in dealt
-        ]
-        (weight,) = collectives.totals(
-            [sum(self.objective.weight(batch) * counts for batch, counts in window)]
-        )
+        device, pairs = self.model.context.device, self.objective.pairs
+        window = [(Batch.of(some or rows[:1], device, pairs), int(bool(some))) for some in dealt]
+        own = sum(self.objective.weight(batch) * counts for batch, counts in window)
+        (weight,) = collectives.totals([own])
         totals: dict[str, Tensor | float] = defaultdict(float)
-        models = [model.module for model in (self.model, self.frozen) if model and self.keeps_codes]
+        models = [model.module for model in (self.model, self.frozen) if model and keeps_codes(self.config)]
         with keeping_codes(models) as kept:
             for number, (batch, counts) in enumerate(window, 1):
                 kept.last_pass = number == len(window)
-                with self.savers.forward_pass():
+                with self.block_options.forward_pass():
                     sums = self.objective(self.model, self.frozen, batch)
                 if torch.is_grad_enabled():
                     (sums["loss"] * counts / weight).backward()
@@ -145,4 +138,5 @@ class Trainer:
         return {name: total / weight for name, total in zip(totals, summed, strict=True)}
 
     def _write(self, folder: Path) -> None:
-        write_snapshot(folder, self.model.module, self.updater, self.model.plan.backend, self.rewrites_frozen)
+        model = self.model
+        write_snapshot(folder, model.module, self.updater, model.context.backend, self.rewrites_frozen)

@@ -4,15 +4,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.config.schema import Lora, Name, TrainedQuantization, TrainingConfig
-from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.models.source import ModelSource
-from hwqat.pipeline.model_setup import Blueprint, freeze
-from hwqat.pipeline.stages import open_model
-from hwqat.pipeline.training import TrainingJob, trained_model
-from hwqat.recipe import Recipe
-from hwqat.train.objectives import Distill
+from hwqat.recipe import (
+    Distill,
+    Job,
+    Lora,
+    ModelSource,
+    Name,
+    Recipe,
+    RunContext,
+    TrainedQuantization,
+    TrainingConfig,
+    UserError,
+    training_job,
+)
 
 
 class DistillConfig(TrainingConfig):
@@ -25,20 +29,20 @@ class DistillConfig(TrainingConfig):
     quant: TrainedQuantization = TrainedQuantization()
 
 
-def prepare(config: DistillConfig, plan: Plan) -> TrainingJob:
+def prepare(config: DistillConfig, run: RunContext) -> Job:
     if config.teacher is None:
         raise UserError("This recipe needs a teacher. Set teacher to a hub name or a folder.")
-    student, teacher = open_model(config, plan), ModelSource(config.teacher, config.trust_remote_code)
+    student, teacher = run.open_model(config), ModelSource(config.teacher, config.trust_remote_code)
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     if differing := sum(theirs.get(token) != index for token, index in ours.items()):
         raise UserError(
             f"The model and the teacher must share a tokenizer, but {differing:,} of the {len(ours):,} "
             f"tokens of {student.name} have another id, or none, in {teacher.name}."
         )
-    student.context = min(filter(None, (student.context, teacher.context)), default=None)
-    model = trained_model(config, student, plan, config.lora, config.quant)
-    objective = Distill(Blueprint(teacher, plan.dtype, [freeze]), config.kd_ratio)
-    return TrainingJob(config, plan, model, objective, default_lr=3e-4 if config.lora else 2e-5)
+    student.context_length = min(filter(None, (student.context_length, teacher.context_length)), default=None)
+    rate = 3e-4 if config.lora else 2e-5
+    objective = Distill(teacher, config.kd_ratio)
+    return training_job(config, run, student, objective, default_lr=rate, lora=config.lora)
 
 
 RECIPE = Recipe(

@@ -1,17 +1,19 @@
 """Direct preference optimization."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.config.schema import Lora, TrainedQuantization, TrainingConfig
-from hwqat.kernels.device import Plan
-from hwqat.pipeline.model_setup import freeze
-from hwqat.pipeline.stages import open_model
-from hwqat.pipeline.training import TrainingJob, trained_model
-from hwqat.recipe import Recipe
-from hwqat.train.objectives import Preference
+from hwqat.recipe import (
+    Job,
+    Lora,
+    Preference,
+    Recipe,
+    RunContext,
+    TrainedQuantization,
+    TrainingConfig,
+    training_job,
+)
 
 
 class DpoConfig(TrainingConfig):
@@ -24,20 +26,10 @@ class DpoConfig(TrainingConfig):
     quant: TrainedQuantization = TrainedQuantization()
 
 
-def prepare(config: DpoConfig, plan: Plan) -> TrainingJob:
-    obstacle = None if config.lora else "lora=null, whose reference is the uncalibrated model"
-    model = trained_model(
-        config,
-        open_model(config, plan),
-        plan,
-        config.lora,
-        config.quant,
-        dropout=False,
-        calibration_obstacle=obstacle,
-    )
-    reference = None if config.lora else replace(model, transforms=[*model.transforms, freeze])
-    objective = Preference(reference, config.beta, config.label_smoothing)
-    return TrainingJob(config, plan, model, objective, default_lr=1e-4 if config.lora else 2e-6)
+def prepare(config: DpoConfig, run: RunContext) -> Job:
+    objective = Preference(config.beta, config.label_smoothing, needs_reference=config.lora is None)
+    source, rate = run.open_model(config), 1e-4 if config.lora else 2e-6
+    return training_job(config, run, source, objective, default_lr=rate, lora=config.lora, dropout=False)
 
 
 RECIPE = Recipe(

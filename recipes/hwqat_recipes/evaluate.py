@@ -1,17 +1,19 @@
 """Perplexity on a file, and lm-eval's tasks."""
 
-from hwqat.config.schema import SELF, EvalData, InferenceConfig, Name, Names, Positive
-from hwqat.data.splits import source_names
-from hwqat.errors import UserError
-from hwqat.evaluation.perplexity import Yardstick
-from hwqat.evaluation.tasks import Harness
-from hwqat.kernels.device import Plan
-from hwqat.layers.packed import weight_bytes
-from hwqat.models.prediction import LanguageModel
-from hwqat.output.folder import Output
-from hwqat.output.report import Quality, Results
-from hwqat.pipeline.stages import open_data, open_model
-from hwqat.recipe import Recipe
+from hwqat.recipe import (
+    SELF,
+    EvalData,
+    InferenceConfig,
+    LmEvalTasks,
+    Name,
+    Names,
+    Output,
+    Positive,
+    Recipe,
+    Results,
+    RunContext,
+    UserError,
+)
 
 
 class EvalConfig(InferenceConfig):
@@ -31,42 +33,30 @@ class EvalConfig(InferenceConfig):
 
 
 class EvalJob:
-    def __init__(self, config: EvalConfig, plan: Plan) -> None:
+    def __init__(self, config: EvalConfig, run: RunContext) -> None:
         if not (config.tasks or config.data.eval):
             raise UserError("Say what to measure: data.eval=FILE for perplexity, or tasks=NAME for lm-eval.")
         if not config.tasks and (config.limit or config.include_path or config.max_length or config.chat):
             raise UserError(
                 "limit, include_path, max_length and chat are for tasks. For perplexity, see the data keys."
             )
-        if SELF in source_names(config.data.eval):
+        if SELF in (config.data.eval if isinstance(config.data.eval, list) else [config.data.eval]):
             raise UserError("data.eval=self would measure the model on its own text. Give a file.")
         self.config = config
-        self._plan = plan
-        self._source = open_model(config, plan, config.adapter)
+        self._run = run
+        self._source = run.open_model(config, config.adapter)
         if config.chat and not self._source.tokenizer.chat_template:
             raise UserError(f"chat=true needs a chat template, and {self._source.name} has none.")
-        self._data = open_data(config.data, self._source, plan) if config.data.eval else None
-        self._harness = Harness(config.tasks, config.include_path, plan) if config.tasks else None
+        self._data = run.open_data(config.data, self._source) if config.data.eval else None
+        self._tasks = LmEvalTasks(config.tasks, config.include_path, run.log) if config.tasks else None
 
     def run(self, output: Output) -> Results:
-        config = self.config
-        model = self._source.load_for_inference(self._plan, config.quant.kernels == "auto")
-        quality = tasks = None
-        if self._data:
-            yardstick = Yardstick(self._data.held_out)
-            score = yardstick.measure(LanguageModel(model, self._plan), weight_bytes(model))
-            quality = Quality(data=self._data.description, tokens=yardstick.tokens, result=score)
-        if self._harness:
-            tasks = self._harness.run(
-                model,
-                self._source.tokenizer,
-                config.limit,
-                config.batch_size,
-                config.max_length,
-                config.chat,
-                config.seed,
-            )
-        return Results(quality=quality, tasks=tasks)
+        config, model = self.config, self._run.load_model(self._source)
+        options = config.limit, config.batch_size, config.max_length, config.chat, config.seed
+        return Results(
+            quality=self._run.measure(model, self._data) if self._data else None,
+            tasks=self._tasks.run(model, self._source.tokenizer, *options) if self._tasks else None,
+        )
 
 
 RECIPE = Recipe(

@@ -4,20 +4,23 @@ import time
 from typing import Annotated, Any
 
 import torch
+from jinja2 import TemplateError
 from pydantic import Field
 from transformers import TextStreamer
 
-from hwqat.config.schema import InferenceConfig, Name, Positive
-from hwqat.data.chat import render
-from hwqat.data.rows import BadRow
-from hwqat.errors import UserError
-from hwqat.kernels.device import Plan
-from hwqat.layers.packed import weight_bytes
-from hwqat.models.generation import Writer
-from hwqat.output.folder import Output
-from hwqat.output.report import Continuation, Results, Speed
-from hwqat.pipeline.stages import open_model
-from hwqat.recipe import Recipe
+from hwqat.recipe import (
+    Continuation,
+    InferenceConfig,
+    Name,
+    Output,
+    Positive,
+    Recipe,
+    Results,
+    RunContext,
+    Speed,
+    TextGenerator,
+    UserError,
+)
 
 
 class GenerateConfig(InferenceConfig):
@@ -38,35 +41,33 @@ class GenerateConfig(InferenceConfig):
 
 
 class GenerateJob:
-    def __init__(self, config: GenerateConfig, plan: Plan) -> None:
+    def __init__(self, config: GenerateConfig, run: RunContext) -> None:
         self.config = config
-        self._plan = plan
-        self._source = source = open_model(config, plan, config.adapter)
+        self._run = run
+        self._source = source = run.open_model(config, config.adapter)
         self._prompt = _prompt_tokens(config, source.tokenizer)
-        room = source.context - len(self._prompt) if source.context else config.max_new_tokens
+        room = source.context_length - len(self._prompt) if source.context_length else config.max_new_tokens
         if room < 1:
             raise UserError(
-                f"The prompt has {len(self._prompt)} tokens; the model's context is {source.context}."
+                f"The prompt has {len(self._prompt)} tokens; the model's context is {source.context_length}."
             )
         if room < config.max_new_tokens:
-            plan.note(f"The model's context leaves room for {room} new tokens.")
+            run.log.note(f"The model's context leaves room for {room} new tokens.")
         if not config.temperature and (config.top_k or config.top_p < 1):
-            plan.note("top_k and top_p do nothing at temperature 0, which is greedy.")
+            run.log.note("top_k and top_p do nothing at temperature 0, which is greedy.")
         self._most = min(room, config.max_new_tokens)
 
     def run(self, output: Output) -> Results:
-        config, plan, tokenizer = self.config, self._plan, self._source.tokenizer
-        model = self._source.load_for_inference(plan, config.quant.kernels == "auto")
-        write = Writer(model, plan)
-        plan.decisions["decoder"] = "the backend's" if write.step else "the model's own code"
-        prompt = torch.tensor([self._prompt], device=plan.device)
+        config, context, tokenizer = self.config, self._run.context, self._source.tokenizer
+        model = self._run.load_model(self._source)
+        write = TextGenerator(model)
+        self._run.log.decide("decoder", "the backend's" if write.is_native else "the model's own code")
+        prompt = torch.tensor([self._prompt], device=context.device)
         sampling = {"temperature": config.temperature, "top_k": config.top_k or 0, "top_p": config.top_p}
-        own_stops = model.generation_config.eos_token_id
-        stops = {tokenizer.eos_token_id, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {
-            None
-        }
-        torch.manual_seed(config.seed)
-        plan.backend.reset_peak_memory()
+        own = model.module.generation_config.eos_token_id
+        stops = {tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
+        context.backend.seed(config.seed)
+        context.backend.reset_peak_memory()
         started = time.perf_counter()
         written = write(
             prompt,
@@ -82,9 +83,8 @@ class GenerateJob:
             tokens=len(written),
             seconds=seconds,
             tokens_per_second=len(written) / seconds,
-            # Each token reads every weight.
-            bytes_per_second=(weight_bytes(model) - write.bytes_spared) * len(written) / seconds,
-            peak_memory_bytes=plan.backend.memory_stats().peak_allocated,
+            bytes_per_second=write.bytes_per_token * len(written) / seconds,
+            peak_memory_bytes=context.backend.memory_stats().peak_allocated,
         )
         text = tokenizer.decode(written, skip_special_tokens=True)
         return Results(text=text, samples=[Continuation(prompt=config.prompt, after=text)], speed=speed)
@@ -98,9 +98,9 @@ def _prompt_tokens(config: GenerateConfig, tokenizer: Any) -> list[int]:
     turns = {"system": config.system, "user": config.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     try:
-        text = render(tokenizer, messages, add_generation_prompt=True)
-    except BadRow as error:
-        raise UserError(f"Cannot write the prompt: {error}.") from error
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except (TemplateError, TypeError) as error:
+        raise UserError(f"Cannot write the prompt: the model's chat template refuses it: {error}.") from error
     return list(tokenizer(text, add_special_tokens=False)["input_ids"])
 
 

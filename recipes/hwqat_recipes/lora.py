@@ -1,21 +1,14 @@
 """Fine-tuning through LoRA, DoRA or QLoRA adapters."""
 
-from hwqat.config.schema import Kernels, Lora, TrainingConfig
-from hwqat.kernels.device import Plan
-from hwqat.pipeline.stages import open_model
-from hwqat.pipeline.training import TrainingJob, trained_model
-from hwqat.recipe import Recipe
-from hwqat.train.objectives import Labels
+from hwqat.recipe import Job, Labels, Lora, Recipe, RunContext, TrainingConfig, training_job
 
 
 class LoraConfig(TrainingConfig):
     lora: Lora = Lora()
-    quant: Kernels = Kernels()
 
 
-def prepare(config: LoraConfig, plan: Plan) -> TrainingJob:
-    model = trained_model(config, open_model(config, plan), plan, config.lora)
-    return TrainingJob(config, plan, model, Labels(), default_lr=3e-4)
+def prepare(config: LoraConfig, run: RunContext) -> Job:
+    return training_job(config, run, run.open_model(config), Labels(), default_lr=3e-4, lora=config.lora)
 
 
 RECIPE = Recipe(

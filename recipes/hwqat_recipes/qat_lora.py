@@ -1,7 +1,6 @@
 """Quantization-aware training of adapters, as Q(W + BA): the merged, packed model is the trained one."""
 
-from hwqat.config.schema import Lora
-from hwqat.recipe import Recipe
+from hwqat.recipe import Lora, Recipe
 from hwqat_recipes.qat import QatConfig, prepare
 
 
@@ -12,6 +11,6 @@ class QatLoraConfig(QatConfig):
 RECIPE = Recipe(
     summary="Like qat, but train only LoRA adapters, merged before quantization.",
     config=QatLoraConfig,
-    prepare=lambda config, plan: prepare(config, plan, config.lora),
+    prepare=lambda config, run: prepare(config, run, config.lora),
     example=lambda assets: assets.training(assets.chat),
 )

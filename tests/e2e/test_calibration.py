@@ -59,6 +59,19 @@ def test_training_goes_on_from_the_calibrated_codes_and_scales(run, assets, reci
     assert (still.weights["model.layers.0.mlp.up_proj.weight_scale"] < 0).any()
 
 
+def test_the_default_qat_beats_its_own_calibration(run):
+    data = "data.train=self", "data.eval=self", "data.max_seq_len=32", "data.max_eval_tokens=2048"
+    settings = (
+        *data,
+        "optimizer.lr=null",
+        "train.steps=60",
+        "train.batch_size=8",
+        "quant.calibration_tokens=1024",
+    )
+    trained, calibrated = (run("qat", *settings, *more).report.quality for more in ([], ["optimizer.lr=0"]))
+    assert trained.result.kl < 0.95 * calibrated.result.kl < 0.95 * calibrated.ptq.kl
+
+
 def test_positive_scales_stay_positive_through_training(run):
     weights = run("qat", "quant.positive_scales=true", "optimizer.lr=0.1").weights
     assert all((value > 0).all() for key, value in weights.items() if key.endswith("weight_scale"))

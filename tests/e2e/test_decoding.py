@@ -4,13 +4,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hwqat.backend.discovery import select
-from hwqat.kernels.device import Plan
+from hwqat import export
 from hwqat.layers.packed import weight_bytes
-from hwqat.models.generation import Writer
-from hwqat.models.source import ModelSource
-from hwqat.targets.exporting import export
+from hwqat.models.generation import TextGenerator
 from hwqat.testing import make_model
+from shortcuts import load_float, load_for_inference
 
 pytestmark = pytest.mark.arithmetic
 
@@ -43,8 +41,7 @@ def logits(write, prompts):
 
 
 def writer(folder, dtype="fp32", native=True):
-    plan = Plan(select("cpu"), dtype, native)
-    return Writer(ModelSource(folder).load_for_inference(plan, native), plan)
+    return TextGenerator(load_for_inference(folder, dtype, native))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -57,7 +54,7 @@ def test_every_step_gives_transformers_logits(name, tmp_path, monkeypatch):
         parameter.data += 0.2 * torch.randn_like(parameter) * (parameter.ndim == 1)
     model.save_pretrained(tmp_path)
     write = writer(str(tmp_path))
-    assert bool(write.step) == is_native
+    assert write.is_native == is_native
     for prompts in PROMPTS[:1], PROMPTS[:1, :1], PROMPTS:
         torch.testing.assert_close(
             logits(write, prompts), logits(model.generate, prompts), rtol=1e-4, atol=1e-4
@@ -77,7 +74,7 @@ def test_packed_models_decode_as_the_reference_kernels_do(run, tmp_path, setting
     source = make_model(tmp_path / "source", dtype=torch.bfloat16)
     folder = run("quantize", f"model={source}", "quant.init=rtn", *settings.split()).model
     write = writer(folder, dtype)
-    assert write.step
+    assert write.is_native
     found, expected = logits(write, PROMPTS[:1]), logits(writer(folder, native=False), PROMPTS[:1])
     is_exact = dtype == "fp32" and "a8" not in settings
     assert (found - expected).norm() / expected.norm() < (1e-5 if is_exact else 0.04)
@@ -101,10 +98,10 @@ def test_a_models_own_generation_settings_still_apply(assets):
 def test_a_quantized_embedding_and_head_stay_codes(run, tmp_path, tied):
     source = make_model(tmp_path / "source", tie_word_embeddings=tied)
     finished = run("quantize", f"model={source}", "quant.scheme=q4_0", "quant.init=rtn")
-    model = ModelSource(finished.model).load_for_inference(Plan(select("cpu"), "fp32"))
+    model = load_for_inference(finished.model).module
     assert {parameter.ndim for parameter in model.parameters()} == {1}
     assert weight_bytes(model) == pytest.approx(finished.report.quality.result.bytes, rel=0.03)
-    expected = ModelSource(finished.model).load_float(torch.float32)(PROMPTS).logits
+    expected = load_float(finished.model)(PROMPTS).logits
     torch.testing.assert_close(model(PROMPTS).logits, expected, rtol=1e-4, atol=1e-4)
     assert not [module for module in model.modules() if "weight" in vars(module)]
 
@@ -123,5 +120,5 @@ def test_lm_eval_scores_a_packed_head_as_the_float_one_of_the_same_values(run, o
 def test_a_head_is_narrowed_only_if_that_loses_nothing(tmp_path):
     for dtype, spared in (torch.bfloat16, 320 * 64 * 2), (torch.float32, 0):
         write = writer(make_model(tmp_path / str(dtype), dtype=dtype))
-        assert write.step
-        assert write.bytes_spared == spared
+        assert write.is_native
+        assert weight_bytes(write._model) - write.bytes_per_token == spared

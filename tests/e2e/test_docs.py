@@ -1,7 +1,6 @@
 """The manual's commands, run on a tiny model that stands under the default model's name."""
 
 import json
-import os
 import re
 import runpy
 import shlex
@@ -52,7 +51,6 @@ def shortened(words):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_a_pages_commands_run_in_order(page, assets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.environ", dict(os.environ))  # a planned launch sets the ranks in it
     for name in "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-hf":
         shutil.copytree(assets.model, name)
     shutil.copy(assets.chat, "rows.jsonl")

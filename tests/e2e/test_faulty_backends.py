@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from hwqat.grids import reference
+from hwqat.grids.schemes import grid_of
+from hwqat.grids.tensors import Fit
+from hwqat.kernels.self_check import Trial
 from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.recipe import recipe_names
 from hwqat_cpu import plugin as cpu
@@ -21,7 +23,7 @@ from dataclasses import replace
 from functools import cache
 import torch
 from hwqat.plugin import *
-from hwqat.grids import reference
+from hwqat.grids.schemes import grid_of
 from hwqat_npu import plugin
 from hwqat_simulated.npu import npu
 
@@ -54,7 +56,7 @@ FAULTS = {
 @hookimpl
 def hwqat_quant_kernels(scheme, dtype):
     def kernel(x):
-        weight = reference.quantize_weight(x, scheme)
+        weight = grid_of(scheme).encode(x)
         return replace(weight, codes=weight.codes.clamp(min=-7)).dequantize(dtype)
     if (scheme.name, dtype) == ("w4a16", torch.float32):
         return QuantKernels(name="narrow", fake_quantize_weight=kernel)
@@ -98,22 +100,27 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
     assert failed == {name: [check] if check else [] for name, (_, check) in FAULTS.items()}, run.stdout
 
 
-def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch):
+@pytest.mark.parametrize(
+    ("init", "name"), [("rtn", "fake_quantize_weight"), ("calibrated", "fake_quantize_on_grid")]
+)
+def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch, init, name):
     @hookimpl
     def off_by_one(scheme, dtype):
-        def kernel(x):
-            weight = reference.quantize_weight(x, scheme)
+        def kernel(x, *fit):
+            weight = grid_of(scheme).encode(x, Fit(*fit) if fit else None)
             return replace(weight, codes=weight.codes + 1).dequantize(dtype)
 
-        return QuantKernels(name="wrong", fake_quantize_weight=kernel)
+        return QuantKernels(name="wrong", **{name: kernel})
 
-    right = run("qat", "quant.kernels=reference")
+    right = run("qat", f"quant.init={init}", "quant.kernels=reference")
     monkeypatch.setattr(cpu, "hwqat_quant_kernels", off_by_one)
     monkeypatch.delattr(cpu, "hwqat_model_kernels")
-    caught = run("qat")
-    assert any("of wrong failed its self-check" in note for note in caught.report.plan.notes)
+    caught = run("qat", f"quant.init={init}")
+    assert any(f"{name} of wrong failed its self-check" in note for note in caught.report.plan.notes)
     assert caught.losses == right.losses
     torch.testing.assert_close(caught.weights, right.weights, rtol=0, atol=0)
+    monkeypatch.setattr(Trial, "fault", lambda *_: None)  # unchecked, the kernel would have done harm
+    assert run("qat", f"quant.init={init}").losses[0] > 2 * right.losses[0]
 
 
 def test_without_fused_adamw_the_same_config_runs_and_says_so(run, monkeypatch, capsys):

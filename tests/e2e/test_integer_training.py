@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import hwqat
-from hwqat.grids import reference
 from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
+from shortcuts import fake_quantize_on_grid
 
 pytestmark = pytest.mark.arithmetic
 
@@ -78,7 +78,7 @@ def test_a_backend_with_only_fake_kernels_trains_with_them(run, monkeypatch):
     def only_fake(scheme, dtype):
         def on_grid(weight, steps, scales):
             used.append(torch.is_grad_enabled() or weight.requires_grad)
-            return reference.fake_quantize_on_grid(weight, steps, scales, scheme, dtype)
+            return fake_quantize_on_grid(weight, steps, scales, scheme, dtype)
 
         return QuantKernels(name="fake", fake_quantize_on_grid=on_grid)
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, Pr
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from hwqat.targets.exporting import export
+from hwqat import export
 from hwqat.targets.gguf.vocabulary import SPLITTERS
 from hwqat.testing import make_model
 

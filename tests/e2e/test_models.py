@@ -118,3 +118,19 @@ def test_a_damaged_folder_is_named_with_the_cause(run, folder, damage, message):
     damage(folder)
     with pytest.raises(hwqat.UserError, match=message):
         run("full", f"model={folder}")
+
+
+def test_a_default_run_loads_the_float_model_once(run, assets, monkeypatch):
+    loaded, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM,
+        "from_pretrained",
+        lambda name, **given: loaded.append(name) or load(name, **given),
+    )
+    run("qat", "data.train=self", "objective=auto", "data.max_seq_len=8", "quant.calibration_tokens=64")
+    assert [Path(name).name for name in loaded] == ["model", ".rounded.partial", ".model.partial"]
+
+
+def test_weights_that_are_stored_wider_than_the_config_says_are_trained_as_stored(run, folder):
+    edit(folder / "config.json", dtype="bfloat16")
+    assert run("full", f"model={folder}").losses == run("full").losses

@@ -8,16 +8,15 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hwqat.models.source import ModelSource
 from hwqat.output import charts
 from hwqat.output.pages import _code
 from hwqat_conformance.matrix import as_html
 from hwqat_conformance.results import Column, Result, Target
+from shortcuts import load_float
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -89,8 +88,7 @@ def test_the_samples_are_what_each_model_writes(run, assets):
 def test_a_layers_error_is_its_distance_from_the_float_weight(run, assets):
     finished, name = run("quantize", "quant.scheme=w4a16", "quant.init=rtn"), "model.layers.1.mlp.up_proj"
     exact, rounded = (
-        ModelSource(folder).load_float(torch.float32).get_submodule(name).weight
-        for folder in (assets.model, finished.model)
+        load_float(folder).get_submodule(name).weight for folder in (assets.model, finished.model)
     )
     (layer,) = (layer for layer in finished.report.layers if layer.name == name)
     assert layer.error == pytest.approx(((rounded - exact).norm() / exact.norm()).item(), rel=1e-4)

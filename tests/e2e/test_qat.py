@@ -14,6 +14,7 @@ import hwqat
 from hwqat.layers.qat_linear import set_quantization
 from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
+from shortcuts import load_float
 
 pytestmark = pytest.mark.arithmetic
 
@@ -78,7 +79,7 @@ def test_the_model_loads_where_hwqat_cannot_be_imported(run):
     source = ModelSource(finished.model)
     ids = source.tokenizer("the cat sees", return_tensors="pt").input_ids
     torch.testing.assert_close(
-        torch.tensor(json.loads(printed)), source.load_float(torch.float32)(ids).logits[0, -1]
+        torch.tensor(json.loads(printed)), load_float(finished.model)(ids).logits[0, -1]
     )
 
 

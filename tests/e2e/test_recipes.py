@@ -10,8 +10,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hwqat
-from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
+from shortcuts import load_float
 
 IDS = torch.arange(2, 42).view(2, 20)
 load = AutoModelForCausalLM.from_pretrained
@@ -25,7 +25,7 @@ def test_peft_loads_the_adapter_and_computes_the_merged_model(run, tmp_path, fam
     adapted = PeftModel.from_pretrained(load(base), finished.folder / "adapter")(IDS).logits
     torch.testing.assert_close(adapted, load(finished.model)(IDS).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(adapted, load(base)(IDS).logits, atol=1e-2)
-    ours = ModelSource(str(finished.folder / "adapter")).load_float(torch.float32)
+    ours = load_float(str(finished.folder / "adapter"))
     torch.testing.assert_close(adapted, ours(IDS).logits, atol=1e-4, rtol=0)
 
 

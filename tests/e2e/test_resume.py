@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import hwqat
-from hwqat.pipeline.stages import Delivery
+from hwqat.pipeline import stages
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 from hwqat.train import checkpoints
@@ -101,7 +101,7 @@ def test_a_resumed_run_saves_the_unbroken_runs_bytes(new, monkeypatch, recipe, s
         run.config = {key: None if value == "null" else value for key, value in run.config.items()}
     expected = unbroken.start()
     broken.stop_in(4)
-    monkeypatch.delattr(Delivery, "measure_float")  # the baselines and `self` data are not made again
+    monkeypatch.delattr(stages, "measure_float")  # the baselines and `self` data are not made again
     found = broken.start(resume=True)
     assert broken.steps == unbroken.steps
     assert broken.files == unbroken.files

@@ -10,14 +10,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hwqat
+from hwqat import export
 from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import Capabilities
-from hwqat.grids.schemes import SCHEMES
+from hwqat.grids.schemes import GRIDS
 from hwqat.layers.qat_linear import QatLinear, set_quantization
-from hwqat.layers.qat_weights import Shadowed
+from hwqat.layers.qat_weights import weight_rounding
 from hwqat.models.source import ModelSource
-from hwqat.targets.exporting import export
 from hwqat.testing import make_model
+from shortcuts import load_float
 
 IDS = torch.arange(2, 42).view(2, 20)
 QUICK = (
@@ -46,12 +47,12 @@ def weights_of_a_pass(model):
             def integer_spy(x, weight, spy=spy):
                 return spy(x.dequantize(torch.float32), weight.dequantize(torch.float32).T)
 
-            codes = layer.kernels.codes
-            codes = replace(codes, product=codes.product and integer_spy)
-            layer.kernels = replace(layer.kernels, matmul=spy, codes=codes)
+            native = layer.kernels.native
+            native = replace(native, integer_product=native.integer_product and integer_spy)
+            layer.kernels = replace(layer.kernels, matmul=spy, native=native)
     model(IDS)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if isinstance(head, Shadowed):
+    if weight_rounding(head):
         found["model.embed_tokens.weight"] = embedding(torch.arange(len(embedding.weight)))
         found["lm_head.weight"] = head(torch.eye(head.in_features)).T
     return found
@@ -78,7 +79,7 @@ def assert_equal(used, read):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(f"quant.scheme={name}" for name in SCHEMES),
+        *(f"quant.scheme={name}" for name in GRIDS),
         "quant.scheme=w4a8 quant.symmetric=false",
         "quant.scheme=w3a16 quant.symmetric=false quant.group_size=16",
         "quant.scheme=w8a8 quant.symmetric=false",
@@ -95,7 +96,7 @@ def test_the_weights_of_the_last_pass_are_those_that_each_library_reads(run, tra
     export(finished.model, "float", tmp_path / "float")
     assert_equal(used, AutoModelForCausalLM.from_pretrained(tmp_path / "float").get_parameter)
 
-    if ModelSource(finished.model).scheme.name in ("mxfp4", "w8a8-asym"):
+    if ModelSource(finished.model).assignment.main.name in ("mxfp4", "w8a8-asym"):
         with pytest.raises(hwqat.UserError, match="torchao cannot run"):
             export(finished.model, "torchao", tmp_path / "torchao")
         return
@@ -136,7 +137,7 @@ def test_an_int8_embedding_and_head_are_trained_through_and_stored_once(run, tra
     assert finished.report.quantized_share > 0.99
     assert finished.report.quality.result.bytes == sum(tensor.nbytes for tensor in finished.weights.values())
     ours = trained()(IDS).logits
-    again = ModelSource(finished.model).load_float(torch.float32)
+    again = load_float(finished.model)
     assert (again.lm_head.weight is again.model.embed_tokens.weight) == tied
     for model in expanded(finished.model), again:
         torch.testing.assert_close(model(IDS).logits, ours)
@@ -176,7 +177,7 @@ def test_experts_are_trained_through_and_packed(run, trained, tmp_path, family, 
     layers = {layer.name: layer for layer in finished.report.layers}
     experts = layers["model.layers.1.mlp.experts"]
     assert experts.scheme == scheme
-    assert experts.bytes < experts.parameters * (SCHEMES[scheme].weight_bits + 1.1) / 8
+    assert experts.bytes < experts.parameters * (GRIDS[scheme].scheme.weight_bits + 1.1) / 8
     packed = sum(layer.parameters for layer in layers.values() if "float" not in layer.scheme)
     assert finished.report.quantized_share == packed / sum(layer.parameters for layer in layers.values())
 

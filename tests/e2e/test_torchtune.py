@@ -12,8 +12,8 @@ from click.testing import CliRunner
 import hwqat
 from hwqat.cli.main import main
 from hwqat.config.loading import load_config
+from hwqat.pipeline.registry import find_recipe, ready_configs
 from hwqat.pipeline.request import read_request
-from hwqat.recipe import find_recipe, ready_configs
 
 CONFIGS = Path(os.environ.get("HWQAT_TORCHTUNE_CONFIGS", "/nonexistent"))
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="HWQAT_TORCHTUNE_CONFIGS is not a folder")
@@ -124,6 +124,8 @@ def test_lora_dropout_under_qat_is_replaced_with_a_line(translated):
         ("~nothing", "no such key to remove"),
         ("root=${output_dir}", "cycle"),
         ("root=${nowhere}", "${nowhere}"),
+        ("root=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
+        ("root=${${output_dir}}", "one reference inside another"),
         ("dtype=fp16", "dtype='fp16'"),
     ],
 )
@@ -132,6 +134,12 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_never_imported(translate
         translated(override)
     assert message in str(raised.value)
     assert "antigravity" not in sys.modules
+
+
+def test_references_that_multiply_are_refused_before_they_are_expanded(translated):
+    doubling = [f"a{n}=${{a{n - 1}}}${{a{n - 1}}}" for n in range(1, 30)]
+    with pytest.raises(hwqat.UserError, match="expand past the limit"):
+        translated("a0=ha", *doubling)
 
 
 def test_the_printed_config_is_the_translation(translated, tmp_path):

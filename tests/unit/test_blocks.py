@@ -6,12 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from hwqat.backend.discovery import select
-from hwqat.kernels.device import Plan
-from hwqat.layers.attention import Rotating
-from hwqat.layers.fused import use_kernels
-from hwqat.models.source import ModelSource
+from hwqat.layers.fused import FusedMlp, FusedNorm, use_kernels
 from hwqat.testing import make_model
+from shortcuts import load_float, on_cpu
 
 pytestmark = pytest.mark.arithmetic
 
@@ -31,24 +28,23 @@ FAMILIES = {
 
 def with_kernels(model, dtype="fp32"):
     fast = copy.deepcopy(model)
-    use_kernels(fast, Plan(select("cpu"), dtype))
+    use_kernels(fast, on_cpu(dtype))
     return fast
-
-
-def changed(model):
-    return {type(module).__name__ for module in model.modules() if "model_kernels" in vars(module)}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_and_gradients_stay_the_same(family, tmp_path):
     settings, parts = FAMILIES[family]
-    plain = ModelSource(make_model(tmp_path, family, **settings)).load_float(torch.float32).train()
+    plain = load_float(make_model(tmp_path, family, **settings)).train()
     torch.manual_seed(0)
     for parameter in plain.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     fast, results = with_kernels(plain), []
-    found = {part for part in ("Norm", "MLP") for name in changed(fast) if name.endswith(part)}
-    found |= {"rotary" for module in fast.modules() if isinstance(module, Rotating)}
+    kinds = {FusedNorm: "Norm", FusedMlp: "MLP"}
+    found = {kinds[type(module)] for module in fast.modules() if type(module) in kinds}
+    found |= {
+        "rotary" for module in fast.modules() if "apply_rotary_pos_emb" in getattr(module, "kernel_names", ())
+    }
     assert found == set(parts.split())
     for model in plain, fast:
         torch.manual_seed(0)
@@ -58,7 +54,7 @@ def test_losses_and_gradients_stay_the_same(family, tmp_path):
 
 
 def test_padded_and_packed_rows_keep_their_masks(assets):
-    plain = ModelSource(assets.model).load_float(torch.float32).eval()
+    plain = load_float(assets.model).eval()
     padded = {"attention_mask": (torch.arange(20) >= torch.tensor([[0], [7]])).long()}
     for given in padded, {"position_ids": torch.arange(20).remainder(8).expand(2, -1)}:
         logits = [
@@ -73,18 +69,18 @@ def test_padded_and_packed_rows_keep_their_masks(assets):
     ids=["clamp", "scale", "dropout"],
 )
 def test_an_mlp_that_only_looks_like_llamas_keeps_its_code(assets, quirk):
-    model = ModelSource(assets.model).load_float(torch.float32)
+    model = load_float(assets.model)
 
     class Lookalike(type(model.model.layers[0].mlp)):
         def forward(self, x):
             return self.down_proj(self.act_fn(quirk(self.gate_proj(x))) * self.up_proj(x))
 
     model.model.layers[0].mlp.__class__ = Lookalike
-    assert changed(with_kernels(model)) & {"Lookalike", "LlamaMLP"} == {"LlamaMLP"}
+    assert [type(block.mlp) for block in with_kernels(model).model.layers] == [Lookalike, FusedMlp]
 
 
 def test_other_models_of_the_process_keep_transformers_bits(assets):
-    plain = ModelSource(assets.model).load_float(torch.float32).eval()
+    plain = load_float(assets.model).eval()
     before = plain(IDS).logits
     assert not torch.equal(with_kernels(plain)(IDS).logits, before)
     assert torch.equal(plain(IDS).logits, before)

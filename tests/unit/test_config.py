@@ -78,7 +78,7 @@ def test_an_optional_section_is_switched_on_by_a_key_and_off_by_null(load):
         ("", "train.steps=0", "train.steps='0': should be greater"),
         ("", "optimizer.lr=nan", "finite"),
         ("", "optimizer.momentum=0.9", "no effect on adamw"),
-        ("", "quant.scheme=w5", "'w4a8'"),
+        ("", "quant.scheme=w5", "w4a16, w4a8"),
         ("", "quant=w4a8", "quant is a section"),
         ("", "steps", "KEY=VALUE"),
         ("seed: 1\nseed: 2", "seed=0", "seed is set twice"),

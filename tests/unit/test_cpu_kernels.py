@@ -1,16 +1,18 @@
 """Each instruction set's kernels against the reference, to the last bit. `make sanitize` runs these too."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from hwqat.grids import reference
-from hwqat.grids.schemes import make_scheme
-from hwqat.kernels.layer_trials import Trial
-from hwqat.plugin import QuantizedWeight
+from hwqat.grids.schemes import grid_of, make_scheme
+from hwqat.kernels.layer_trial import LayerTrial
+from hwqat.plugin import QuantizedWeight, fake_quantize_activations
 from hwqat_cpu import dispatch, library, plugin
+from shortcuts import fake_quantize_on_grid, fake_quantize_weight
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 HUGE = 2.0**126
@@ -45,14 +47,14 @@ def test_weights_equal_the_reference(isa, data, name, group, scale_dtype, dtype)
         matrices(group * data.draw(st.integers(1, 3)), 6e4 if scale_dtype == torch.float16 else HUGE)
     )
     found = native(isa, scheme, dtype).fake_quantize_weight(weight)
-    assert torch.equal(found, reference.fake_quantize_weight(weight, scheme, dtype))
+    assert torch.equal(found, fake_quantize_weight(weight, scheme, dtype))
 
 
 @given(st.data(), st.sampled_from(["w4a8", "w8a8"]), st.integers(1, 70), DTYPES)
 def test_activations_equal_the_reference(isa, data, name, width, dtype):
     scheme, x = make_scheme(name), data.draw(matrices(width, HUGE))
     found = native(isa, scheme, dtype).fake_quantize_activations(x)
-    assert torch.equal(found, reference.fake_quantize_activations(x, scheme, dtype))
+    assert torch.equal(found, fake_quantize_activations(x, scheme, dtype))
 
 
 def test_threads_share_out_a_large_matrix_without_gaps(isa, on_threads):
@@ -61,8 +63,8 @@ def test_threads_share_out_a_large_matrix_without_gaps(isa, on_threads):
     weight, activations = on_threads(
         3, lambda: (kernels.fake_quantize_weight(x), kernels.fake_quantize_activations(x))
     )
-    assert torch.equal(weight, reference.fake_quantize_weight(x, scheme, torch.float32))
-    assert torch.equal(activations, reference.fake_quantize_activations(x, scheme, torch.float32))
+    assert torch.equal(weight, fake_quantize_weight(x, scheme, torch.float32))
+    assert torch.equal(activations, fake_quantize_activations(x, scheme, torch.float32))
 
 
 @pytest.mark.parametrize("bad", [float("nan"), -float("nan"), float("inf")])
@@ -78,7 +80,7 @@ def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dty
     scheme, weight = make_scheme(name, group), data.draw(matrices(2 * group, HUGE))
     grid = torch.randn(2, len(weight), 2, generator=torch.Generator().manual_seed(0))
     found = native(isa, scheme, dtype).fake_quantize_on_grid(weight, *grid)
-    assert torch.equal(found, reference.fake_quantize_on_grid(weight, *grid, scheme, dtype))
+    assert torch.equal(found, fake_quantize_on_grid(weight, *grid, scheme, dtype))
 
 
 @given(
@@ -89,8 +91,16 @@ def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dty
 )
 def test_packed_layers_equal_the_reference(isa, name, group, sizes, dtype):
     scheme, (rows, groups, tokens) = make_scheme(name, group), sizes
-    trial = Trial(scheme, rows, groups * group, dtype, torch.device("cpu"), tokens)
+    trial = LayerTrial(dtype, torch.device("cpu"), grid_of(scheme), rows, groups * group, tokens)
     assert trial.fault(native(isa, scheme, dtype), "packed_linear") is None
+
+
+@pytest.mark.parametrize(("name", "activations"), [("w8a8", "asymmetric"), ("w4a8", "symmetric")])
+@pytest.mark.parametrize("tokens", [3, 19])
+def test_packed_layers_take_either_kind_of_activations_at_either_width(isa, name, activations, tokens):
+    scheme = replace(make_scheme(name, 32), activations=activations)
+    trial = LayerTrial(torch.float32, torch.device("cpu"), grid_of(scheme), 20, 96, tokens)
+    assert trial.fault(native(isa, scheme, torch.float32), "packed_linear") is None
 
 
 @pytest.mark.parametrize("code", [-128, 127])

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hwqat.grids.schemes import make_scheme
+from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels import reference
-from hwqat.kernels.model_trials import KERNELS, ModelTrial
+from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
 from hwqat_cpu import dispatch, library
 
 HOST = torch.device("cpu")
@@ -23,10 +23,10 @@ def test_every_kernel_equals_the_reference_at_any_size(isa, dtype, tokens, size,
         ModelTrial(dtype, HOST, tokens, size, sharing * kv_heads, kv_heads),
         dispatch.all_model_kernels(isa),
     )
-    assert not {name: fault for name in KERNELS if (fault := trial.fault(kernels, name))}
+    assert not {name: fault for name in MODEL_KERNELS if (fault := trial.fault(kernels, name))}
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", MODEL_KERNELS)
 def test_threads_share_out_long_rows(isa, kernel, on_threads):
     trial = ModelTrial(torch.float32, HOST, 531, 32, 2, 1)
     assert on_threads(3, lambda: trial.fault(dispatch.all_model_kernels(isa), kernel)) is None
@@ -39,7 +39,7 @@ def test_the_decoder_runs_packed_layers(isa, name, on_threads):
     def packer(_, width):
         return dispatch.all_quant_kernels(isa, scheme, width, torch.float32, torch.mm).packed_linear
 
-    trial = ModelTrial(torch.float32, HOST, packing=(scheme, packer))
+    trial = ModelTrial(torch.float32, HOST, packing=(grid_of(scheme), packer))
     assert on_threads(2, lambda: trial.fault(dispatch.all_model_kernels(isa), "decoder")) is None
 
 

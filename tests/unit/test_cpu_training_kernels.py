@@ -5,11 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hwqat.grids import reference
-from hwqat.grids.schemes import make_scheme
-from hwqat.kernels.layer_trials import KERNELS, Trial
-from hwqat.plugin import QuantizedActivations, QuantizedWeight, int8_input_gradient, int8_weight_gradient
+from hwqat.grids.schemes import grid_of, make_scheme
+from hwqat.kernels.layer_trial import LAYER_KERNELS, LayerTrial
+from hwqat.plugin import (
+    QuantizedActivations,
+    QuantizedWeight,
+    int8_input_gradient,
+    int8_weight_gradient,
+    quantize_activations,
+)
 from hwqat_cpu import dispatch
+from shortcuts import quantize_weight
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 W4A8, W8A8 = make_scheme("w4a8"), make_scheme("w8a8")
@@ -36,9 +42,11 @@ def noise(count):
 def test_every_kernel_equals_the_reference_at_any_size(isa, name, group, sizes, dtype):
     scheme, (rows, groups, tokens) = make_scheme(name, group, dtype), sizes
     kernels = native(isa, scheme, dtype, groups * group)
-    trial = Trial(scheme, rows, groups * group, dtype, torch.device("cpu"), tokens)
+    trial = LayerTrial(dtype, torch.device("cpu"), grid_of(scheme), rows, groups * group, tokens)
     assert not {
-        name: fault for name in KERNELS if getattr(kernels, name) and (fault := trial.fault(kernels, name))
+        name: fault
+        for name in LAYER_KERNELS
+        if getattr(kernels, name) and (fault := trial.fault(kernels, name))
     }
 
 
@@ -76,8 +84,8 @@ def test_gradients_sum_more_terms_than_32_bits_hold(isa):
 def test_threads_share_out_large_matrices_and_change_no_bit(isa, on_threads):
     kernels, grad = native(isa, W4A8), random(601, 203, seed=2)
     x, weight = (
-        reference.quantize_activations(random(601, 96), W4A8),
-        reference.quantize_weight(random(203, 96), W4A8),
+        quantize_activations(random(601, 96), W4A8),
+        quantize_weight(random(203, 96), W4A8),
     )
     for_x, for_weight = noise(601 + 2 * 203 + 96), noise(601 + 203)
 

@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hwqat import UserError
-from hwqat.backend.discovery import select
 from hwqat.config.schema import TrainData
 from hwqat.data import readers
 from hwqat.data.batches import Order
 from hwqat.data.samples import Corpus, Sample, pack
-from hwqat.data.splits import Splits
+from hwqat.data.splits import read_splits
 from hwqat.data.tokenizing import Tokenizing
-from hwqat.kernels.device import Plan
 from hwqat.models.source import ModelSource
+from hwqat.output.report import PlanRecord
+from hwqat.plan_log import PlanLog
 
 ROWS = [{"prompt": f'say "{n}",\nplease', "response": f"the café {n}."} for n in range(20)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -40,10 +40,9 @@ def read(assets, tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         names = [str(tmp_path / one) for one in name.split()]
-        config, read.plan = TrainData(**{"train": names, "eval": assets.text} | settings), Plan(select("cpu"))
-        read.splits = Splits(
-            config, Tokenizing(config, source.tokenizer, 320, 256, read.plan, False), read.plan
-        )
+        config, log = TrainData(**{"train": names, "eval": assets.text} | settings), PlanLog()
+        read.splits = read_splits(config, Tokenizing(config, source.tokenizer, 320, 256, log, False), log)
+        read.plan = PlanRecord.model_validate(log.for_report())
         return [sample.table.tolist() for sample in read.splits.train]
 
     read.tokenizer = source.tokenizer

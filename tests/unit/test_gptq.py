@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from hwqat.backend.discovery import select
 from hwqat.calibration import gptq
-from hwqat.grids import reference
-from hwqat.grids.schemes import SCHEMES, make_scheme
-from hwqat.kernels.device import Plan
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from shortcuts import fake_quantize_weight, on_cpu
 
 pytestmark = pytest.mark.arithmetic
 
@@ -21,57 +19,55 @@ X = (
 
 
 def statistics(x, f):
-    sums = gptq.InputStatistics(96, Plan(select("cpu"), "fp32"))
+    sums = gptq.InputStatistics(96, on_cpu("fp32"))
     sums.add(x, f)
     return sums
 
 
-def dequantized(rounding, scheme):
-    grid = rounding.scales, rounding.scales, rounding.zero_points
-    return reference.quantize_on_grid(rounding.weight, scheme, *grid).dequantize(torch.float32)
+def rounded(weight, sums, name, transposed=False):
+    """The weight's values on the grid, and its fit."""
+    grid = grid_of(make_scheme(name, scale_dtype=torch.bfloat16))
+    moved, fit = gptq.round_layer(weight, sums, grid, True, transposed)
+    return grid.encode(moved, fit).dequantize(torch.float32), fit
 
 
 def test_the_codes_are_those_of_the_textbook_algorithm():
-    scheme, sums = make_scheme("w4a16"), statistics(X, X)
-    rounding = gptq.round_layer(WEIGHT, sums, scheme, signed=True)
+    sums = statistics(X, X)
+    values, fit = rounded(WEIGHT, sums, "w4a16")
     hessian = sums.gram.double() + gptq.DAMPING * sums.gram.diagonal().mean() * torch.eye(96)
     inverse, weight, expected = hessian.inverse(), WEIGHT.double(), torch.empty(32, 96)
     for j in hessian.diagonal().argsort(descending=True):
-        scale = rounding.scales[:, j // 32]
+        scale = fit.scales[:, j // 32]
         expected[:, j] = (weight[:, j] / scale).round().clamp(-8, 7) * scale
         weight = weight - torch.outer((weight[:, j] - expected[:, j]) / inverse[j, j], inverse[j])
         inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
-    assert torch.equal(dequantized(rounding, scheme), expected)
+    assert torch.equal(values, expected)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("name", [*SCHEMES, "w3a16-asym"])
+@pytest.mark.parametrize("name", [*GRIDS, "w3a16-asym"])
 def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
     scheme = make_scheme(name, scale_dtype=torch.bfloat16)
-    rounding = gptq.round_layer(WEIGHT, statistics(X, X), scheme, True, transposed)
-    assert torch.equal(rounding.scales, reference.storable_scales(rounding.scales, scheme))
-    plain = reference.fake_quantize_weight(WEIGHT.T if transposed else WEIGHT, scheme, torch.float32)
-    ours, theirs = (
-        (X @ ((q.T if transposed else q) - WEIGHT).T).norm() for q in (dequantized(rounding, scheme), plain)
-    )
+    values, fit = rounded(WEIGHT, statistics(X, X), name, transposed)
+    assert torch.equal(fit.scales, grid_of(scheme).storable(fit.scales))
+    plain = fake_quantize_weight(WEIGHT.T if transposed else WEIGHT, scheme, torch.float32)
+    ours, theirs = ((X @ ((q.T if transposed else q) - WEIGHT).T).norm() for q in (values, plain))
     assert ours < 0.8 * theirs
 
 
 def test_an_error_in_the_inputs_is_partly_undone():
-    scheme, drifted = make_scheme("w8a16"), 0.9 * X
-    rounded = dequantized(gptq.round_layer(WEIGHT, statistics(drifted, X), scheme, True), scheme)
-    assert (drifted @ rounded.T - X @ WEIGHT.T).norm() < 0.6 * ((drifted - X) @ WEIGHT.T).norm()
+    drifted = 0.9 * X
+    values = rounded(WEIGHT, statistics(drifted, X), "w8a16")[0]
+    assert (drifted @ values.T - X @ WEIGHT.T).norm() < 0.6 * ((drifted - X) @ WEIGHT.T).norm()
 
 
 def test_scales_are_negative_only_where_that_is_allowed():
     for signed in True, False:
-        assert (gptq.round_layer(WEIGHT, None, make_scheme("w4a8"), signed).scales < 0).any() == signed
+        assert (gptq.round_layer(WEIGHT, None, GRIDS["w4a8"], signed)[1].scales < 0).any() == signed
 
 
 def test_dead_inputs_and_zero_weights_stay_finite():
-    x, scheme = X * (torch.arange(96) % 2), make_scheme("q4_0")
-    rounded = dequantized(
-        gptq.round_layer(WEIGHT * (torch.arange(96) >= 32), statistics(x, x), scheme, True), scheme
-    )
-    assert rounded.isfinite().all()
-    assert rounded[:, :32].abs().max() < 1e-5
+    x = X * (torch.arange(96) % 2)
+    values = rounded(WEIGHT * (torch.arange(96) >= 32), statistics(x, x), "q4_0")[0]
+    assert values.isfinite().all()
+    assert values[:, :32].abs().max() < 1e-5

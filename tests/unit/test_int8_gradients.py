@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from hwqat.grids import reference
 from hwqat.grids.schemes import make_scheme
-from hwqat.plugin import int8_input_gradient, int8_weight_gradient
+from hwqat.plugin import int8_input_gradient, int8_weight_gradient, quantize_activations
 from hwqat_gpu import int8
+from shortcuts import quantize_weight
 
 DRAWS = 400
 
@@ -16,8 +16,8 @@ def layer(request):
     """Tokens and rows of very different sizes, and a gradient that is mostly smaller than a step."""
     torch.manual_seed(0)
     scheme = make_scheme(request.param)
-    x = reference.quantize_activations((torch.randn(24, 64) + 1) * torch.logspace(-1, 1, 24)[:, None], scheme)
-    weight = reference.quantize_weight(torch.randn(40, 64) * torch.logspace(-2, 0, 40)[:, None], scheme)
+    x = quantize_activations((torch.randn(24, 64) + 1) * torch.logspace(-1, 1, 24)[:, None], scheme)
+    weight = quantize_weight(torch.randn(40, 64) * torch.logspace(-2, 0, 40)[:, None], scheme)
     return scheme, x, weight, torch.randn(24, 40) ** 5
 
 

@@ -5,15 +5,14 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hwqat.backend.discovery import select
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
-from hwqat.kernels.device import Plan
 from hwqat.models import prediction
 from hwqat.models.losses import token_log_probs, token_loss
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
+from shortcuts import load_float, on_cpu
 
 pytestmark = pytest.mark.arithmetic
 
@@ -36,7 +35,7 @@ def small_chunks(monkeypatch):
 
 
 def load(folder):
-    return LanguageModel(ModelSource(folder).load_float(torch.float32).eval(), Plan(select("cpu"), "fp32"))
+    return LanguageModel(load_float(folder).eval(), ModelSource(folder), on_cpu("fp32"))
 
 
 @pytest.fixture(params=FAMILIES)

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from hwqat.backend.discovery import select
 from hwqat.kernels import reference
-from hwqat.kernels.device import Plan
-from hwqat.kernels.model_trials import KERNELS, model_kernels
+from hwqat.kernels.model_trial import MODEL_KERNELS
+from hwqat.plan_log import PlanLog
 from hwqat.plugin import ModelKernels, hookimpl
 from hwqat_cpu import plugin as cpu
+from shortcuts import on_cpu
 
 pytestmark = pytest.mark.arithmetic
 
@@ -57,15 +57,15 @@ FAULTS = {
 
 def surviving(monkeypatch, offer, dtype):
     monkeypatch.setattr(cpu, "hwqat_model_kernels", hookimpl(lambda: offer))
-    plan = Plan(select("cpu"), dtype)
-    kernels = model_kernels(plan)
-    return {name for name in KERNELS if getattr(kernels, name)}, [
-        note for note in plan.notes if "self-check" in note
+    log = PlanLog()
+    kernels, notes = on_cpu(dtype, log=log).model_kernels, log.for_report()["notes"]
+    return {name for name in MODEL_KERNELS if getattr(kernels, name)}, [
+        note for note in notes if "self-check" in note
     ]
 
 
 def test_the_reference_passes(monkeypatch):
-    assert surviving(monkeypatch, SOUND, "fp32") == (set(KERNELS), [])
+    assert surviving(monkeypatch, SOUND, "fp32") == (set(MODEL_KERNELS), [])
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
@@ -73,8 +73,14 @@ def test_the_reference_passes(monkeypatch):
 def test_a_faulty_kernel_is_dropped(monkeypatch, fault, dtype):
     kernel, faulty = FAULTS[fault]
     left, notes = surviving(monkeypatch, replace(SOUND, **{kernel: faulty}), dtype)
-    assert left == set(KERNELS) - {kernel}
+    assert left == set(MODEL_KERNELS) - {kernel}
     assert "values differ" in notes[0]
+
+
+def test_a_decoder_that_declines_the_trial_is_not_trusted_with_another_model(monkeypatch):
+    left, notes = surviving(monkeypatch, replace(SOUND, decoder=lambda model: None), "fp32")
+    assert left == set(MODEL_KERNELS) - {"decoder"}
+    assert "takes none of the trial's inputs" in notes[0]
 
 
 def test_the_check_leaves_the_random_state_alone(monkeypatch):

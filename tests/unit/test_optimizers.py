@@ -1,15 +1,15 @@
 """Low-bit state and stochastic rounding. The steps run eagerly, as on a backend that cannot compile."""
 
-import io
-
 import pytest
 import torch
 
 from hwqat.backend.discovery import select
 from hwqat.config.schema import Optimizer, TrainingConfig
-from hwqat.kernels.device import Plan
+from hwqat.kernels.device import DeviceContext
+from hwqat.plan_log import PlanLog
 from hwqat.plugin import Capabilities
 from hwqat.train.optimizer import OptimizerPlan, Updater
+from hwqat.train.snapshot import Snapshot, write_snapshot
 
 # For each kind of state: its bytes for a parameter, and how far its path may stray from fp32's.
 LOW_BIT = {"8bit": (2.07, 0.05), "4bit": (1.08, 0.25), "fp8": (2.04, 0.05)}
@@ -24,7 +24,9 @@ def updater(name, start):
         TrainingConfig(optimizer=Optimizer(name=name, lr=0.01)),
         torch.nn.Parameter(start.clone()),
     )
-    return Updater([weight], OptimizerPlan(config, start.dtype, Plan(backend))), weight
+    return Updater(
+        [weight], OptimizerPlan(config, start.dtype, DeviceContext.open(backend, PlanLog()), PlanLog())
+    ), weight
 
 
 def descend(updater, weight, steps):
@@ -52,12 +54,14 @@ def test_low_bit_state_tracks_adamw_at_the_size_it_claims(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_low_bit_state_saves_and_loads_exactly(name):
+def test_low_bit_state_saves_and_loads_exactly(name, tmp_path):
     first, weight = updater(name, START)
-    second, other = updater(name, descend(first, weight, range(3)))
-    file = io.BytesIO()
-    torch.save(first.optimizer.state_dict(), file)
-    second.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    descend(first, weight, range(3))
+    second, other = updater(name, START)
+    write_snapshot(tmp_path, torch.nn.ParameterDict({"weight": weight}), first, select("cpu"), False)
+    snapshot, model = Snapshot(tmp_path), torch.nn.ParameterDict({"weight": other})
+    snapshot.restore_model(model)
+    snapshot.restore_optimizer(model, second)
     before, after = (state_tensors(one.optimizer) for one in (first, second))
     assert [(t.dtype, t.nbytes) for t in before] == [(t.dtype, t.nbytes) for t in after]
     assert torch.equal(descend(first, weight, range(3, 6)), descend(second, other, range(3, 6)))

@@ -11,10 +11,11 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor, MappingType, PerRow
 
-from hwqat.grids import reference
-from hwqat.grids.schemes import SCHEMES, make_scheme
-from hwqat.kernels.layer_kernels import expander
-from hwqat.targets.compressed_tensors.layout import Coded, layer_tensors, read_tensors
+from hwqat.grids.floats import NVFP4_GLOBAL_SCALE
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.plugin import fake_quantize_activations
+from hwqat.targets.compressed_tensors.layout import layer_tensors, read_tensors
+from shortcuts import fake_quantize_weight, quantize_weight
 
 
 @st.composite
@@ -29,7 +30,7 @@ def weights(draw, sizes=(1e-3, 0.02, 1, 8), ties=True):
 
 
 def rounded(weight, name):
-    return reference.fake_quantize_weight(weight, make_scheme(name), torch.float32)
+    return fake_quantize_weight(weight, make_scheme(name), torch.float32)
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0"])
@@ -48,8 +49,8 @@ def test_integer_schemes_equal_torchaos(symmetric, weight, bits):
     theirs = IntxUnpackedToInt8Tensor.from_hp(
         weight, (1, 32), getattr(torch, f"int{bits}"), mapping_type=mapping
     )
-    assert torch.equal(reference.quantize_weight(weight, scheme).codes, theirs.qdata)
-    assert torch.equal(reference.fake_quantize_weight(weight, scheme, torch.float32), theirs.dequantize())
+    assert torch.equal(quantize_weight(weight, scheme).codes, theirs.qdata)
+    assert torch.equal(fake_quantize_weight(weight, scheme, torch.float32), theirs.dequantize())
 
 
 @given(weights())
@@ -60,7 +61,7 @@ def test_mxfp4_equals_torchaos(weight):
 
 @given(weights(sizes=(0.02, 1, 8)))  # torchao leaves the subnormal scales unused
 def test_nvfp4_equals_torchaos(weight):
-    theirs = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=torch.tensor(1 / reference.NVFP4_GLOBAL_SCALE))
+    theirs = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=torch.tensor(1 / NVFP4_GLOBAL_SCALE))
     assert torch.equal(rounded(weight, "nvfp4"), theirs.dequantize(torch.float32))
 
 
@@ -71,14 +72,24 @@ def test_fp8_weights_and_activations_equal_torchaos_and_compressed_tensors(x):
     theirs = Float8Tensor.from_hp(x, granularity=PerRow()).dequantize()
     assert torch.equal(rounded(x, "fp8"), theirs)
     assert torch.equal(rounded(x, "fp8"), fake_quantize(x, scale, zero, args))
-    assert torch.equal(reference.fake_quantize_activations(x, make_scheme("fp8"), torch.float32), theirs)
+    assert torch.equal(fake_quantize_activations(x, make_scheme("fp8"), torch.float32), theirs)
 
 
-@pytest.mark.parametrize("name", [*SCHEMES, "w2a16-asym", "w3a16-asym", "w4a8-asym", "w8a8-asym"])
+@pytest.mark.parametrize("name", [*GRIDS, "w2a16-asym", "w3a16-asym", "w4a8-asym", "w8a8-asym"])
 @given(weights(sizes=(0, 1e-9, 1e-3, 1, 1e3)))
 def test_packing_loses_nothing(name, weight):
     scheme = make_scheme(name)
-    quantized = reference.quantize_weight(weight, scheme)
+    quantized = quantize_weight(weight, scheme)
     assert quantized.dequantize(torch.float32).isfinite().all()
-    assert read_tensors(layer_tensors(Coded(scheme, quantized)), scheme).equals(quantized)
-    assert expander(quantized, scheme)().equals(quantized)
+    stored = {f"layer.{part}": tensor for part, tensor in layer_tensors(quantized, scheme).items()}
+    assert read_tensors(stored, "layer", scheme).equals(quantized)
+    grid = grid_of(scheme)
+    for codes in quantized.codes, quantized.codes[:, :61]:
+        packed = grid.pack(codes)
+        assert torch.equal(grid.unpack(packed, codes.shape[1]), codes)
+        assert packed.nbytes == len(codes) * -(-codes.shape[1] // (8 // scheme.weight_bits))
+
+
+def test_the_table_of_fp8_has_the_values_of_its_dtype():
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    assert list(GRIDS["fp8"].values) == every[every.isfinite()].unique().tolist()

@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from hwqat.backend import discovery
-from hwqat.grids import reference
-from hwqat.grids.schemes import SCHEMES
-from hwqat.kernels.device import DTYPES, Plan
-from hwqat.kernels.layer_trials import self_check
-from hwqat.plugin import QuantKernels
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.kernels.device import DTYPES
+from hwqat.kernels.layer_trial import LAYER_KERNELS, LayerTrial
+from hwqat.kernels.self_check import passing
+from hwqat.plan_log import PlanLog
+from hwqat.plugin import QuantKernels, fake_quantize_activations
+from shortcuts import fake_quantize_on_grid, fake_quantize_weight
 
 pytestmark = pytest.mark.arithmetic
 
@@ -20,35 +22,39 @@ def sound_kernels(scheme, dtype):
     def packed(weight):
         # Rounded at each stage, as vendors' kernels are.
         matrix = replace(weight, scales=weight.scales.to(dtype)).dequantize(dtype)
-        return lambda x: reference.fake_quantize_activations(x, scheme, dtype) @ matrix.T
+        return lambda x: fake_quantize_activations(x, scheme, dtype) @ matrix.T
 
     return QuantKernels(
         name="mock",
-        fake_quantize_weight=partial(reference.fake_quantize_weight, scheme=scheme, dtype=dtype),
-        fake_quantize_on_grid=partial(reference.fake_quantize_on_grid, scheme=scheme, dtype=dtype),
-        fake_quantize_activations=partial(reference.fake_quantize_activations, scheme=scheme, dtype=dtype),
+        fake_quantize_weight=partial(fake_quantize_weight, scheme=scheme, dtype=dtype),
+        fake_quantize_on_grid=partial(fake_quantize_on_grid, scheme=scheme, dtype=dtype),
+        fake_quantize_activations=partial(fake_quantize_activations, scheme=scheme, dtype=dtype),
         packed_linear=packed,
     )
 
 
+def self_check(offer, scheme, width, dtype):
+    log, trial = PlanLog(), LayerTrial(DTYPES[dtype], torch.device("cpu"), grid_of(scheme), 48, width)
+    return passing(offer, LAYER_KERNELS, trial, {}, log), log.for_report()["notes"]
+
+
 def checked(name, dtype, width=128, **faults):
     """The kernels that survive, and the plan's notes. A fault maps a sound kernel to a faulty one."""
-    plan = Plan(discovery.select("cpu"), dtype)
-    offer = sound_kernels(SCHEMES[name], DTYPES[dtype])
+    offer = sound_kernels(make_scheme(name), DTYPES[dtype])
     offer = replace(offer, **{kernel: fault(getattr(offer, kernel)) for kernel, fault in faults.items()})
-    offer = self_check(offer, SCHEMES[name], 48, width, plan)
-    return {k for k in KERNELS if getattr(offer, k)}, [note for note in plan.notes if "self-check" in note]
+    offer, notes = self_check(offer, make_scheme(name), width, dtype)
+    return {k for k in KERNELS if getattr(offer, k)}, notes
 
 
 @pytest.mark.parametrize("width", [32, 576, 14336])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", GRIDS)
 def test_sound_kernels_pass(name, dtype, width):
     assert checked(name, dtype, width) == (set(KERNELS), [])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", GRIDS)
 def test_a_packed_kernel_whose_codes_are_off_by_one_is_dropped(name, dtype):
     def off_by_one(pack):
         return lambda weight: pack(replace(weight, codes=weight.codes.clamp(max=126) + 1))
@@ -71,6 +77,10 @@ def test_a_grid_kernel_that_drops_signs_or_confuses_steps_and_scales_is_dropped(
         "w4a8", "bf16", fake_quantize_on_grid=lambda kernel: lambda x, *grid: kernel(x, *mistake(*grid))
     )
     assert left == set(KERNELS) - {"fake_quantize_on_grid"}
+
+
+def test_a_grid_kernel_is_not_trusted_with_zero_points_for_which_it_has_no_place():
+    assert checked("w4a16-asym", "fp32")[0] == set(KERNELS) - {"fake_quantize_on_grid"}
 
 
 def raises(kernel):
@@ -131,8 +141,8 @@ def without_zero_points(x):
     ],
 )
 def test_a_faulty_kernel_on_codes_is_dropped(kernel, fault, dtype):
-    plan, scheme = Plan(discovery.select("cpu"), dtype), SCHEMES["w4a8"]
-    offer = plan.backend.quant_kernels(scheme, 128, 48, plan.dtype).variants[-1]
-    left = self_check(replace(offer, **{kernel: fault(getattr(offer, kernel))}), scheme, 48, 128, plan)
+    scheme = make_scheme("w4a8")
+    offer = discovery.select("cpu").quant_kernels(scheme, 128, 48, DTYPES[dtype]).variants[-1]
+    left, notes = self_check(replace(offer, **{kernel: fault(getattr(offer, kernel))}), scheme, 128, dtype)
     assert [name for name, value in vars(left).items() if value is None and getattr(offer, name)] == [kernel]
-    assert "values differ" in plan.notes[-1]
+    assert "values differ" in notes[-1]

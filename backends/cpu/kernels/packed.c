@@ -81,6 +81,7 @@ INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64
                     parts[j % 4] = madd(codes_of(line, j, bits), splat(x->values[k + j]), parts[j % 4]);
             } else if (bits == 8) {
                 lower = dot(lower, line, four_bytes(x->codes + k), 0);
+                if (activations == ASYMMETRIC) ones = dot(ones, line, 0x01010101 - (ints){0}, 0);
             } else {
                 lower = dot(lower, low, four_bytes(x->codes + k), 1);
                 upper = dot(upper, high, four_bytes(x->codes + k + 4), 1);
@@ -95,12 +96,13 @@ INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64
 }
 
 floats packed_rows(const struct layer *l, const struct token *x, i64 row) {
-    if (l->activations == SYMMETRIC) return rows_as(l, x, row, l->group, 8, SYMMETRIC);
-    if (l->activations == ASYMMETRIC)
-        return l->group == 32 ? rows_as(l, x, row, 32, 4, ASYMMETRIC)
-                              : rows_as(l, x, row, l->group, 4, ASYMMETRIC);
-    return l->bits == 4 ? rows_as(l, x, row, l->group, 4, FLOAT_INPUT)
-                        : rows_as(l, x, row, l->group, 8, FLOAT_INPUT);
+    if (l->activations == FLOAT_INPUT)
+        return l->bits == 4 ? rows_as(l, x, row, l->group, 4, FLOAT_INPUT)
+                            : rows_as(l, x, row, l->group, 8, FLOAT_INPUT);
+    if (l->bits == 8)
+        return x->zero ? rows_as(l, x, row, l->group, 8, ASYMMETRIC)
+                       : rows_as(l, x, row, l->group, 8, SYMMETRIC);
+    return l->group == 32 ? rows_as(l, x, row, 32, 4, ASYMMETRIC) : rows_as(l, x, row, l->group, 4, ASYMMETRIC);
 }
 
 static void fill_from_tiles(const void *source, i64 first, struct panel panel) {

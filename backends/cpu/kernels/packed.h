@@ -9,7 +9,7 @@
 #define TILE 16
 #define AHEAD 2048 /* bytes of weights to ask for early: the hardware's prefetcher stops at every page */
 
-enum { FLOAT_INPUT, SYMMETRIC, ASYMMETRIC }; /* the second only with 8-bit weights, the third with 4 */
+enum { FLOAT_INPUT, SYMMETRIC, ASYMMETRIC };
 
 /* Mirrored in packed.py. */
 struct layer {

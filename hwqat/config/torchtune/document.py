@@ -1,10 +1,13 @@
 """A torchtune config with its overrides applied, from which keys are taken one by one."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from hwqat.config.text import MAX_BYTES, MAX_DEPTH, MAX_VALUES, leaves, parse_yaml
@@ -33,7 +36,11 @@ class Document:
 
     def interpolate(self) -> None:
         """Before any key is taken."""
-        self._left = dict(leaves(self._resolve(self._tree, 0)))
+        self._measure(self._tree, 0)
+        try:
+            self._left = dict(leaves(OmegaConf.to_container(OmegaConf.create(self._tree), resolve=True)))  # type: ignore[arg-type]
+        except OmegaConfBaseException as error:
+            raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from error
 
     def peek(self, key: str) -> Any:
         return self._left.get(key)
@@ -101,35 +108,23 @@ class Document:
         else:
             node[name] = text
 
-    def _resolve(self, value: Any, depth: int) -> Any:
-        self._budget -= 1
+    def _measure(self, value: Any, depth: int) -> None:
+        """Spend the budget on a value with its references expanded, which OmegaConf does without a limit."""
+        self._budget -= 1 + len(value) * MAX_VALUES // MAX_BYTES if isinstance(value, str) else 1
         if depth > MAX_DEPTH or self._budget < 0:
             raise UserError("The config's ${...} references form a cycle, or expand past the limit.")
-        if isinstance(value, dict):
-            return {key: self._resolve(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._resolve(item, depth + 1) for item in value]
-        if not isinstance(value, str):
-            return value
-        if whole := REFERENCE.fullmatch(value):  # which keeps its type
-            return self._look_up(whole[1], depth)
-        text = REFERENCE.sub(lambda found: str(self._look_up(found[1], depth)), value)
-        self._budget -= len(text) * MAX_VALUES // MAX_BYTES
-        return text
-
-    def _look_up(self, reference: str, depth: int) -> Any:
-        if reference.startswith("oc.env:"):
-            name, comma, default = reference.removeprefix("oc.env:").partition(",")
-            if name not in os.environ and not comma:
-                raise UserError(f"${{{reference}}}: the environment has no {name}.")
-            return os.environ.get(name, default.strip())
-        self._referred.add(reference.strip())
-        node: Any = self._tree
-        for part in reference.strip().split("."):
-            if not isinstance(node, dict) or part not in node:
-                raise UserError(f"${{{reference}}} refers to a key that the config does not have.")
-            node = node[part]
-        return self._resolve(node, depth + 1)
+        parts = value if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else []
+        if isinstance(value, str):
+            names = [name.strip() for name in REFERENCE.findall(value) if not name.startswith("oc.env:")]
+            try:
+                parts = [reduce(getitem, name.split("."), self._tree) for name in names]
+            except (KeyError, TypeError):
+                raise UserError(f"{value} refers to a key that the config does not have.") from None
+            if "${" in REFERENCE.sub("", value):
+                raise UserError(f"{value} has one reference inside another, or one that is not closed.")
+            self._referred.update(names)
+        for part in parts:
+            self._measure(part, depth + 1)
 
 
 def _refuse_descent(key: str, part: str) -> Any:

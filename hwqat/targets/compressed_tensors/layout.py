@@ -1,111 +1,50 @@
 """How compressed-tensors describes and stores a quantized layer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from compressed_tensors.compressors.mx_utils import compress_mx_scale, decompress_mx_scale
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
-from torch import Tensor, nn
+from torch import Tensor
 
-from hwqat.errors import UserError
-from hwqat.grids.reference import NVFP4_GLOBAL_SCALE, QuantizedWeight
-from hwqat.grids.schemes import ASYMMETRIC, SCHEMES, Scheme, make_scheme
+from hwqat.grids.floats import NVFP4_GLOBAL_SCALE
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import grid_of, plain_name
+from hwqat.grids.tensors import QuantizedWeight
+from hwqat.models.structure import Role
 
-FORMAT_VERSION = 1
 EXPERTS = r"re:.*experts\.\d+\.\w+$"  # transformers finds their group by the word in this pattern
-
-Role = Literal["linear", "vocabulary", "experts"]
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A weight with its scheme. The matrices of a stack of experts lie one below the other."""
-
-    scheme: Scheme
-    weight: QuantizedWeight
-    role: Role = "linear"
-
-
-@dataclass(frozen=True)
-class StoredSchemes:
-    main: Scheme
-    exceptions: Mapping[str, Scheme]
-    """By the name of the layer."""
-
-    def of(self, layer: str) -> Scheme:
-        return self.exceptions.get(layer, self.main)
-
-    def all(self) -> set[Scheme]:
-        return {self.main, *self.exceptions.values()}
+_TWO_SCALES = {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True, "dynamic": True, "strategy": "token"}
+# For each scheme: its format, what its weights' description gains, and its activations' description.
+LAYOUTS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    **dict.fromkeys(("w4a16", "w3a16", "w2a16", "w8a16", "q4_0", "q8_0"), ("pack-quantized", {}, None)),
+    "w4a8": ("pack-quantized", {}, _INT8 | {"symmetric": False}),
+    "w8a8": ("int-quantized", {}, _INT8),
+    "fp8": ("float-quantized", {}, _INT8 | {"type": "float"}),
+    "nvfp4": ("nvfp4-pack-quantized", _TWO_SCALES, None),
+    "mxfp4": ("mxfp4-pack-quantized", {"scale_dtype": "torch.uint8"}, None),
+}
 
 
-def config_entries(
-    layers: Mapping[str, tuple[Scheme, Role]], float_layers: Sequence[str], expand_on_load: bool
-) -> dict[str, Any]:
-    """What `config.json` gains."""
-    names: dict[tuple[Scheme, Role], list[str]] = {}
-    for name, kind in layers.items():
-        names.setdefault(kind, []).append(name)
-    main, *others = sorted(names, key=lambda kind: (kind[1] != "linear", -len(names[kind])))
-    groups = [_group(*kind, [EXPERTS] if kind[1] == "experts" else names[kind]) for kind in others]
-    groups.append(_group(*main, ["Linear"]))  # last, or the loader warns that the names matched nothing
-    layouts = {group["format"] for group in groups}
-    quantization = {
-        "quant_method": "compressed-tensors",
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": list(float_layers),
-    }
-    # transformers keeps only a plain Linear packed. Without this flag, a Conv1D gets random weights.
-    extra = {"dequantize": True} if expand_on_load else {}
-    exceptions = [_record(kind[0]) | {"layers": names[kind]} for kind in others]
-    return {
-        "quantization_config": quantization | extra,
-        "hwqat": {"format_version": FORMAT_VERSION, **_record(main[0]), "exceptions": exceptions},
-    }
+def layout(scheme: Scheme, role: Role) -> str:
+    return "naive-quantized" if role == "table" else LAYOUTS[plain_name(scheme)][0]  # no table loads packed
 
 
-def stored_schemes(name: str, config: Any) -> StoredSchemes | None:
-    """The schemes of a model that hwqat quantized, or None for a float model."""
-    quantization = getattr(config, "quantization_config", None)
-    if not quantization:
-        return None
-    ours = getattr(config, "hwqat", None)
-    if not ours:
-        method = quantization.get("quant_method", "another tool")
-        raise UserError(f"{name} was quantized with {method}, not by hwqat. Start from the float model.")
-
-    def read(record: Mapping[str, Any]) -> Scheme:
-        scheme = record.get("scheme", "a scheme")
-        if ours["format_version"] != FORMAT_VERSION or scheme.removesuffix(ASYMMETRIC) not in SCHEMES:
-            raise UserError(
-                f"{name} holds {scheme} in format version {ours['format_version']}; this hwqat reads "
-                f"{', '.join(SCHEMES)} in version {FORMAT_VERSION}. Upgrade hwqat."
-            )
-        dtype = getattr(torch, record["scale_dtype"]) if "scale_dtype" in record else config.dtype
-        return make_scheme(scheme, record["group_size"], dtype)
-
-    return StoredSchemes(
-        read(ours),
-        {layer: read(record) for record in ours.get("exceptions", ()) for layer in record["layers"]},
-    )
+def config_group(scheme: Scheme, role: Role, layers: list[str]) -> dict[str, Any]:
+    (_, more, activations), size = LAYOUTS[plain_name(scheme)], scheme.group_size
+    weights = {"type": scheme.codes, "num_bits": scheme.weight_bits, "symmetric": scheme.symmetric}
+    weights |= {"dynamic": False, "strategy": "group" if size else "channel"}
+    weights |= ({"group_size": size} if size else {}) | more
+    targets = [EXPERTS] if role == "experts" else layers
+    group = {"targets": targets, "format": layout(scheme, role), "weights": weights}
+    return group | ({"input_activations": activations} if activations else {})
 
 
-def load_dtype(schemes: set[Scheme], dtype: torch.dtype) -> torch.dtype:
-    """For `config.json`, given the model's own. transformers casts the scales to it as it loads them."""
-    if any(scheme.is_fp4 for scheme in schemes):
-        return torch.bfloat16  # compressed-tensors expands FP4 to nothing else
-    return dtype if all(scheme.scale_dtype == dtype for scheme in schemes) else torch.float32
-
-
-def layer_tensors(coded: Coded) -> dict[str, Tensor]:
-    scheme, weight = coded.scheme, coded.weight.to(torch.device("cpu"))
+def layer_tensors(weight: QuantizedWeight, scheme: Scheme, role: Role = "linear") -> dict[str, Tensor]:
     codes, scales, zero_points = weight.codes, weight.scales, weight.zero_points
-    match _layout(scheme, coded.role):
+    match layout(scheme, role):
         case "nvfp4-pack-quantized":
             return {
                 "weight_packed": pack_fp4_to_uint8(codes),
@@ -124,99 +63,21 @@ def layer_tensors(coded: Coded) -> dict[str, Tensor]:
                 zero_points = pack_to_int32(zero_points, scheme.weight_bits, packed_dim=0)
         case _:
             tensors = {"weight": codes}
-    return (
-        tensors
-        | {"weight_scale": scales}
-        | ({} if zero_points is None else {"weight_zero_point": zero_points})
-    )
+    tensors["weight_scale"] = scales
+    return tensors if zero_points is None else tensors | {"weight_zero_point": zero_points}
 
 
-def read_tensors(tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantizedWeight:
-    """The reverse of `layer_tensors`."""
-    scales, packed = tensors["weight_scale"], tensors.get("weight_packed")
-    zero_points = None if scheme.symmetric else tensors["weight_zero_point"]
+def read_tensors(state: Any, name: str, scheme: Scheme, role: Role = "linear") -> QuantizedWeight:
+    """The reverse of `layer_tensors`, for the layer of that name."""
+    key, form = f"{name}.weight", layout(scheme, role)
+    scales, packed, zero_points = (state.get(f"{key}_{part}") for part in ("scale", "packed", "zero_point"))
     if packed is None:
-        codes = tensors["weight"].to(torch.int8 if scheme.codes == "int" else torch.bfloat16)
-    elif scheme.codes == "float":
-        codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1])
-        is_mx = scheme.scales == "e8m0"
-        scales = decompress_mx_scale(scales) if is_mx else scales.float() / tensors["weight_global_scale"]
-    else:
-        codes = unpack_from_int32(packed, scheme.weight_bits, torch.Size(tensors["weight_shape"].tolist()))
+        codes = state[key].to(grid_of(scheme).code_dtype)
+    elif form == "pack-quantized":
+        codes = unpack_from_int32(packed, scheme.weight_bits, torch.Size(state[f"{key}_shape"].tolist()))
         if zero_points is not None:
             zero_points = unpack_from_int32(zero_points, scheme.weight_bits, scales.shape, packed_dim=0)
+    else:
+        codes, whole = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1]), f"{key}_global_scale"
+        scales = scales.float() / state[whole] if whole in state else decompress_mx_scale(scales)
     return QuantizedWeight(codes, scales.to(scheme.scale_dtype), zero_points)
-
-
-def loaded_layers(
-    model: Any, schemes: StoredSchemes | None, only: Role | None = None
-) -> Iterator[tuple[str, Coded]]:
-    """The layers in which transformers kept the codes: not experts, which it expands as it loads them."""
-    vocabulary = model.get_input_embeddings(), model.get_output_embeddings()
-    for name in [name for name, layer in model.named_modules() if hasattr(layer, "weight_scale")]:
-        layer = model.get_submodule(name)
-        role: Role = "vocabulary" if layer in vocabulary else "linear"
-        if schemes and only in (None, role):
-            yield name, Coded(schemes.of(name), read_tensors(layer.state_dict(), schemes.of(name)), role)
-
-
-def expand_layers(model: Any, layers: Iterable[tuple[str, Coded]], dtype: torch.dtype) -> None:
-    """Make loaded layers the plain ones that they were before compressed-tensors took them over."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_tied, table = embedding.weight is head.weight, None
-    for name, coded in layers:
-        layer = model.get_submodule(name)
-        for part, tensor in layer.state_dict().items():
-            if part != "bias":
-                delattr(layer, part)
-            if not part.startswith(("weight", "bias")):  # it was a buffer
-                layer.register_buffer(part, tensor, persistent=False)
-        for attribute in ("forward", "quantization_scheme", "quantization_status"):
-            vars(layer).pop(attribute, None)
-        is_shared = is_tied and coded.role == "vocabulary"
-        if is_shared and table is not None:
-            layer.weight = table
-            continue
-        layer.weight = nn.Parameter(coded.weight.dequantize(dtype), requires_grad=False)
-        table = layer.weight if is_shared else table
-
-
-def _record(scheme: Scheme) -> dict[str, Any]:
-    dtype = str(scheme.scale_dtype).removeprefix("torch.")
-    return {"scheme": scheme.name, "group_size": scheme.group_size, "scale_dtype": dtype}
-
-
-def _layout(scheme: Scheme, role: Role) -> str:
-    if role == "vocabulary":
-        return "naive-quantized"  # transformers cannot load a packed embedding
-    if scheme.codes == "float":
-        return "float-quantized" if scheme.weight_bits == 8 else f"{scheme.name}-pack-quantized"
-    return "int-quantized" if scheme.weight_bits == 8 and scheme.activations else "pack-quantized"
-
-
-def _group(scheme: Scheme, role: Role, targets: Sequence[str]) -> dict[str, Any]:
-    weights: dict[str, Any] = {
-        "type": scheme.codes,
-        "num_bits": scheme.weight_bits,
-        "symmetric": scheme.symmetric,
-        "dynamic": False,
-    }
-    weights |= (
-        {"strategy": "group", "group_size": scheme.group_size}
-        if scheme.group_size
-        else {"strategy": "channel"}
-    )
-    if scheme.scales == "e4m3":
-        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-    if scheme.scales == "e8m0":
-        weights["scale_dtype"] = "torch.uint8"
-    group: dict[str, Any] = {"targets": list(targets), "format": _layout(scheme, role), "weights": weights}
-    if scheme.activations:
-        group["input_activations"] = {
-            "type": "float" if scheme.activations == "fp8" else "int",
-            "num_bits": 8,
-            "symmetric": scheme.activations != "asymmetric",
-            "dynamic": True,
-            "strategy": "token",
-        }
-    return group

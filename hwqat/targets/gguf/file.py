@@ -11,12 +11,13 @@ from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from torch import Tensor
 
 from hwqat.errors import UserError
-from hwqat.models.source import ModelSource
-from hwqat.models.weights import Contents
-from hwqat.targets.compressed_tensors.experts import expert_stacks
-from hwqat.targets.compressed_tensors.layout import Coded, StoredSchemes
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.tensors import QuantizedWeight
+from hwqat.models.assignment import Assignment
+from hwqat.models.weights import Weights
 from hwqat.targets.gguf.architecture import ARCH, Architecture
 from hwqat.targets.gguf.vocabulary import Vocabulary
+from hwqat.targets.target import Target
 
 TYPE, FILE_TYPE = gguf.GGMLQuantizationType, gguf.LlamaFileType
 BLOCK_TYPES = {"q4_0": TYPE.Q4_0, "q8_0": TYPE.Q8_0, "mxfp4": TYPE.MXFP4}
@@ -41,57 +42,65 @@ class _Part:
     rows: Tensor | None = None
     offset: float = 0.0
 
-    def values(self, contents: Contents) -> Tensor:
-        values = contents.values(self.key, torch.float32)
+    def values(self, weights: Weights) -> Tensor:
+        values = weights.floats(self.key, torch.float32)
         if self.rows is not None:
             values = (values.flatten(0, 1) if values.ndim == 3 else values)[self.rows]
         return (values.float() + self.offset if self.offset else values).reshape(self.shape)
 
 
-class GgufFile:
-    def __init__(self, source: ModelSource) -> None:
-        if source.schemes:
-            _check_schemes(source.schemes)
-        self._architecture = Architecture(source.config)
-        self._vocabulary = Vocabulary(source.tokenizer, source.vocabulary)
+class GgufFile(Target):
+    is_file = True
+    schemes = tuple(BLOCK_TYPES)
+
+    def check(self, assignment: Assignment | None) -> None:
+        super().check(assignment)
+        self._architecture = Architecture(self.spec.config)
+        self._vocabulary = Vocabulary(self.tokenizer, self.spec.vocabulary)
         self.notes = self._architecture.notes
 
-    def write(self, contents: Contents, path: Path) -> None:
-        source, writer = contents.source, gguf.GGUFWriter(path, self._architecture.name)
-        writer.add_file_type(FILE_TYPES[source.scheme.name if source.scheme else source.dtype])
+    def refusal(self, scheme: Scheme, layer: str) -> str:
+        nearest = min(("q4_0", "q8_0"), key=lambda name: abs(int(name[1]) - scheme.weight_bits))
+        remedy = f"{nearest} or float for {layer} and its like" if layer else f"quant.scheme={nearest}"
+        cause = f"GGUF cannot hold {scheme.name} exactly, and rounding again would undo the training."
+        return f"{cause} Make the model with {remedy}."
+
+    def write(self, weights: Weights, path: Path) -> None:
+        writer, assignment = gguf.GGUFWriter(path, self._architecture.name), weights.assignment
+        writer.add_file_type(FILE_TYPES[assignment.main.name if assignment else self.spec.dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         self._architecture.describe(writer)
-        self._vocabulary.describe(writer, contents.generation.eos_token_id)
+        self._vocabulary.describe(writer, weights.generation_config.eos_token_id)
         if (divisors := self._architecture.rope_divisors()) is not None:
             writer.add_tensor("rope_freqs.weight", divisors.numpy())
-        for part in self._parts(contents):
-            data, kind = _encode(part, contents)
+        for part in self._parts():
+            data, kind = _encode(part, weights)
             writer.add_tensor(part.name, data.reshape(*part.shape[:-1], -1).numpy(), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
 
-    def differences(self, contents: Contents, path: Path) -> list[str]:
+    def differences(self, weights: Weights, path: Path) -> list[str]:
         reader = gguf.GGUFReader(path)
         stored = {tensor.name: tensor for tensor in reader.tensors}
         differences = [
             part.name
-            for part in self._parts(contents)
+            for part in self._parts()
             if not torch.equal(
                 torch.tensor(gguf.dequantize(stored[part.name].data, stored[part.name].tensor_type)),
-                part.values(contents).float(),
+                part.values(weights).float(),
             )
         ]
         same_tokens = reader.fields[gguf.Keys.Tokenizer.LIST].contents() == self._vocabulary.tokens
         return differences + ([] if same_tokens else ["the vocabulary"])
 
-    def _parts(self, contents: Contents) -> Iterator[_Part]:
-        architecture, stacks = self._architecture, expert_stacks(contents.skeleton)
+    def _parts(self) -> Iterator[_Part]:
+        architecture, structure = self._architecture, self.spec.structure
         names = gguf.get_tensor_name_map(architecture.family.arch, architecture.config.num_hidden_layers)
-        for key in contents.tensors:
-            shape = tuple(contents.skeleton.get_parameter(key).shape)
-            if key in stacks:
+        for key in structure.keys:
+            shape = tuple(structure.shapes[key])
+            if key in structure.experts:
                 yield from _expert_parts(key, shape)
                 continue
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
@@ -105,17 +114,6 @@ class GgufFile:
             yield _Part(name, key, shape, rows, float(architecture.family.is_gemma and "norm" in key))
 
 
-def _check_schemes(schemes: StoredSchemes) -> None:
-    for layer, scheme in {"": schemes.main, **schemes.exceptions}.items():
-        if scheme.name not in BLOCK_TYPES:
-            nearest = "q8_0" if scheme.weight_bits == 8 else "q4_0"
-            remedy = f"{nearest} or float for {layer} and its like" if layer else f"quant.scheme={nearest}"
-            raise UserError(
-                f"GGUF cannot hold {scheme.name} exactly, and rounding again would undo the training. "
-                f"Make the model with {remedy}."
-            )
-
-
 def _expert_parts(key: str, shape: tuple[int, ...]) -> Iterator[_Part]:
     """transformers joins each expert's gate and up matrices, which llama.cpp keeps apart."""
     *_, block, _, _, attribute = key.split(".")
@@ -125,27 +123,27 @@ def _expert_parts(key: str, shape: tuple[int, ...]) -> Iterator[_Part]:
         yield _Part(f"blk.{block}.ffn_{kind}_exps.weight", key, (*rows.shape, shape[2]), rows.flatten())
 
 
-def _encode(part: _Part, contents: Contents) -> tuple[Tensor, gguf.GGMLQuantizationType]:
+def _encode(part: _Part, weights: Weights) -> tuple[Tensor, gguf.GGMLQuantizationType]:
     """Bytes, and their type."""
-    value = contents.tensors[part.key]
-    if isinstance(value, Coded):
-        return _blocks(value, part.rows), BLOCK_TYPES[value.scheme.name]
-    values = part.values(contents)
-    if values.ndim == 1 or "ffn_gate_inp" in part.name:  # llama.cpp takes vectors and routers in fp32
-        values = values.float()
-    elif contents.source.schemes:  # beside fp16 scales, a 16-bit matrix is loaded in fp32
+    weight, assignment = weights.load(part.key), weights.assignment
+    if assignment and isinstance(weight, QuantizedWeight):
+        kind = BLOCK_TYPES[assignment.schemes[part.key].name]
+        return _blocks(weight if part.rows is None else weight.rows(part.rows), kind), kind
+    values = part.values(weights)
+    if values.ndim == 1 or part.key.rpartition(".")[0] in weights.spec.structure.routers:
+        values = values.float()  # llama.cpp takes these in nothing else
+    elif assignment:  # beside fp16 scales, a 16-bit matrix is loaded in fp32
         values = next((values.to(t) for t in FLOAT_TYPES if torch.equal(values.to(t), values)), values)
     return values.contiguous().view(torch.uint8), FLOAT_TYPES[values.dtype]
 
 
-def _blocks(coded: Coded, rows: Tensor | None) -> Tensor:
+def _blocks(weight: QuantizedWeight, kind: gguf.GGMLQuantizationType) -> Tensor:
     """A block is a scale and 32 codes. At 4 bits, byte n holds code n low and code n + 16 high."""
-    weight = coded.weight if rows is None else coded.weight.rows(rows)
     codes, scales = weight.codes.reshape(-1, 32), weight.scales.reshape(-1, 1)
-    if coded.scheme.name == "mxfp4":
+    if kind == TYPE.MXFP4:
         pairs = codes.view(-1, 2, 16).mT.reshape(-1, 32)
         return torch.cat([compress_mx_scale(scales.float(), torch.uint8), pack_fp4_to_uint8(pairs)], dim=1)
-    if coded.scheme.weight_bits == 4:
+    if kind == TYPE.Q4_0:
         nibbles = (codes + 8).view(torch.uint8)
         codes = nibbles[:, :16] | nibbles[:, 16:] << 4
     return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], dim=1)

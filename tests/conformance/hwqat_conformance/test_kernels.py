@@ -5,9 +5,10 @@ from itertools import product
 import pytest
 import torch
 
-from hwqat.grids.schemes import ASYMMETRIC, SCHEMES, make_scheme
-from hwqat.kernels import model_trials
-from hwqat.kernels.layer_trials import KERNELS, Trial
+from hwqat.grids.schemes import ASYMMETRIC, GRIDS, grid_of, make_scheme
+from hwqat.kernels import model_trial
+from hwqat.kernels.layer_trial import LAYER_KERNELS, LayerTrial
+from hwqat.kernels.self_check import UNCHECKED
 
 # out, in, rows or tokens, group size, scale dtype
 LAYERS = (
@@ -29,12 +30,12 @@ def offering(offer, kernel):
     return [one for one in (offer, *offer.variants) if getattr(one, kernel)] if offer else []
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("name", [*SCHEMES, "w4a8-asym", "w4a16-asym"])
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+@pytest.mark.parametrize("name", [*GRIDS, "w4a8-asym", "w4a16-asym"])
 def test_kernel(backend, name, kernel, dtype):
     tried = False
     for out_features, in_features, rows, group_size, scale_dtype in LAYERS:
-        plain = SCHEMES[name.removesuffix(ASYMMETRIC)]
+        plain = GRIDS[name.removesuffix(ASYMMETRIC)].scheme
         scheme = make_scheme(
             name, None if plain.is_standard else plain.group_size and group_size, scale_dtype
         )
@@ -42,25 +43,26 @@ def test_kernel(backend, name, kernel, dtype):
             continue
         offer = backend.quant_kernels(scheme, in_features, out_features, dtype)
         for variant in offering(offer, kernel):
-            tried = True
-            trial = Trial(scheme, out_features, in_features, dtype, backend.device, rows)
-            if fault := trial.fault(variant, kernel):
+            trial = LayerTrial(dtype, backend.device, grid_of(scheme), out_features, in_features, rows)
+            fault = trial.fault(variant, kernel)
+            tried |= fault != UNCHECKED
+            if fault not in (None, UNCHECKED):
                 pytest.fail(f"{variant.name}: {scheme}, on a {out_features} by {in_features} layer: {fault}")
     if not tried:
         pytest.skip("no native kernel, so the reference runs")
 
 
-@pytest.mark.parametrize("kernel", model_trials.KERNELS)
+@pytest.mark.parametrize("kernel", model_trial.MODEL_KERNELS)
 def test_model_kernel(backend, kernel, dtype):
     variants = offering(backend.model_kernels(dtype), kernel)
     if not variants:
         pytest.skip("no native kernel, so the model's own code runs")
     for variant, sizes in product(variants, MODELS):
-        if fault := model_trials.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
+        if fault := model_trial.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
             pytest.fail(f"{variant.name}, with (tokens, head size, heads, key heads) = {sizes}: {fault}")
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", GRIDS)
 def test_decoder_on_packed_layers(backend, name, dtype):
     scheme, variants = make_scheme(name, scale_dtype=dtype), offering(backend.model_kernels(dtype), "decoder")
 
@@ -71,6 +73,8 @@ def test_decoder_on_packed_layers(backend, name, dtype):
     if not (variants and packer(96, 96)):
         pytest.skip("no decoder for these layers, so the model's own code runs")
     for variant in variants:
-        trial = model_trials.ModelTrial(dtype, backend.device, packing=(scheme, packer))
-        if fault := trial.fault(variant, "decoder"):
+        trial = model_trial.ModelTrial(dtype, backend.device, packing=(grid_of(scheme), packer))
+        if (fault := trial.fault(variant, "decoder")) == UNCHECKED:
+            pytest.skip("the decoder declines these layers, so the model's own code runs")
+        if fault:
             pytest.fail(f"{variant.name}: {fault}")

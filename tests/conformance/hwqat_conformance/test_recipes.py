@@ -7,11 +7,13 @@ from filelock import FileLock
 
 import hwqat
 from hwqat.config.loading import load_config
+from hwqat.config.schema import TrainingConfig
 from hwqat.recipe import find_recipe, recipe_names
+from hwqat_conformance.updates import assert_same_update
 
 EXACT = 1e-3  # relative, in fp32
 ROUNDED = 0.02  # in bf16, or with quantized activations, which amplify a difference in the last bit
-DRIFTED = 0.15  # once an update under QAT has flipped other codes than the reference's
+DRIFTED = 0.15  # once an update under QAT has flipped other codes; the update itself is checked too
 
 
 def outcome(name, device, config, folder):
@@ -35,9 +37,10 @@ def on_the_cpu(name, config, shared):
     path = shared / f"{name}.json"
     with FileLock(shared / f"{name}.lock"):
         if not path.exists():
-            quant = getattr(load_config(find_recipe(name).config, config), "quant", None)
-            kernels = {"quant.kernels": "reference"} if hasattr(quant, "kernels") else {}
-            path.write_text(json.dumps(outcome(name, "cpu", config | kernels, shared / name)))
+            plain = config | {"quant.kernels": "reference"}
+            if issubclass(find_recipe(name).config, TrainingConfig):
+                outcome(name, "cpu", plain | {"optimizer.lr": 0}, shared / f"{name}.still")
+            path.write_text(json.dumps(outcome(name, "cpu", plain, shared / name)))
     return json.loads(path.read_text())
 
 
@@ -46,7 +49,7 @@ def test_recipe(backend, name, assets, shared, tmp_path):
     recipe = find_recipe(name)
     config = recipe.example(assets) | {"dtype": "fp32"}
     settings = load_config(recipe.config, config)
-    quant = getattr(settings, "quant", None)
+    quant = settings.quant
     if hasattr(settings, "train") and getattr(quant, "scheme", None):
         # In calibration one flipped code moves all later ones, so training would not start from the
         # reference's model. The recipes that do not train hold calibration, by its perplexity.
@@ -72,4 +75,6 @@ def test_recipe(backend, name, assets, shared, tmp_path):
         for figure, value in expected["figures"].items():
             allowed = DRIFTED if drifts and not figure.endswith("step 1") else tolerance
             assert result["figures"][figure] == pytest.approx(value, rel=allowed), f"{figure}, in {dtype}"
-        assert result["text"] == expected["text"] or (result["text"] and tolerance != EXACT)
+        assert result["text"] == expected["text"]
+        if isinstance(settings, TrainingConfig):
+            assert_same_update(tmp_path / dtype, shared / name, shared / f"{name}.still")

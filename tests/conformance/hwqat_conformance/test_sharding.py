@@ -9,6 +9,7 @@ from hwqat.backend import discovery
 from hwqat.config.schema import TrainingConfig
 from hwqat.recipe import find_recipe, recipe_names
 from hwqat_conformance.processes import complete, overrides
+from hwqat_conformance.updates import assert_same_update
 
 TRAINING = [name for name in recipe_names() if issubclass(find_recipe(name).config, TrainingConfig)]
 
@@ -40,3 +41,9 @@ def test_two_ranks(backend, name, assets, tmp_path):
     assert result["perplexity"] == pytest.approx(
         report.quality.result.perplexity, rel=0.15 if quantized else 1e-3
     )
+    hwqat.run(
+        name,
+        backend.name,
+        config | {"train.grad_accum": 2, "optimizer.lr": 0, "output_dir": tmp_path / "still"},
+    )
+    assert_same_update(tmp_path / "two", tmp_path / "one", tmp_path / "still")

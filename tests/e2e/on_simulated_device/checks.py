@@ -9,9 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hwqat.backend import discovery
-from hwqat.grids import reference
-from hwqat.grids.schemes import SCHEMES, make_scheme
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.plugin import fake_quantize_activations
 
+DEFINITIONS = {
+    "fake_quantize_weight": lambda x, scheme, dtype: grid_of(scheme).encode(x).dequantize(dtype),
+    "fake_quantize_activations": fake_quantize_activations,
+}
 FLOATS = st.sampled_from([torch.float32, torch.bfloat16])
 
 
@@ -69,11 +73,11 @@ def test_interpreted_triton_kernels_equal_the_reference(backend, name, shape, dt
         else torch.randn(shape, generator=generator)
     )
     x = (x * size).to(source)
-    scheme = make_scheme(name, group_size if SCHEMES[name].group_size else None, scale_dtype)
+    scheme = make_scheme(name, group_size if GRIDS[name].scheme.group_size else None, scale_dtype)
     offer = backend.quant_kernels(scheme, shape[1], rows, dtype)
     for kernel in ["fake_quantize_weight"] + ["fake_quantize_activations"] * bool(scheme.activations):
         result = getattr(offer, kernel)(x.to(backend.device)).cpu()
-        expected = getattr(reference, kernel)(x, scheme, dtype)
+        expected = DEFINITIONS[kernel](x, scheme, dtype)
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
         codes = getattr(offer, kernel.removeprefix("fake_"))(x.to(backend.device))
         torch.testing.assert_close(offer.dequantize(codes).cpu(), expected, rtol=0, atol=0, equal_nan=True)

@@ -1,70 +1,48 @@
-"""Holding a backend's `ModelKernels` against the reference, which runs on the host in fp32."""
+"""The trials of a backend's `ModelKernels`, whose reference runs in fp32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from hwqat.backend.hook_results import Decoder, DecoderBlock, ModelKernels, Projection, TensorFunction
-from hwqat.grids.reference import QuantizedWeight
-from hwqat.grids.schemes import Scheme
+from hwqat.backend.hook_results import Decoder, DecoderBlock, Projection, TensorFunction
+from hwqat.grids.activations import fake_quantize_activations
+from hwqat.grids.grid import Grid
+from hwqat.grids.tensors import QuantizedWeight
 from hwqat.kernels import reference
-from hwqat.kernels.device import Plan
-from hwqat.kernels.self_check import DIFFERS, MISSHAPEN, OVERWRITES, Mismatch, fault_of, vetted
-from hwqat.grids import reference as rounding
+from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
-KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder")
+MODEL_KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder")
 FLIPPED = 0.03  # what a few activations that round the other way do to a small model's logits
-
-_CHECKED: WeakKeyDictionary[Plan, ModelKernels] = WeakKeyDictionary()
-
-
-def model_kernels(plan: Plan) -> ModelKernels:
-    """The backend's, without those that raise or differ. The first call writes the outcome in the plan."""
-    if plan not in _CHECKED:
-        offer = plan.backend.model_kernels(plan.dtype) if plan.native else None
-        if offer:
-            offer = vetted(offer, KERNELS, ModelTrial(plan.dtype, plan.device).fault, plan)
-            plan.decisions["model kernels"] = offer.name
-        _CHECKED[plan] = offer or ModelKernels(name="reference")
-    return _CHECKED[plan]
 
 
 @dataclass(frozen=True)
-class ModelTrial:
-    """Sizes to try kernels at."""
-
-    dtype: torch.dtype
-    device: torch.device
+class ModelTrial(Trial):
     tokens: int = 37
     head_size: int = 64
     heads: int = 4
     kv_heads: int = 2
-    packing: tuple[Scheme, Callable[[int, int], Any]] | None = None
-    """For the decoder's layers: a scheme, and for outputs and inputs a `packed_linear`. None: float."""
+    packing: tuple[Grid, Callable[[int, int], Any]] | None = None
+    """For the decoder's layers: a grid, and for outputs and inputs a `packed_linear`. None: float."""
     _random: torch.Generator = field(default_factory=torch.Generator)
 
-    def fault(self, offer: ModelKernels, kernel: str) -> str | None:
-        """What is wrong with one of the `KERNELS` of `offer`, if anything."""
+    def fault(self, kernels: Any, name: str) -> str | None:
         self._random.manual_seed(0)
         with torch.enable_grad():
-            return fault_of(partial(getattr(self, f"_try_{kernel}"), getattr(offer, kernel)))
+            return super().fault(kernels, name)
 
     def _sample(self, *shape: int, size: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         return (torch.randn(shape, generator=self._random) * size).to(dtype or self.dtype)
 
-    def _compare(self, found: Tensor, expected: Tensor, tolerance: float = 0.0) -> None:
-        if (found.shape, found.device.type) != (expected.shape, self.device.type):
-            raise Mismatch(MISSHAPEN)
-        tolerance = max(tolerance, 2e-5, 2 * torch.finfo(self.dtype).eps)
+    def _compare(
+        self, found: Tensor, expected: Tensor, slack: float = 0.0, dtype: torch.dtype | None = None
+    ) -> None:
+        tolerance = max(slack, 2e-5, 2 * torch.finfo(self.dtype).eps)
         typical = expected.square().mean().sqrt().clamp(min=0.1)
-        error = (found.detach().cpu().float() - expected).abs()
-        if not (error <= tolerance * (expected.abs() + 2 * typical)).all():
-            raise Mismatch(DIFFERS)
+        self._expect(found, expected, tolerance * (expected.abs() + 2 * typical), dtype)
 
     def _try_both_ways(
         self, kernel: Callable[..., Tensor], definition: Callable[..., Tensor], *inputs: Tensor
@@ -72,15 +50,12 @@ class ModelTrial:
         given = [x.to(self.device, copy=True).requires_grad_() for x in inputs]
         exact = [x.to(torch.float32, copy=True).requires_grad_() for x in inputs]
         found, expected = kernel(*given), definition(*exact)
-        if found.dtype != inputs[0].dtype:
-            raise Mismatch(MISSHAPEN)
-        self._compare(found, expected)
+        self._compare(found, expected, dtype=inputs[0].dtype)
         grad = self._sample(*expected.shape, dtype=found.dtype)
         slopes = torch.autograd.grad(found, given, grad.to(self.device))
         for slope, wanted in zip(slopes, torch.autograd.grad(expected, exact, grad.float()), strict=True):
             self._compare(slope, wanted)
-        if not all(torch.equal(x.cpu(), original) for x, original in zip(given, inputs, strict=True)):
-            raise Mismatch(OVERWRITES)
+        self._expect_unchanged(given, inputs)
 
     def _try_rms_norm(self, kernel: Callable[..., Tensor]) -> None:
         width = self.heads * self.head_size
@@ -98,11 +73,8 @@ class ModelTrial:
         x = self._sample(2, self.tokens, self.heads, self.head_size).transpose(1, 2)
 
         def try_with(cos: Tensor, sin: Tensor) -> None:
-            angles, definition = (
-                (cos.to(self.device), sin.to(self.device)),
-                partial(reference.rotary, cos=cos, sin=sin),
-            )
-            self._try_both_ways(lambda x: kernel(x, *angles), definition, x)
+            angles = cos.to(self.device), sin.to(self.device)
+            self._try_both_ways(lambda x: kernel(x, *angles), partial(reference.rotary, cos=cos, sin=sin), x)
 
         for rows, dtype in (1, torch.float32), (2, self.dtype):
             try_with(*self._sample(2, rows, self.tokens, self.head_size, size=0.5, dtype=dtype))
@@ -116,9 +88,8 @@ class ModelTrial:
         definition = partial(reference.attention, scale=scale)
         self._try_both_ways(lambda *xs: kernel(*xs, scale), definition, query, key, value)
         last = query[:, :, -1:], key, value
-        self._compare(
-            kernel(*(x.to(self.device) for x in last), scale), definition(*(x.float() for x in last))
-        )
+        found = kernel(*(x.to(self.device) for x in last), scale)
+        self._compare(found, definition(*(x.float() for x in last)))
 
     def _try_token_losses(self, kernel: Callable[..., tuple[Tensor, Tensor]]) -> None:
         words = 17 * self.head_size + 3
@@ -136,10 +107,10 @@ class ModelTrial:
         size, position = self.head_size, self.tokens - 1
         theirs, ours = self._decoders()
         if (step := kernel(theirs)) is None:
-            return
+            raise Mismatch(UNCHECKED)
         cache = list(self._sample(2 * len(ours.blocks), self.kv_heads, self.tokens + 1, size))
         given = [x.to(self.device, copy=True) for x in cache]
-        slack = FLIPPED if self.packing and self.packing[0].activations else 0.0
+        slack = FLIPPED if self.packing and self.packing[0].rounds_activations else 0.0
         for place in (position, position + 1):
             angles = self._sample(size // 2, dtype=torch.float32).repeat(2)
             token = self._sample(len(ours.norm)), angles.cos(), angles.sin()
@@ -152,12 +123,8 @@ class ModelTrial:
         size, width, inner = self.head_size, 96, 160
         wide, narrow = self.heads * size, self.kv_heads * size
         shapes = {"query": (wide, width), "key": (narrow, width), "value": (narrow, width)}
-        shapes |= {
-            "output": (width, wide),
-            "gate": (inner, width),
-            "up": (inner, width),
-            "down": (width, inner),
-        }
+        shapes |= {"output": (width, wide), "gate": (inner, width), "up": (inner, width)}
+        shapes["down"] = width, inner
 
         @cache
         def tensor(name: object, *shape: int) -> Tensor:
@@ -184,11 +151,11 @@ class ModelTrial:
         return build(self.device, True), build(torch.device("cpu"), False)
 
     def _weight(self, weight: Tensor, device: torch.device, native: bool) -> Tensor | TensorFunction:
-        scheme, packer = self.packing or (None, None)
+        grid, packer = self.packing or (None, None)
         pack: Callable[[QuantizedWeight], TensorFunction] | None = packer and packer(*weight.shape)
-        if scheme is None or pack is None:
+        if grid is None or pack is None:
             return weight.to(device)
-        coded = rounding.quantize_weight(weight, scheme)
+        coded = grid.encode(weight)
         if native:
             return pack(coded.to(device))
-        return lambda x: rounding.fake_quantize_activations(x, scheme, x.dtype) @ coded.dequantize(x.dtype).T
+        return lambda x: fake_quantize_activations(x, grid.scheme, x.dtype) @ coded.dequantize(x.dtype).T

@@ -1,0 +1,43 @@
+"""Settling how a model is quantized: each weight's scheme, and whether and on how much it is calibrated."""
+
+from hwqat.config.schema import Quantization, TrainedQuantization
+from hwqat.errors import UserError
+from hwqat.kernels import int8_gradients
+from hwqat.kernels.choosing import Use
+from hwqat.models.prepare import QuantPlan
+from hwqat.models.spec import ModelSpec
+from hwqat.plan_log import PlanLog
+from hwqat.targets.assigning import assign
+from hwqat.targets.saving import store_of
+
+MIN_TOKENS = 8192
+TOKENS_PER_INPUT = 4  # with fewer, compensation fits the sample and not the layer
+
+
+def plan_quantization(
+    spec: ModelSpec, config: Quantization, log: PlanLog, obstacle: str | None = None
+) -> QuantPlan:
+    """An `obstacle` rules calibration out."""
+    assignment, structure = assign(spec, config), spec.structure
+    linear = assignment.of_role("linear")
+    log.decide("scheme", str(assignment))
+    log.decide("size", f"about {store_of(spec, assignment).size(assignment) / 1e6:,.1f} MB")
+    trained = config if isinstance(config, TrainedQuantization) else TrainedQuantization()
+    if trained.backward == "int8":
+        if not (count := sum(scheme.name in int8_gradients.SCHEMES for scheme in linear.values())):
+            needed = f"layers in {' or '.join(int8_gradients.SCHEMES)} with symmetric weights"
+            raise UserError(f"quant.backward=int8 needs {needed}, and this run has {assignment}.")
+        log.decide("backward", f"int8, in {count} of {len(linear)} quantized linear layers")
+
+    obstacle = "quant.start_step, whose float steps would undo it" if trained.start_step else obstacle
+    if obstacle and config.init == "calibrated":
+        raise UserError(f"quant.init=calibrated cannot work with {obstacle}. Use quant.init=rtn.")
+    tokens = 0
+    if not obstacle and config.init != "rtn":
+        widest = max(structure.shapes[f"{name}.weight"][not structure.is_transposed(name)] for name in linear)
+        tokens = config.calibration_tokens or max(MIN_TOKENS, TOKENS_PER_INPUT * widest)
+    elif config.calibration_tokens:
+        raise UserError("quant.calibration_tokens has no effect, because this run rounds to nearest.")
+    log.decide("init", f"calibrated, on up to {tokens:,} tokens" if tokens else "round to nearest")
+    use: Use = "int8 training" if trained.backward == "int8" else "training"
+    return QuantPlan(assignment, tokens, config.positive_scales, use)

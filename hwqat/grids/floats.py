@@ -1,0 +1,87 @@
+"""Codes that are small floats: FP8, NVFP4 and MXFP4. Not every device has their dtypes, so none is used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hwqat.grids.grid import MIN_SCALE
+from hwqat.grids.table import TableGrid
+
+# NVFP4 divides its E4M3 scales by one more for the whole layer. A fixed power of two keeps every weight
+# exact in bf16, and suits the servers that fuse layers and need theirs equal. It holds weights up to 42.
+NVFP4_GLOBAL_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class SmallFloat:
+    fraction_bits: int
+    least_normal: float
+    greatest: float
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """With ties to even."""
+        x = x.clamp(-self.greatest, self.greatest)
+        spacing = _power_of_two_below(x).clamp(min=self.least_normal) * 2.0**-self.fraction_bits
+        return (x / spacing).round_().mul_(spacing)
+
+    def values(self) -> list[float]:
+        found, spacing = [0.0], self.least_normal * 2.0**-self.fraction_bits
+        while found[-1] < self.greatest:
+            spacing *= 2 if found[-1] >= spacing * 2 ** (self.fraction_bits + 1) else 1
+            found.append(found[-1] + spacing)
+        return [-value for value in found[:0:-1]] + found
+
+
+E2M1, E4M3 = SmallFloat(1, 1.0, 6.0), SmallFloat(3, 2.0**-6, 448.0)
+
+
+class Fp8Grid(TableGrid):
+    code_dtype = torch.bfloat16
+    values = E4M3.values()
+
+    @property
+    def search_factors(self) -> Sequence[float]:
+        return [1.0, 1.01]
+
+    def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
+        return E4M3.nearest(x)
+
+    def _in_units(self, groups: Tensor, spacing: Tensor) -> Tensor:
+        return groups / spacing  # for this format torchao and compressed-tensors divide
+
+
+class Fp4Grid(TableGrid):
+    code_dtype = scale_dtype = torch.bfloat16
+    learns_scales = False  # they have three bits after the point, or none
+    values = E2M1.values()
+
+    def bits_per_weight(self, width: int) -> float:
+        return 4 + 8 / self.block_size
+
+    def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
+        return E2M1.nearest(x)
+
+
+class NvFp4Grid(Fp4Grid):
+    def storable(self, scales: Tensor) -> Tensor:
+        return E4M3.nearest(scales * NVFP4_GLOBAL_SCALE).clamp(min=2.0**-9) / NVFP4_GLOBAL_SCALE
+
+
+class MxFp4Grid(Fp4Grid):
+    """Its scales are powers of two."""
+
+    @property
+    def search_factors(self) -> Sequence[float]:
+        return [0.5, 1, 2]
+
+    def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _power_of_two_below(groups.abs().amax(-1)) / 4, None
+
+    def storable(self, scales: Tensor) -> Tensor:
+        return _power_of_two_below(scales.clamp(min=MIN_SCALE) * 2**0.5)
+
+
+def _power_of_two_below(x: Tensor) -> Tensor:
+    return (x.contiguous().view(torch.int32) & 0x7F800000).view(torch.float32)

@@ -1,0 +1,153 @@
+"""What every grid answers for. A grid is the set of values that a scheme's weights can take.
+
+All arithmetic is fp32, in torchao's order: a code is `round(x * (1 / scale))`, with ties to even.
+Dividing by the scale would flip some codes. Every native kernel is held against these classes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.tensors import Fit, QuantizedWeight
+
+MIN_SCALE = 2.0**-23  # torchao's floor, for groups of zeros; fp16 holds it too
+WEIGHTS_AT_ONCE = 1 << 18  # which the search keeps in cache
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    scheme: Scheme
+
+    is_adjustable: ClassVar[bool] = False
+    """Whether users may choose its group size, zero points and positive scales."""
+    learns_scales: ClassVar[bool] = True
+    """Whether its scales are fine enough to train. Such scales may also be negative."""
+    scale_dtype: ClassVar[torch.dtype | None] = None
+    """The dtype that its format prescribes for scales. None: the model's."""
+    code_dtype: ClassVar[torch.dtype] = torch.int8
+    table_schemes: ClassVar[Mapping[str, str]] = {"int4": "w4a16", "int8": "w8a16"}
+    """The scheme of the embedding and the head beside it, for each `quant.embedding` that is not float."""
+
+    @property
+    @abstractmethod
+    def limits(self) -> tuple[float, float]:
+        """The least code and the greatest."""
+
+    @property
+    @abstractmethod
+    def search_factors(self) -> Sequence[float]:
+        """The multiples of a group's spanning scale that `search` tries."""
+
+    @abstractmethod
+    def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
+        """The codes, in fp32, of weights that have been divided by their scales."""
+
+    @abstractmethod
+    def to_indexes(self, codes: Tensor) -> Tensor:
+        """Each code's rank among all codes, as uint8."""
+
+    @abstractmethod
+    def from_indexes(self, indexes: Tensor) -> Tensor: ...
+
+    @property
+    def block_size(self) -> int:
+        """What must divide the width of a weight."""
+        return self.scheme.group_size or 1
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.scheme.activations is not None
+
+    def bits_per_weight(self, width: int) -> float:
+        """With its share of the scales."""
+        return self.scheme.weight_bits + 8 * self.scheme.scale_dtype.itemsize / self._group_size(width)
+
+    def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The scales, not yet storable, and any zero points that cover `groups` of (..., group size)."""
+        low, high = self.limits
+        return divide(groups.abs().amax(-1), (high - low) / 2), None
+
+    def storable(self, scales: Tensor) -> Tensor:
+        """The nearest (out, groups) scales that the scheme can save, in fp32. None of them is zero."""
+        return scales.abs().clamp_(min=MIN_SCALE).copysign_(scales).to(self.scheme.scale_dtype).float()
+
+    def fit(self, weight: Tensor) -> Fit:
+        """Scales from each group's range, for an (out, in) weight."""
+        exact, zero_points = self.span(self.groups(weight))
+        scales = self.storable(exact)
+        return Fit(scales, scales, zero_points)
+
+    def search(self, weight: Tensor, importance: Tensor, signed: bool) -> Fit:
+        """For each group, the scale with the least squared error, each input weighted by its `importance`."""
+        groups, rows = self.groups(weight), max(1, WEIGHTS_AT_ONCE // weight.shape[1])
+        found = [self._search(part, importance.view(groups.shape[1:]), signed) for part in groups.split(rows)]
+        return Fit.join(found)
+
+    def encode(self, weight: Tensor, fit: Fit | None = None) -> QuantizedWeight:
+        """Round an (out, in) weight to the nearest codes. The scales of `fit` must be storable."""
+        fit = fit or self.fit(weight)
+        by_group = fit.map(lambda part: part.unsqueeze(-1))
+        codes = self.nearest(self._in_units(self.groups(weight), by_group.spacing), by_group.zero_points)
+        zero_points = None if fit.zero_points is None else fit.zero_points.to(torch.int8)
+        scales = fit.scales.to(self.scheme.scale_dtype)
+        return QuantizedWeight(codes.to(self.code_dtype).flatten(1), scales, zero_points)
+
+    def scale_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        """From the gradient of the dequantized weight, in fp32: a weight is its code times its scale."""
+        units = replace(weight, scales=torch.ones_like(weight.scales)).dequantize(torch.float32)
+        return units.mul_(grad).view(*weight.scales.shape, -1).sum(-1)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """(out, in) codes as bytes, each with as many whole codes as fit in it."""
+        bits, per_byte = self.scheme.weight_bits, 8 // self.scheme.weight_bits
+        padded = torch.nn.functional.pad(self.to_indexes(codes), (0, -codes.shape[1] % per_byte))
+        shifted = [part << bits * number for number, part in enumerate(padded.chunk(per_byte, 1))]
+        return reduce(torch.bitwise_or, shifted)
+
+    def unpack(self, packed: Tensor, width: int) -> Tensor:
+        bits = self.scheme.weight_bits
+        parts = [(packed >> bits * number) & (2**bits - 1) for number in range(8 // bits)]
+        return self.from_indexes(torch.cat(parts, 1)[:, :width].contiguous())
+
+    def groups(self, weight: Tensor) -> Tensor:
+        """(out, groups, group size), in fp32."""
+        return torch.unflatten(weight.detach().float(), 1, (-1, self._group_size(weight.shape[1])))
+
+    def _group_size(self, width: int) -> int:
+        return self.scheme.group_size or width
+
+    def _in_units(self, groups: Tensor, spacing: Tensor) -> Tensor:
+        return groups * spacing.reciprocal()
+
+    def _search_start(self, groups: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
+        return self.span(groups)
+
+    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> Fit:
+        spanning, zero_points = self._search_start(groups, signed)
+        zero = None if zero_points is None else zero_points.unsqueeze(-1)
+        best, least = spanning, torch.full_like(spanning, torch.inf)
+        for factor in self.search_factors:
+            scales = self.storable(spanning * factor)
+            x = groups * scales.reciprocal().unsqueeze(-1)
+            codes = self.nearest(x, zero)
+            squares = x.sub_(codes if zero is None else codes - zero).square_()
+            error = squares.mul_(importance).sum(-1) * scales.square()
+            best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+        best = self.storable(best)  # neighbours that share a second scale may have chosen apart
+        return Fit(best, best, zero_points)
+
+
+def divide(x: Tensor, by: float) -> Tensor:
+    # CUDA divides by a Python number by multiplying with its reciprocal, which rounds differently.
+    return x / torch.full_like(x, by)
+
+
+def extremes(groups: Tensor) -> Tensor:
+    """Each group's weight of the greatest size, with its sign."""
+    return groups.gather(-1, groups.abs().argmax(-1, keepdim=True)).squeeze(-1)

@@ -1,0 +1,41 @@
+"""The description of a quantization scheme, as backends see it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """Weights as codes times a scale for each group, and optionally 8-bit activations, scaled by token.
+
+    A backend should match on `name`, and offer no kernels for a name that it does not know.
+    """
+
+    name: str
+    weight_bits: int
+    group_size: int | None
+    """How many neighbours in a weight's row share a scale. None: the whole row."""
+    activations: Literal["asymmetric", "symmetric", "fp8"] | None = None
+    """The first two are int8. None leaves them in float."""
+    scale_dtype: torch.dtype = torch.float32
+    """Weight scales are rounded to this, the dtype that they are saved in, before codes are taken."""
+    codes: str = "int"
+    """`int`, or `float`, which is E4M3 at 8 bits and E2M1 at 4."""
+    scales: str = "range"
+    """How a scale follows from its group: `range` as in torchao, `ggml`, NVFP4's `e4m3` or MXFP4's `e8m0`."""
+    symmetric: bool = True
+    """If not, each group of weights also has an integer zero point, and the name ends in -asym."""
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether a published format fixes its groups and scales, and leaves no room for zero points."""
+        return self.scales != "range" or self.codes != "int"
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.codes == "float" and self.weight_bits == 4
+
+    def __str__(self) -> str:
+        return f"{self.name}, group {self.group_size}" if self.group_size else self.name

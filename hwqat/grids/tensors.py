@@ -1,0 +1,79 @@
+"""Quantized tensors, and the scales that a weight is quantized with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Tensors that belong together. Each has a row for every row of the matrix that they describe."""
+
+    @classmethod
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        """One below the other."""
+        return cls(**{name: torch.cat([one.parts()[name] for one in pieces]) for name in pieces[0].parts()})
+
+    def parts(self) -> dict[str, Tensor]:
+        return {name: part for name, part in vars(self).items() if part is not None}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: function(part) for name, part in self.parts().items()})
+
+    def to(self, device: torch.device) -> Self:
+        return self.map(lambda part: part.to(device))
+
+    def rows(self, index: Tensor | slice) -> Self:
+        return self.map(lambda part: part[index])
+
+    def equals(self, other: Self) -> bool:
+        ours, theirs = self.parts(), other.parts()
+        return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight(Tensors):
+    """`(codes - zero_points) * scales`, group by group."""
+
+    # A grid that stores more, such as a second level of scales or float offsets, adds fields in a subclass.
+    codes: Tensor
+    """(out, in): int8, or for float codes their values in bf16."""
+    scales: Tensor
+    """(out, groups), in the scheme's scale dtype. They may be negative."""
+    zero_points: Tensor | None = None
+    """(out, groups), int8, for asymmetric schemes only."""
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        groups = self.codes.reshape(*self.scales.shape, -1).float()
+        if self.zero_points is not None:
+            groups = groups - self.zero_points.unsqueeze(-1)
+        return (groups * self.scales.float().unsqueeze(-1)).flatten(1).to(dtype)
+
+
+@dataclass(frozen=True)
+class QuantizedActivations(Tensors):
+    """(tokens, in) `codes` typed as a weight's, and fp32 `scales` and `zero_points` of (tokens, 1)."""
+
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return ((self.codes.float() - self.zero_points) * self.scales).to(dtype)
+
+
+@dataclass(frozen=True)
+class Fit(Tensors):
+    """A grid laid over one weight. All are fp32, of (out, groups).
+
+    A weight's code is chosen in units of `spacing`, and stands for a multiple of `scales`. The two start
+    equal, and are kept apart so that a scale can be learnt without flipping its codes.
+    """
+
+    spacing: Tensor
+    scales: Tensor
+    zero_points: Tensor | None = None
+    """The code that stands for zero. A fraction here gives a grid a float offset."""

@@ -1,0 +1,90 @@
+"""Asking a backend for its kernels, and keeping those that pass the self-check."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.facade import Backend
+from hwqat.backend.hook_results import Matmul, ModelKernels, QuantKernels
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import grid_of
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
+from hwqat.kernels import int8_gradients
+from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
+from hwqat.kernels.layer_trial import FOR_INFERENCE, FOR_TRAINING, LAYER_KERNELS, LayerTrial
+from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
+from hwqat.kernels.self_check import Faults, passing
+from hwqat.plan_log import PlanLog
+
+Use = Literal["inference", "training", "int8 training"]
+WANTED = {"inference": FOR_INFERENCE, "training": FOR_TRAINING, "int8 training": LAYER_KERNELS}
+
+
+@dataclass(frozen=True)
+class KernelChooser:
+    """Asks once for each scheme, layer shape and use, and writes the outcome in the plan."""
+
+    backend: Backend
+    dtype: torch.dtype
+    matmul: Matmul
+    native: bool
+    log: PlanLog
+    _chosen: dict[object, LayerKernels] = field(default_factory=dict)
+    _faults: Faults = field(default_factory=dict)
+
+    @cached_property
+    def for_model(self) -> ModelKernels:
+        if not (kernels := self.backend.model_kernels(self.dtype) if self.native else None):
+            return ModelKernels(name="reference")
+        trial = ModelTrial(self.dtype, self.backend.device)
+        kernels = passing(kernels, MODEL_KERNELS, trial, self._faults, self.log)
+        self.log.decide("model kernels", kernels.name)
+        return kernels
+
+    def for_layer(
+        self, scheme: Scheme, shape: Sequence[int], use: Use = "training", transposed: bool = False
+    ) -> LayerKernels:
+        """`shape` is the weight's. Only the kernels that the `use` needs are checked and kept."""
+        key, dtype = (scheme, tuple(shape[-2:]), use, transposed), self.dtype
+        if key not in self._chosen:
+            trial = LayerTrial(dtype, self.backend.device, grid_of(scheme), shape[-2], shape[-1])
+            native = self._checked(trial, WANTED[use]) if self.native else REFERENCE
+            fakes = [name for name in LAYER_KERNELS if name.startswith("fake_") and getattr(native, name)]
+            from_codes = bool(native.dequantize or not fakes)
+            if use == "int8 training" and scheme.name in int8_gradients.SCHEMES:
+                native, from_codes = self._with_int8_gradients(native, scheme), True
+            if transposed or not from_codes:
+                native = replace(native, integer_product=None, input_gradient=None, weight_gradient=None)
+            self._chosen[key] = LayerKernels(trial.grid, dtype, self.matmul, native, from_codes, transposed)
+            self.log.decide("kernels", ", ".join(sorted({one.native.name for one in self._chosen.values()})))
+        return self._chosen[key]
+
+    def _checked(self, trial: LayerTrial, wanted: Sequence[str]) -> QuantKernels:
+        backend, scheme = self.backend, trial.grid.scheme
+        if not (kernels := backend.quant_kernels(scheme, trial.in_features, trial.out_features, self.dtype)):
+            self.log.note(f"{backend.name} has no kernels for some {scheme.name} layers; the reference runs.")
+            return REFERENCE
+        if kernels.note:
+            self.log.note(kernels.note)
+        unwanted: dict[str, Any] = {name: None for name in LAYER_KERNELS if name not in wanted}
+        return passing(replace(kernels, **unwanted), wanted, trial, self._faults, self.log)
+
+    def _with_int8_gradients(self, native: QuantKernels, scheme: Scheme) -> QuantKernels:
+        """They draw their noise from the device's generator, whose state checkpoints hold."""
+        if not (native.int8_input_gradient and native.int8_weight_gradient):
+            self.log.note("No kernel here speeds up quant.backward=int8; it is imitated in float, slowly.")
+        for_input = native.int8_input_gradient or partial(int8_gradients.int8_input_gradient, scheme=scheme)
+        for_weight = native.int8_weight_gradient or int8_gradients.int8_weight_gradient
+
+        def input_gradient(grad: Tensor, weight: QuantizedWeight) -> Tensor:
+            noise = torch.rand(sum(grad.shape) + sum(weight.codes.shape), device=grad.device)
+            return for_input(grad, weight, noise)
+
+        def weight_gradient(grad: Tensor, x: QuantizedActivations) -> Tensor:
+            return for_weight(grad, x, torch.rand(sum(grad.shape), device=grad.device))
+
+        return replace(native, input_gradient=input_gradient, weight_gradient=weight_gradient)

@@ -1,0 +1,1 @@
+"""The library API: QAT on a live model, in the user's own training loop."""

@@ -1,0 +1,140 @@
+"""`hwqat.prepare`, `calibrate`, `save` and `export`. A recipe's stages call the same functions as they do."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hwqat.calibration.model import calibrate_model
+from hwqat.calibration.planning import plan_quantization
+from hwqat.config.loading import load_config
+from hwqat.config.schema import Section, TrainedQuantization
+from hwqat.distributed import world
+from hwqat.errors import UserError
+from hwqat.layers.lora import Adapter, base_layer, merge, merged_weight
+from hwqat.layers.qat_linear import QatLinear
+from hwqat.library.batches import unpadded_batches
+from hwqat.library.following import KernelFollower
+from hwqat.library.live_model import check_adapters, describe, transformers_model
+from hwqat.library.relative_scales import RelativeScalesLinear
+from hwqat.models.prediction import LanguageModel
+from hwqat.models.prepare import QuantPlan, prepare_model
+from hwqat.models.weights import Weights
+from hwqat.plan_log import PlanLog
+from hwqat.targets import exporting
+from hwqat.targets.destination import MODEL_FILES, WEIGHT_FILES, writing_to
+from hwqat.targets.saving import save_model
+from hwqat.terminal import say
+
+Model = TypeVar("Model", bound=nn.Module)
+ATTRIBUTE = "_hwqat"
+
+
+class _Keys(Section):
+    quant: TrainedQuantization = TrainedQuantization()
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    plan: QuantPlan
+    follower: KernelFollower
+    log: PlanLog
+
+
+def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
+    """Make a transformers or peft model compute as it will once it is quantized. In place; returns `model`.
+
+    `quant_keys` are the keys of a config's `quant` section, such as `group_size`, `skip` and `layers`. Call
+    it after adding any adapters, and before making the optimizer, because the scales are new parameters.
+    """
+    plain, log = transformers_model(model), PlanLog(shown=True)
+    if hasattr(plain, ATTRIBUTE):
+        raise UserError("This model is prepared already. For another scheme, load it again.")
+    if foreign := sorted(quant_keys.keys() & {"start_step", "keep_codes"}):
+        raise UserError(f"quant.{foreign[0]} needs hwqat's own trainer, so hwqat.prepare cannot honour it.")
+    config = load_config(_Keys, {"quant": {"scheme": scheme, **quant_keys}}).quant
+    spec = describe(plain)
+    check_adapters(plain, spec.structure, log)
+    plan, follower = plan_quantization(spec, config, log), KernelFollower(config.kernels == "auto", log)
+    prepare_model(plain, plan, follower.context_for(next(plain.parameters())).kernels, RelativeScalesLinear)
+    follower.follow(plain, plan.use)
+    for module in map(plain.get_submodule, plan.assignment.of_role("linear")):
+        if (layer := base_layer(module)).spacing is not None:
+            layer.set_fit(layer.kernels.grid.fit(merged_weight(module)))
+    setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log))
+    return model
+
+
+def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -> None:
+    """Fit a prepared model's codes and scales to data, which wins back most of what rounding costs.
+
+    A batch is a tensor of token ids, or the model's keyword arguments. Batches are read until they have
+    given `calibration_tokens` tokens. The model's weights change, also those that are frozen.
+    """
+    plain, prepared = _prepared(model, "calibrate")
+    if not prepared.plan.calibration_tokens:
+        raise UserError('This model was prepared with init="rtn", so it has no scales to calibrate.')
+    spec, first = describe(plain), next(plain.parameters())
+    inputs = unpadded_batches(batches, spec, prepared.plan.calibration_tokens, first.device, prepared.log)
+    context = prepared.follower.context_for(first)
+    for layer in plain.modules():
+        if isinstance(layer, QatLinear):
+            prepared.follower.bind(layer, context, prepared.plan.use)
+    original = LanguageModel(Weights.of(plain, spec).assemble(spec.dtype).to(first.device), spec, context)
+    with torch.autocast(first.device.type, enabled=False), torch.no_grad():
+        calibrate_model(plain, original, inputs, prepared.log)
+        # Calibration saw each adapter merged, and wrote the sum back.
+        for name in filter(spec.structure.is_in_block, spec.structure.linear):
+            if (adapter := Adapter.of(module := plain.get_submodule(name))) and adapter.b.any():
+                weight, undoing = base_layer(module).weight, adapter._replace(scaling=-adapter.scaling)
+                weight.copy_(merge(weight, undoing, spec.structure.is_transposed(name)))
+
+
+def save(
+    model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False
+) -> None:
+    """Write a prepared model packed, with any adapters merged, and verify that it loads back the same.
+
+    Other files in `folder` stay, and a model that is there gives way only to `overwrite`. The live model is
+    left as it is, and may train on. In a process group only rank 0 writes.
+    """
+    plain, prepared = _prepared(model, "save")
+    spec, assignment = describe(plain), prepared.plan.assignment
+    check_adapters(plain, spec.structure, prepared.log)
+    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+        return
+    path, files = Path(folder).expanduser(), WEIGHT_FILES if tokenizer is None else MODEL_FILES
+    with world.assuming(1, 1), writing_to(path, files, overwrite, "overwrite=True") as new:
+        save_model(plain, spec, replace(assignment, structure=spec.structure), tokenizer, new)
+        if tokenizer is None:
+            say(f"Note: {folder} gets no tokenizer, which exports and recipes need. Pass tokenizer=.")
+
+
+def export(
+    model: str | os.PathLike[str],
+    format: str,
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write a saved model in another format, as `hwqat export` does: `gguf`, `torchao` or `float`."""
+    if isinstance(model, nn.Module):
+        raise UserError("hwqat.export takes a folder. Write the model to one with hwqat.save first.")
+    with world.assuming(1, 1), torch.random.fork_rng([]):
+        done = exporting.export(
+            os.fspath(model), format, Path(output), overwrite, trust_remote_code, "overwrite=True"
+        )
+    for line in done.notes:
+        say(f"Note: {line}")
+
+
+def _prepared(model: nn.Module, call: str) -> tuple[Any, _Prepared]:
+    plain = transformers_model(model)
+    if not hasattr(plain, ATTRIBUTE):
+        raise UserError(f"hwqat.{call} needs a model that hwqat.prepare has been called on.")
+    return plain, getattr(plain, ATTRIBUTE)

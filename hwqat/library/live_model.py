@@ -1,0 +1,79 @@
+"""The user's own model object: finding it under its wrappers, and refusing what could not be saved."""
+
+import copy
+from typing import Any
+
+from peft import PeftModel
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from transformers import PreTrainedModel
+
+from hwqat.errors import UserError
+from hwqat.layers.lora import base_layer
+from hwqat.layers.qat_linear import QatLinear, QatLora
+from hwqat.models.spec import ModelSpec
+from hwqat.models.structure import ModelStructure
+from hwqat.plan_log import PlanLog
+
+
+def transformers_model(model: Any) -> Any:
+    """What peft, DistributedDataParallel or torch.compile may have wrapped."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    plain = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if plain is None:
+        raise UserError(f"hwqat needs a transformers or peft model, and this is a {type(model).__name__}.")
+    if any(isinstance(one, PeftModel) and one.active_peft_config.is_prompt_learning for one in modules):
+        raise UserError("A learnt prompt is no part of the weights, so it could not be saved. Use LoRA.")
+    if any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in modules):
+        raise UserError("The library's calls need the whole model. `hwqat run` trains a sharded one.")
+    if len(devices := {str(parameter.device) for parameter in plain.parameters()}) > 1 or "meta" in devices:
+        raise UserError(
+            f"The model's weights must be on one device, and are on {', '.join(sorted(devices))}."
+        )
+    if getattr(plain.config, "quantization_config", None):
+        raise UserError("This model is quantized already. Start from the float one, or a float export.")
+    return plain
+
+
+def describe(model: Any) -> ModelSpec:
+    config = copy.deepcopy(model.config)
+    config.dtype, config._attn_implementation = next(model.parameters()).dtype, None
+    # Code that came with the model is running already.
+    spec = ModelSpec(model.name_or_path, config, type(model).__module__.startswith("transformers_modules"))
+    try:
+        is_causal = type(spec.skeleton()).__name__ in [kind.__name__ for kind in type(model).__mro__]
+    except ValueError:
+        is_causal = False
+    if not is_causal or spec.structure.towers:
+        raise UserError(
+            f"hwqat quantizes causal language models of text alone, which {type(model).__name__} is not."
+        )
+    return spec
+
+
+def check_adapters(model: nn.Module, structure: ModelStructure, log: PlanLog) -> None:
+    """Only what can be merged into a linear layer's weight is saved with it."""
+    for name, module in model.named_modules():
+        if not isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            continue
+        if not isinstance(module, lora.Linear) or name not in structure.linear:
+            raise UserError(
+                f"peft has wrapped {name}, but hwqat merges only the LoRA adapters of linear layers before "
+                "the head. Leave it out of target_modules, target_parameters and modules_to_save. To train "
+                "it in full, call requires_grad_() on it."
+            )
+        active = [adapter for adapter in module.active_adapters if adapter in module.lora_A]
+        if len(module.active_adapters) > 1 or any(
+            one in module.lora_variant or module.lora_bias[one] for one in active
+        ):
+            kinds = "DoRA, another variant of LoRA, lora_bias or several active adapters"
+            raise UserError(f"{name} has {kinds}. Use one plain LoRA adapter.")
+        if isinstance(base_layer(module), QatLinear) and not isinstance(module, QatLora):
+            raise UserError(f"The adapter of {name} was added after hwqat.prepare. Add adapters first.")
+        if any(isinstance(module.lora_dropout[one], nn.Dropout) for one in active):
+            log.note(
+                "lora_dropout has no effect on a quantized layer, whose adapter is merged before rounding."
+            )

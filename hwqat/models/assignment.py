@@ -1,0 +1,89 @@
+"""Each quantized weight's scheme, as a value that is settled once and saved with the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from hwqat.errors import UserError
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
+from hwqat.models.structure import ModelStructure, Role
+
+FORMAT_VERSION = 1
+DEFAULT_TARGET = "transformers"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    structure: ModelStructure
+    main: Scheme
+    schemes: Mapping[str, Scheme]
+    """By the weight's key, in the model's order. A tied weight has both of its keys."""
+    target: str
+    """The target in whose form a folder holds these weights."""
+
+    @classmethod
+    def of(cls, structure: ModelStructure, main: Scheme, schemes: Mapping[str, Scheme], target: str) -> Self:
+        return cls(structure, main, {key: schemes[key] for key in structure.shapes if key in schemes}, target)
+
+    def __str__(self) -> str:
+        others = [scheme for scheme in self.of_role("linear").values() if scheme != self.main]
+        parts = [str(self.main), *(f"{others.count(s)} layers {s}" for s in dict.fromkeys(others))]
+        parts += [f"embedding and head {scheme}" for scheme in set(self.of_role("table").values())]
+        return "; ".join(parts + [f"experts {scheme}" for scheme in set(self.of_role("experts").values())])
+
+    def of_role(self, role: Role) -> dict[str, Scheme]:
+        """By the name of the layer, or for experts by the key of the stack."""
+        found = {key: scheme for key, scheme in self.schemes.items() if self.structure.role(key) == role}
+        return {key.removesuffix(".weight"): scheme for key, scheme in found.items()}
+
+    def groups(self) -> list[tuple[Scheme, Role, list[str]]]:
+        """The layers that have a scheme and a role in common. The largest group of linear ones is first."""
+        names: dict[tuple[Scheme, Role], list[str]] = {}
+        for key, scheme in self.schemes.items():
+            names.setdefault((scheme, self.structure.role(key)), []).append(key.removesuffix(".weight"))
+        order = sorted(names, key=lambda kind: (kind[1] != "linear", -len(names[kind])))
+        return [(*kind, names[kind]) for kind in order]
+
+    def record(self) -> dict[str, Any]:
+        """The `hwqat` entry of `config.json`. A linear layer that it does not name has the first scheme."""
+        (main, _, _), *others = self.groups()
+        exceptions = [_scheme_record(scheme) | {"layers": names} for scheme, _, names in others]
+        record = {"format_version": FORMAT_VERSION, **_scheme_record(main), "exceptions": exceptions}
+        floats = [name for name in self.structure.linear if f"{name}.weight" not in self.schemes]
+        # The default target lists its float layers in an entry of its own.
+        return record if self.target == DEFAULT_TARGET else record | {"target": self.target, "float": floats}
+
+    @classmethod
+    def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
+        """That of a saved model, or None for a float one."""
+        record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
+        if quantization and not record:
+            method = quantization.get("quant_method", "another tool")
+            raise UserError(f"{name} was quantized with {method}, not by hwqat. Start from the float model.")
+        if not (quantization or "target" in record):
+            return None
+
+        def scheme_of(entry: Mapping[str, Any]) -> Scheme:
+            scheme = entry.get("scheme", "a scheme")
+            if record["format_version"] != FORMAT_VERSION or scheme.removesuffix(ASYMMETRIC) not in GRIDS:
+                raise UserError(
+                    f"{name} holds {scheme} in format version {record['format_version']}; this hwqat reads "
+                    f"{', '.join(GRIDS)} in version {FORMAT_VERSION}. Upgrade hwqat."
+                )
+            dtype = getattr(torch, entry["scale_dtype"]) if "scale_dtype" in entry else config.dtype
+            return make_scheme(scheme, entry["group_size"], dtype)
+
+        main, floats = scheme_of(record), quantization["ignore"] if quantization else record["float"]
+        layers = {layer: main for layer in structure.linear if layer not in floats}
+        for entry in record.get("exceptions", ()):
+            layers |= dict.fromkeys(entry["layers"], scheme_of(entry))
+        schemes = {name if name in structure.experts else f"{name}.weight": layers[name] for name in layers}
+        return cls.of(structure, main, schemes, record.get("target", DEFAULT_TARGET))
+
+
+def _scheme_record(scheme: Scheme) -> dict[str, Any]:
+    dtype = str(scheme.scale_dtype).removeprefix("torch.")
+    return {"scheme": scheme.name, "group_size": scheme.group_size, "scale_dtype": dtype}

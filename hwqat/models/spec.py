@@ -1,0 +1,60 @@
+"""All that describes a model but its weights."""
+
+import copy
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM
+
+from hwqat.models.structure import ModelStructure
+
+
+class ModelSpec:
+    def __init__(self, name: str, config: Any, trust_remote_code: bool) -> None:
+        self.name = name
+        self.config = config
+        self.trust_remote_code = trust_remote_code
+        self.dtype: torch.dtype = config.dtype or torch.float32
+        self.context_length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def structure(self) -> ModelStructure:
+        return ModelStructure.of(self.skeleton())
+
+    @property
+    def vocabulary(self) -> int:
+        return self.structure.shapes[f"{self.structure.embedding}.weight"][0]
+
+    def skeleton(self) -> Any:
+        """The float model on the meta device."""
+        with torch.device("meta"):
+            return self._build(self.dtype)
+
+    def without_weights(self, dtype: torch.dtype) -> Any:
+        """Likewise, but the buffers that no file holds, such as rotary frequencies, have their values."""
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng([]), quiet():
+            return self._build(dtype)
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        config = copy.deepcopy(self.config)
+        for entry in ("quantization_config", "hwqat"):
+            vars(config).pop(entry, None)
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the libraries' progress bars and load reports; `ModelSource` raises on what matters in them."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

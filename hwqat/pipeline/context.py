@@ -1,0 +1,44 @@
+"""What a recipe is given to plan its run with."""
+
+from dataclasses import dataclass
+
+from hwqat.config.schema import EvalData, RunConfig
+from hwqat.data.splits import Splits, read_splits
+from hwqat.data.tokenizing import Tokenizing
+from hwqat.evaluation.perplexity import score, scored_tokens
+from hwqat.kernels.device import DeviceContext
+from hwqat.layers.packed import weight_bytes
+from hwqat.models.inference import inference_model
+from hwqat.models.prediction import LanguageModel
+from hwqat.models.source import ModelSource
+from hwqat.output.report import Quality
+from hwqat.plan_log import PlanLog
+from hwqat.targets.saving import read_weights
+
+
+@dataclass(frozen=True)
+class RunContext:
+    recipe: str
+    context: DeviceContext
+    log: PlanLog
+
+    def open_model(self, config: RunConfig, adapter: str | None = None) -> ModelSource:
+        """The model that the config names. No weight is read yet."""
+        source = ModelSource(config.model, config.trust_remote_code, adapter)
+        self.log.decide("model", str(source))
+        self.context.model_kernels  # noqa: B018  # checked now, so that the plan tells the outcome
+        return source
+
+    def open_data(self, config: EvalData, source: ModelSource, pairs: bool = False) -> Splits:
+        """Read and tokenize the data for that model. `pairs`: the rows are preference pairs."""
+        limits = source.vocabulary, source.context_length
+        return read_splits(config, Tokenizing(config, source.tokenizer, *limits, self.log, pairs), self.log)
+
+    def load_model(self, source: ModelSource) -> LanguageModel:
+        """For inference, on the device. Quantized layers stay packed."""
+        return inference_model(source, read_weights(source), self.context)
+
+    def measure(self, model: LanguageModel, data: Splits) -> Quality:
+        """The perplexity of a loaded model on the held-out data."""
+        result = score(model, data.held_out, weight_bytes(model.module))
+        return Quality(data=data.description, tokens=scored_tokens(data.held_out), result=result)

@@ -1,0 +1,147 @@
+"""From a recipe's choices to its job, which refuses all that it can before any weight is read."""
+
+import os
+from dataclasses import replace
+from math import ceil
+
+import torch
+
+from hwqat.calibration.planning import plan_quantization
+from hwqat.config.schema import SELF, Lora, MakingConfig, Quantization, TrainData, TrainingConfig
+from hwqat.data.splits import Splits, source_names
+from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
+from hwqat.distributed import world
+from hwqat.errors import OnlyConfig, UserError
+from hwqat.models.adapters import adapted_layers
+from hwqat.models.inference import frozen_dtype
+from hwqat.models.source import ModelSource
+from hwqat.pipeline.context import RunContext
+from hwqat.pipeline.job import ModelJob
+from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.pipeline.training import TrainingPlan
+from hwqat.train.block_options import BlockOptions
+from hwqat.train.fsdp import Sharding
+from hwqat.train.memory_estimate import Estimate
+from hwqat.train.objectives import Distill, Objective
+from hwqat.train.observers import check_observers
+from hwqat.train.optimizer import OptimizerPlan
+
+
+def quantizing_job(
+    config: MakingConfig, run: RunContext, source: ModelSource, quant: Quantization, data: TrainData
+) -> ModelJob:
+    """Quantize without training. `data.train` serves calibration alone."""
+    setup = ModelSetup(source, run.context, source.dtype, quant=plan_quantization(source, quant, run.log))
+    setup.rehearse()
+    _note_expansion(source, run)
+    if rows := _calibration_rows(setup, data):
+        if not data.train:
+            raise UserError("Calibration needs data. Set data.train, or quant.init=rtn.")
+    elif data.train not in (None, SELF):
+        run.log.note("data.train is not read, because rounding to nearest needs no data.")
+    data = data.model_copy(update={"self_rows": rows} if rows else {"train": None})
+    splits = run.open_data(data, source) if data.train or data.eval else None
+    return ModelJob(config, run, setup, splits, imitates=rows > 0)
+
+
+def training_job(
+    config: TrainingConfig,
+    run: RunContext,
+    source: ModelSource,
+    objective: Objective,
+    *,
+    default_lr: float,
+    lora: Lora | None = None,
+    dropout: bool = True,
+) -> ModelJob:
+    """Train every weight or else `lora` adapters, through quantization if the config has a `quant.scheme`.
+
+    `dropout=False` turns off the model's own, for an objective that compares the model with itself.
+    """
+    _check_config(config, objective, lora, fp32=run.context.dtype == torch.float32)
+    setup = replace(_trained_setup(config, run, source, objective, lora), dropout=dropout)
+    data, train = config.data, config.train
+    rows_per_step = train.batch_size * train.grad_accum * world.size()
+    sizes_self_text = data.self_rows is None and SELF in source_names(data.train)
+    if sizes_self_text and train.steps:
+        rows = max(train.steps * rows_per_step, _calibration_rows(setup, data))
+        data = data.model_copy(update={"self_rows": rows})
+    optimizer = config.optimizer.model_copy(update={"lr": default_lr} if config.optimizer.lr is None else {})
+    config = config.model_copy(update={"optimizer": optimizer, "data": data})
+
+    plan, splits = _plan_training(config, run, setup, objective)
+    plan = plan.with_length(rows_per_step, splits, run.log)
+    check_observers(config, plan.steps)
+    if (start := config.trained_quant.start_step) >= plan.steps:
+        run.log.note(f"quant.start_step={start} is past the last step, so no step is quantized.")
+    imitates = isinstance(objective, Distill) and objective.teacher is source and objective.kl_share == 1
+    return ModelJob(config, run, setup, splits, plan, imitates, sizes_self_text)
+
+
+def _trained_setup(
+    config: TrainingConfig, run: RunContext, source: ModelSource, objective: Objective, lora: Lora | None
+) -> ModelSetup:
+    context, log, quant = run.context, run.log, None
+    dtype = torch.float32 if config.train.master_weights else context.dtype
+    if lora:
+        kind = ("Q" if lora.quantize_base else "") + ("DoRA" if lora.dora else "LoRA")
+        dtype, count = frozen_dtype(source, context), len(adapted_layers(source.structure, lora))
+        log.decide("adapters", f"{kind} of rank {lora.rank} on {count} layers")
+    if isinstance(config.quant, Quantization) and config.quant.scheme:
+        obstacle = "lora=null, whose reference is the uncalibrated model"
+        quant = plan_quantization(source, config.quant, log, obstacle if objective.needs_reference else None)
+        if lora and quant.calibration_tokens:
+            cause = "Calibration changes the frozen weights, so only the merged model is saved."
+            log.note(f"{cause} quant.init=rtn saves the adapter too.")
+    _note_expansion(source, run)
+    return ModelSetup(source, context, dtype, Sharding.planned(config.sharding, context, log), lora, quant)
+
+
+def _plan_training(
+    config: TrainingConfig, run: RunContext, setup: ModelSetup, objective: Objective
+) -> tuple[TrainingPlan, Splits]:
+    context, log, name = run.context, run.log, setup.source.name
+    log.decide("objective", str(objective))
+    frozen = replace(setup, frozen=True) if objective.needs_reference else None
+    if objective.teacher:
+        frozen = ModelSetup(objective.teacher, context, context.dtype, setup.sharding, frozen=True)
+    skeletons = setup.rehearse(), frozen.rehearse() if frozen else None
+    trained = [parameter for parameter in skeletons[0].module.parameters() if parameter.requires_grad]
+    optimizer = OptimizerPlan(config, trained[0].dtype, context, log)
+    options = BlockOptions(config, skeletons[0].module, context, log)
+    if os.path.isdir(name) and set(os.listdir(name)) <= {"config.json", "generation_config.json"}:
+        length = config.data.max_seq_len or (BLOCK_LENGTH if config.data.train == SELF else ROW_LENGTH)
+        Estimate(config, *skeletons, length).write_in_plan(log)
+        log.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
+        raise OnlyConfig(f"{name} has no tokenizer and no weights, so it cannot be trained.")
+    data = run.open_data(config.data, setup.source, objective.pairs)
+    Estimate(config, *skeletons, data.longest).write_in_plan(log)
+    return TrainingPlan(config, objective, frozen, optimizer, options, sum(map(torch.numel, trained))), data
+
+
+def _calibration_rows(setup: ModelSetup, data: TrainData) -> int:
+    return ceil(setup.calibration_tokens / (data.max_seq_len or BLOCK_LENGTH))
+
+
+def _note_expansion(source: ModelSource, run: RunContext) -> None:
+    if source.assignment:
+        run.log.note(f"{source.name} is already quantized; its weights are expanded to float first.")
+
+
+def _check_config(config: TrainingConfig, objective: Objective, lora: Lora | None, fp32: bool) -> None:
+    data = config.data
+    if not config.train.master_weights and (lora or fp32):
+        cause = "adapters, which are always fp32" if lora else "a run in fp32; set dtype=bf16"
+        raise UserError(f"train.master_weights=false has no effect on {cause}.")
+    for key in ("dropout", "dora", "quantize_base") if lora and config.trained_quant.scheme else ():
+        if getattr(lora, key):
+            cause = "where the adapter is merged into the weight before that is quantized"
+            raise UserError(f"lora.{key} has no meaning under quant.scheme, {cause}. Leave it out.")
+    if not data.train:
+        raise UserError("This recipe needs data. Set data.train to a file, a folder or a hub data set.")
+    if data.self_rows and SELF not in source_names(data.train):
+        raise UserError("data.self_rows has no effect unless data.train=self.")
+    if objective.pairs and (data.packed or SELF in source_names(data.train) + source_names(data.eval)):
+        raise UserError(
+            "Preference pairs can be neither packed (data.packed) nor written by the model (self)."
+        )

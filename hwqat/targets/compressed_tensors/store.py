@@ -1,0 +1,179 @@
+"""The target `transformers`: a folder that it loads with compressed-tensors, and the limits of that."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from hwqat.errors import UserError
+from hwqat.grids.schemes import grid_of
+from hwqat.grids.tensors import QuantizedWeight
+from hwqat.models.assignment import Assignment
+from hwqat.models.source import ModelSource
+from hwqat.models.weights import Weight, Weights
+from hwqat.targets.compressed_tensors.layout import LAYOUTS, config_group, layer_tensors, read_tensors
+from hwqat.targets.safetensors_files import WeightFiles
+from hwqat.targets.target import Store
+
+FP4 = {"nvfp4", "mxfp4"}  # which compressed-tensors expands to bf16, and to nothing else
+# transformers expands experts as it loads them, with no activations, zero points or scale for the layer.
+FOR_EXPERTS = {"w4a8": "w4a16", "w8a8": "w8a16", "fp8": "w8a16", "nvfp4": "mxfp4"}
+
+
+class CompressedTensors(Store):
+    schemes = tuple(LAYOUTS)
+
+    def scale_dtype(self, names: Collection[str]) -> torch.dtype:
+        return torch.bfloat16 if FP4 & set(names) else self.spec.dtype
+
+    def float_dtypes(self, assignment: Assignment | None) -> tuple[torch.dtype, torch.dtype]:
+        """The second is also the dtype that the model loads in, to which transformers casts the scales."""
+        schemes, own = set(assignment.schemes.values() if assignment else ()), self.spec.dtype
+        if any(scheme.name in FP4 for scheme in schemes):
+            return torch.bfloat16, torch.bfloat16
+        return own, own if {scheme.scale_dtype for scheme in schemes} <= {own} else torch.float32
+
+    def holds_tables(self, layers: Collection[str]) -> bool:
+        return not self._expanded_class(layers)
+
+    def bits(self, assignment: Assignment, key: str) -> float:
+        unpacked = 8 - assignment.schemes[key].weight_bits if assignment.structure.role(key) == "table" else 0
+        return super().bits(assignment, key) + unpacked
+
+    def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
+        word = key.split(".")[-2]
+        if not self._matrices(key):
+            if name is None:
+                return None
+            raise UserError(
+                f"This family stores its mixture-of-experts weights ({key}) in a form that transformers "
+                f"cannot load packed. To leave them in float, set quant.skip={word}."
+            )
+        if name is None:
+            raise UserError(
+                f"quant.skip names {key}, but transformers cannot load float experts in a quantized model. "
+                f"quant.layers={word}=w8a16 comes nearest."
+            )
+        if is_asked_for and name in FOR_EXPERTS:
+            raise UserError(f"transformers cannot load experts in {name}. Use {FOR_EXPERTS[name]} for {key}.")
+        return FOR_EXPERTS.get(name, name)
+
+    def check(self, assignment: Assignment | None) -> None:
+        super().check(assignment)
+        if assignment is None:
+            return
+        linear, schemes = assignment.of_role("linear"), set(assignment.schemes.values())
+        if len(names := sorted({scheme.name for scheme in assignment.of_role("experts").values()})) > 1:
+            both = " and ".join(names)
+            raise UserError(f"quant.layers gives the experts {both}; transformers loads all in one scheme.")
+        if kind := self._expanded_class(linear):
+            if rounding := [one.name for one in linear.values() if grid_of(one).rounds_activations]:
+                raise UserError(
+                    f"This model has {kind} layers, for which the saved format cannot hold the quantized "
+                    f"activations of {rounding[0]}. Use quant.scheme=w4a16."
+                )
+            if len(set(linear.values())) > 1 or assignment.of_role("table"):
+                raise UserError(
+                    f"This model has {kind} layers, with which the saved format holds one scheme only. "
+                    "Do without quant.layers and quant.embedding."
+                )
+        fp4 = sorted(FP4 & {scheme.name for scheme in schemes})
+        if fp4 and (finer := sorted(one.name for one in schemes if one.scale_dtype != torch.bfloat16)):
+            raise UserError(f"{fp4[0]} layers load in bf16, which cannot hold the scales of {finer[0]}.")
+
+    def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
+        entries: dict[str, Any] = {"dtype": str(self.float_dtypes(assignment)[1]).removeprefix("torch.")}
+        if assignment is None:
+            return entries
+        (main, _, _), *others = assignment.groups()
+        # The main scheme comes last, or the loader warns that the other names matched nothing.
+        groups = [config_group(*group) for group in (*others, (main, "linear", ["Linear"]))]
+        layouts = {group["format"] for group in groups}
+        linear = [name for name, module in self._skeleton.named_modules() if isinstance(module, nn.Linear)]
+        entries["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": [name for name in linear if f"{name}.weight" not in assignment.schemes],
+            # Without this flag, a Conv1D gets random weights.
+            **({"dequantize": True} if self._expanded_class(assignment.of_role("linear")) else {}),
+        }
+        return entries | super().config_entries(assignment)
+
+    def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
+        files, sizes = WeightFiles(self._skeleton, folder), {}
+        for key, weight in weights.items():
+            tensors = {key: weight} if isinstance(weight, Tensor) else self._stored(key, weight, weights)
+            files.add({name: tensor.contiguous() for name, tensor in tensors.items()})
+            sizes[key] = sum(tensor.nbytes for tensor in tensors.values())
+        files.close()
+        return sizes
+
+    def read(self, source: ModelSource) -> Weights:
+        """Through transformers, which knows each family's names in the files."""
+        assert source.assignment is not None
+        model, structure = source.load_with_transformers(), source.structure
+        state, schemes = model.state_dict(), source.assignment.schemes
+        expanded = [key for key in schemes if f"{key}_scale" not in state]
+        buffers = [key for name in structure.tables for key in self._buffers(name) if key in state]
+        as_run: dict[str, Tensor] = {key: state[key] for key in (*expanded, *buffers)}
+        files = source.stored_tensors() if structure.experts else {}  # transformers keeps no codes of those
+
+        def load(key: str) -> Weight:
+            if key in schemes and key in structure.experts:
+                matrices = self._matrices(key)
+                stack = QuantizedWeight.join([read_tensors(files, name, schemes[key]) for name in matrices])
+                return stack.rows(torch.cat(list(matrices.values())).argsort())
+            if key in schemes and key not in as_run:
+                return read_tensors(state, key.removesuffix(".weight"), schemes[key], structure.role(key))
+            return cast(Tensor, state[key])
+
+        return Weights(source, source.assignment, model.generation_config, load, as_run)
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        return self.spec.skeleton()
+
+    def _expanded_class(self, layers: Collection[str]) -> str:
+        """transformers keeps only a plain Linear packed. With any other it expands all layers as it loads."""
+        kinds = (self.spec.structure.linear[name] for name in layers)
+        return next((kind.__name__ for kind in kinds if kind is not nn.Linear), "")
+
+    def _buffers(self, table: str) -> list[str]:
+        """compressed-tensors makes parameters of a layer's buffers, such as Gemma's embedding factor."""
+        return [key for key, _ in self._skeleton.get_submodule(table).named_buffers(table)]
+
+    def _matrices(self, key: str) -> dict[str, Tensor]:
+        """The layers that a checkpoint cuts a stack into, each with its rows of the flattened stack.
+
+        Empty if the family stores its stacks whole or transposed, for then they cannot be loaded packed.
+        """
+        experts, rows, _ = self.spec.structure.shapes[key]
+        numbers = torch.arange(experts * rows, device="cpu").view(experts, rows, 1)
+        parts = revert_weight_conversion(self._skeleton, {key: numbers})
+        if not all(name.endswith(".weight") and part.shape[1:] == (1,) for name, part in parts.items()):
+            return {}
+        return {name.removesuffix(".weight"): part.flatten() for name, part in parts.items()}
+
+    def _stored(self, key: str, weight: QuantizedWeight, weights: Weights) -> dict[str, Tensor]:
+        assert weights.assignment is not None
+        name, structure, assignment = key.removesuffix(".weight"), self.spec.structure, weights.assignment
+        scheme, role = assignment.schemes[key], structure.role(key)
+        # What transformers expands as it loads, it expands in the dtype that the scales are stored in.
+        if role == "experts" or self._expanded_class(assignment.of_role("linear")):
+            weight = replace(weight, scales=weight.scales.to(self.float_dtypes(assignment)[1]))
+        tensors: dict[str, Tensor] = {}
+        for layer, rows in (self._matrices(key) if role == "experts" else {name: slice(None)}).items():
+            parts = layer_tensors(weight.rows(rows), scheme, role)
+            tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
+        if role == "table":
+            tensors |= {buffer: weights.floats(buffer, torch.float32) for buffer in self._buffers(name)}
+            tied = [other for other, first in structure.ties.items() if first == key]
+            tensors |= {f"{other}_scale": weight.scales.clone() for other in tied}  # only codes are tied
+        return tensors

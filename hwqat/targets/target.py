@@ -1,0 +1,134 @@
+"""What a runtime answers for: which schemes it holds, and its files."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hwqat.errors import UserError
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import grid_of, plain_name
+from hwqat.models.assignment import Assignment
+from hwqat.models.source import ModelSource
+from hwqat.models.spec import ModelSpec, quiet
+from hwqat.models.weights import Weight, Weights
+
+
+class Target(ABC):
+    """A runtime's format, for one model."""
+
+    is_file: ClassVar[bool] = False
+    schemes: ClassVar[Collection[str]]
+    """The names of those that it holds."""
+
+    def __init__(self, spec: ModelSpec, tokenizer: Any = None) -> None:
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.notes: list[str] = []
+        """What the user should know of the result."""
+
+    def holds(self, scheme: Scheme) -> bool:
+        return plain_name(scheme) in self.schemes
+
+    def check(self, assignment: Assignment | None) -> None:
+        """Refuse what the runtime cannot run, before any weight is read. None stands for a float model."""
+        for number, (scheme, _, layers) in enumerate(assignment.groups() if assignment else ()):
+            if not self.holds(scheme):
+                raise UserError(self.refusal(scheme, layers[0] if number else ""))
+
+    def refusal(self, scheme: Scheme, layer: str) -> str:
+        """`layer` is one that has the scheme, unless that is the model's main one."""
+        return f"This format cannot hold {scheme.name}. It holds {', '.join(self.schemes)}."
+
+    @abstractmethod
+    def write(self, weights: Weights, path: Path) -> object:
+        """`path` is an empty folder, or the file to make."""
+
+    @abstractmethod
+    def differences(self, weights: Weights, path: Path) -> list[str]:
+        """What the runtime's own library reads back otherwise than it is in `weights`."""
+
+    def reopen(self, folder: Path) -> ModelSource:
+        return ModelSource(str(folder), self.spec.trust_remote_code)
+
+    def write_companions(self, weights: Weights, folder: Path) -> None:
+        with quiet():
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+        # save_pretrained refuses generation configs that many published models have.
+        weights.generation_config.to_json_file(folder / "generation_config.json")
+
+
+class Store(Target):
+    """A target whose folder can be a run's `model/`, because hwqat can open it again.
+
+    It has the last word on the assignment, since what is trained must be what is saved.
+    """
+
+    @abstractmethod
+    def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
+        """Go through `weights.items()` once, as all ranks do. Returns the bytes stored for each key."""
+
+    @abstractmethod
+    def read(self, source: ModelSource) -> Weights: ...
+
+    def scale_dtype(self, names: Collection[str]) -> torch.dtype:
+        """For those of the schemes of these names that leave it open."""
+        return self.spec.dtype
+
+    def float_dtypes(self, assignment: Assignment | None) -> tuple[torch.dtype, torch.dtype]:
+        """Of the matrices, and of the vectors, that are not quantized."""
+        return self.spec.dtype, self.spec.dtype
+
+    def holds_tables(self, layers: Collection[str]) -> bool:
+        """Whether the embedding and the head can be quantized beside these linear layers."""
+        return True
+
+    def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
+        """What a stack of experts gets in place of the scheme `name`. None is float."""
+        return name
+
+    def size(self, assignment: Assignment) -> float:
+        """About the bytes of the weights."""
+        dtypes, shapes = self.float_dtypes(assignment), self.spec.structure.shapes
+        bits = {key: 8.0 * dtypes[len(shape) == 1].itemsize for key, shape in shapes.items()}
+        bits |= {key: self.bits(assignment, key) for key in assignment.schemes}
+        return sum(shapes[key].numel() * bits[key] / 8 for key in self.spec.structure.keys)
+
+    def bits(self, assignment: Assignment, key: str) -> float:
+        """For each value of a quantized weight."""
+        return grid_of(assignment.schemes[key]).bits_per_weight(self.spec.structure.shapes[key][-1])
+
+    def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
+        """What `config.json` gains."""
+        return {"hwqat": assignment.record()} if assignment else {}
+
+    def write(self, weights: Weights, path: Path) -> dict[str, int]:
+        sizes, config = self.write_weights(weights, path), path / "config.json"
+        if not config.exists():
+            self.spec.skeleton().config.save_pretrained(path)
+        entries = json.loads(config.read_bytes()) | self.config_entries(weights.assignment)
+        config.write_text(json.dumps(entries, indent=2) + "\n", encoding="utf-8")
+        self.write_companions(weights, path)
+        return sizes
+
+    def differences(self, weights: Weights, path: Path) -> list[str]:
+        return differing_keys(weights, self.read(self.reopen(path)))
+
+
+def differing_keys(expected: Weights, found: Weights) -> list[str]:
+    """Where a code, a scale or a float differs, as it is stored or as the runtime computes with it."""
+
+    def agree(key: str, ours: Weight) -> bool:
+        if isinstance(ours, Tensor):
+            theirs = found.load(key)
+            return isinstance(theirs, Tensor) and torch.equal(theirs.to(ours.dtype), ours)
+        if key in found.as_run:
+            return torch.equal(found.as_run[key].flatten(0, -2), ours.dequantize(found.spec.dtype))
+        return not isinstance(theirs := found.load(key), Tensor) and ours.equals(theirs)
+
+    return [key for key, weight in expected.items() if not agree(key, weight)]
