@@ -19,7 +19,7 @@ from hwqat.layers.lora import Adapter, base_layer, merge, merged_weight
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.library.batches import unpadded_batches
 from hwqat.library.following import KernelFollower
-from hwqat.library.live_model import check_adapters, describe, transformers_model
+from hwqat.library.live_model import Layout, check_adapters, describe, note_dropped_scales, transformers_model
 from hwqat.library.relative_scales import RelativeScalesLinear
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan, prepare_model
@@ -43,6 +43,7 @@ class _Prepared:
     plan: QuantPlan
     follower: KernelFollower
     log: PlanLog
+    layout: Layout
 
 
 def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
@@ -59,13 +60,14 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     config = load_config(_Keys, {"quant": {"scheme": scheme, **quant_keys}}).quant
     spec = describe(plain)
     check_adapters(plain, spec.structure, log)
+    note_dropped_scales(plain, log)
     plan, follower = plan_quantization(spec, config, log), KernelFollower(config.kernels == "auto", log)
     prepare_model(plain, plan, follower.context_for(next(plain.parameters())).kernels, RelativeScalesLinear)
     follower.follow(plain, plan.use)
     for module in map(plain.get_submodule, plan.assignment.of_role("linear")):
         if (layer := base_layer(module)).spacing is not None:
             layer.set_fit(layer.kernels.grid.fit(merged_weight(module)))
-    setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log))
+    setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log, Layout.of(plain)))
     return model
 
 
@@ -105,9 +107,13 @@ def save(
     plain, prepared = _prepared(model, "save")
     spec, assignment = describe(plain), prepared.plan.assignment
     check_adapters(plain, spec.structure, prepared.log)
-    if torch.distributed.is_initialized() and torch.distributed.get_rank():
-        return
     path, files = Path(folder).expanduser(), WEIGHT_FILES if tokenizer is None else MODEL_FILES
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise UserError(f"tokenizer= takes a transformers tokenizer, not a {type(tokenizer).__name__}.")
+    if plain.name_or_path and path.resolve() == Path(plain.name_or_path).resolve() and path.is_dir():
+        raise UserError(f"Writing {folder} would overwrite the float model that this one is made from.")
+    if not _is_first_rank():
+        return
     with world.assuming(1, 1), writing_to(path, files, overwrite, "overwrite=True") as new:
         save_model(plain, spec, replace(assignment, structure=spec.structure), tokenizer, new)
         if tokenizer is None:
@@ -125,6 +131,8 @@ def export(
     """Write a saved model in another format, as `hwqat export` does: `gguf`, `torchao` or `float`."""
     if isinstance(model, nn.Module):
         raise UserError("hwqat.export takes a folder. Write the model to one with hwqat.save first.")
+    if not _is_first_rank():
+        return
     with world.assuming(1, 1), torch.random.fork_rng([]):
         done = exporting.export(
             os.fspath(model), format, Path(output), overwrite, trust_remote_code, "overwrite=True"
@@ -133,8 +141,14 @@ def export(
         say(f"Note: {line}")
 
 
+def _is_first_rank() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
 def _prepared(model: nn.Module, call: str) -> tuple[Any, _Prepared]:
     plain = transformers_model(model)
     if not hasattr(plain, ATTRIBUTE):
         raise UserError(f"hwqat.{call} needs a model that hwqat.prepare has been called on.")
-    return plain, getattr(plain, ATTRIBUTE)
+    prepared: _Prepared = getattr(plain, ATTRIBUTE)
+    prepared.layout.note_changes(Layout.of(plain), prepared.log)
+    return plain, prepared

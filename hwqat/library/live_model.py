@@ -1,8 +1,11 @@
 """The user's own model object: finding it under its wrappers, and refusing what could not be saved."""
 
 import copy
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -11,12 +14,51 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import PreTrainedModel
 
-from hwqat.errors import UserError
+from hwqat.errors import UserError, first_few
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
+from hwqat.layers.qat_weights import weight_rounding
+from hwqat.models.files import stored_tensors
 from hwqat.models.spec import ModelSpec
 from hwqat.models.structure import ModelStructure
 from hwqat.plan_log import PlanLog
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the user may change after `prepare`, at a cost that they should hear of."""
+
+    dtype: torch.dtype
+    quantized: set[str]
+    adapted: set[str]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Layout":
+        modules = {name: one for name, one in model.named_modules() if not name.endswith(".base_layer")}
+        linear = {name for name, one in modules.items() if isinstance(base_layer(one), QatLinear)}
+        others = {name for name, one in modules.items() if weight_rounding(one)}
+        adapted = {name for name, one in modules.items() if isinstance(one, BaseTunerLayer)}
+        return cls(next(model.parameters()).dtype, linear | others, adapted)
+
+    def note_changes(self, now: "Layout", log: PlanLog) -> None:
+        if lost := sorted(self.quantized - now.quantized):
+            cause = "was replaced after hwqat.prepare, as by resize_token_embeddings"
+            log.note(f"{first_few(lost)} {cause}. It computes unrounded, and is rounded when it is saved.")
+        if late := sorted(now.adapted - self.adapted):
+            log.note(f"Adapters added after hwqat.prepare reach only float layers: {first_few(late)}.")
+        narrowed = now.dtype.itemsize < self.dtype.itemsize
+        if narrowed or (self.adapted - now.adapted and now.dtype != torch.float32):
+            cause = "The model was cast to" if narrowed else "Its adapters were merged in"
+            log.note(f"{cause} {now.dtype} after hwqat.prepare, which has changed some codes. Save first.")
+
+
+def note_dropped_scales(model: Any, log: PlanLog) -> None:
+    folder = Path(model.name_or_path)
+    if model.name_or_path and any(key.endswith(".spacing") for key in stored_tensors(folder)):
+        log.note(
+            f"{folder} is a checkpoint of a prepared model, whose scales from_pretrained has dropped. To "
+            "keep them, load its weights again now, with model.load_state_dict or resume_from_checkpoint."
+        )
 
 
 def transformers_model(model: Any) -> Any:

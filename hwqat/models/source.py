@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from compressed_tensors.offload import as_single_threaded
-from huggingface_hub import snapshot_download
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hwqat.errors import UserError, first_few
 from hwqat.models.assignment import Assignment
+from hwqat.models.files import fetch, stored_tensors
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weights
 
@@ -31,8 +30,9 @@ class ModelSource(ModelSpec):
         self.adapter = adapter and _locate(adapter, "adapter")
         adapter_config = Path(self.name, "adapter_config.json")
         with self._reading("config"):
-            if adapter_config.is_file() and not Path(self.name, "config.json").is_file():
+            if adapter_config.is_file():
                 self.adapter = self.name
+            if adapter_config.is_file() and not Path(self.name, "config.json").is_file():
                 self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=trust_remote_code)
             super().__init__(self.name, config, trust_remote_code)
@@ -63,7 +63,7 @@ class ModelSource(ModelSpec):
     def folders(self) -> list[Path]:
         """The model's, and any adapter's. A hub name's weights are fetched first."""
         with self._reading("weights"):
-            return [_fetch(name) for name in (self.name, self.adapter) if name]
+            return [fetch(name) for name in (self.name, self.adapter) if name]
 
     def fingerprint(self) -> int:
         """Tells these weights from others wherever they lie, by samples spread over their files."""
@@ -76,14 +76,14 @@ class ModelSource(ModelSpec):
                         crc = zlib.crc32(file.read(4096), crc)
         return crc
 
-    def load_with_transformers(self) -> Any:
+    def load_with_transformers(self, dtype: torch.dtype | None = None) -> Any:
         """On the host, exactly as transformers loads it for anyone."""
         self.folders  # noqa: B018  # fetched ahead of the quiet load, so that the progress shows
         # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
         with self._reading("weights"), quiet(), as_single_threaded(), torch.random.fork_rng([]):
             model, info = AutoModelForCausalLM.from_pretrained(
                 self.name,
-                dtype=self.dtype,
+                dtype=dtype or self.dtype,
                 trust_remote_code=self.trust_remote_code,
                 weights_only=True,
                 use_kernels=False,  # or it swaps in kernels from the hub, which no backend answers for
@@ -93,18 +93,18 @@ class ModelSource(ModelSpec):
             raise UserError(f"{self.name} lacks {len(missing)} of its weights ({first_few(missing)}).")
         return model
 
-    def stored_tensors(self) -> dict[str, torch.Tensor]:
-        """Mapped from the files, under the names that they have there."""
-        paths = sorted(self.folders[0].glob("model*.safetensors"))
-        return {key: tensor for path in paths for key, tensor in load_file(path).items()}
-
     def float_weights(self) -> Weights:
         """They stay mapped from their files. One that the config's dtype would round is left as stored."""
-        model = self.load_with_transformers()
+        with self._reading("weights"):
+            stored = stored_tensors(self.folders[0])
+        odd = {key: x for key, x in stored.items() if x.is_floating_point() and x.dtype != self.dtype}
+        # A matrix that transformers renames cannot be put back afterwards, so then nothing is narrowed.
+        is_renamed = any(x.ndim > 1 and key not in self.structure.shapes for key, x in odd.items())
+        model = self.load_with_transformers(torch.float32 if is_renamed else None)
         state = model.state_dict()
-        for key, stored in self.stored_tensors().items():
-            if key in state and stored.shape == state[key].shape and stored.dtype != state[key].dtype:
-                state[key] = stored
+        if self.adapter == self.name:  # transformers has wrapped the layers in the folder's own adapter
+            state = {key.replace(".base_layer.", "."): x for key, x in state.items()}
+        state |= {key: x for key, x in odd.items() if key in state and x.shape == state[key].shape}
         return Weights(self, None, model.generation_config, state.__getitem__)
 
     def float_model(self, weights: Weights, dtype: torch.dtype, writable: bool = False) -> Any:
@@ -144,13 +144,3 @@ def _locate(name: str, inner: str = "model") -> str:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or ("/" in name and path.parent.is_dir()):
         raise UserError(f"There is no {inner} folder {name}.")
     return name
-
-
-def _fetch(name: str) -> Path:
-    """Many repositories have their weights twice, so the older form is fetched only if it is the only one."""
-    if Path(name).is_dir():
-        return Path(name)
-    folder = Path(snapshot_download(name, allow_patterns=["model*.safetensors", "adapter_model.safetensors"]))
-    if any(folder.glob("*.safetensors")):
-        return folder
-    return Path(snapshot_download(name, allow_patterns=["pytorch_model*.bin", "adapter_model.bin"]))

@@ -41,6 +41,8 @@ def publishing(final: Path, is_file: bool = False, replacing: Sequence[str] | No
         def move() -> None:
             _sync(*folder.iterdir(), folder)
             if joins:
+                for path in filter(Path.is_dir, folder.iterdir()):  # a rename replaces only a file
+                    remove(final / path.name)
                 stale = {path for pattern in replacing or () for path in final.glob(pattern)}
                 for path in stale - {path.replace(final / path.name) for path in list(folder.iterdir())}:
                     remove(path)

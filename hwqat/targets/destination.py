@@ -8,10 +8,13 @@ from hwqat.errors import UserError
 from hwqat.output.atomic import publishing
 
 # What a model's folder holds. Whatever else is there belongs to the user, and stays.
-WEIGHT_FILES = "config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = (
+    *("config.json", "generation_config.json"),
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+)
 MODEL_FILES = (
-    *(*WEIGHT_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *(*WEIGHT_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates"),
 )
 
 

@@ -21,11 +21,7 @@ class Exported:
 
 def export(model: str, format_name: str, output: Path, overwrite: bool, trust: bool, flag: str) -> Exported:
     """`trust`: the model may run code of its own. `flag` is how the caller's user says `overwrite`."""
-    kind, source, output = (
-        find_target(format_name),
-        ModelSource(model, trust),
-        output.expanduser(),
-    )
+    kind, source, output = find_target(format_name), ModelSource(model, trust), output.expanduser()
     if source.assignment and source.adapter:
         raise UserError(
             f"{model} is an adapter for the quantized {source.name}, and merging it would move the weights "
@@ -34,12 +30,8 @@ def export(model: str, format_name: str, output: Path, overwrite: bool, trust: b
     target = kind(source, source.tokenizer)
     target.check(source.assignment)
     protect_sources(output, source.folders)
-    if (
-        output.is_dir()
-        and not kind.is_file
-        and any(output.iterdir())
-        and not any(output.glob("*.safetensors"))
-    ):
+    is_model = (output / "config.json").is_file() and any(output.glob("*.safetensors"))
+    if output.is_dir() and not kind.is_file and any(output.iterdir()) and not is_model:
         raise UserError(f"{output} holds something other than a model. Choose a new or an empty folder.")
     with writing_to(output, None if kind.is_file else MODEL_FILES, overwrite, flag) as path:
         say(f"Exporting {source}")

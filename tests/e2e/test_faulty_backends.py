@@ -15,6 +15,7 @@ from hwqat.grids.tensors import Fit
 from hwqat.kernels.self_check import Trial
 from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.recipe import recipe_names
+from hwqat_conformance.updates import assert_same_update
 from hwqat_cpu import plugin as cpu
 
 # The npu plugin on its stand-in, with one hook replaced.
@@ -143,3 +144,13 @@ def test_every_recipe_finishes_when_memory_calls_raise(run, name, monkeypatch):
     report = run(name).report
     assert report.quality or report.text
     assert report.speed is None or report.speed.peak_memory_bytes is None
+
+
+def test_conformance_tells_a_run_without_an_update_from_a_noisy_one(run):
+    def folder(*overrides):
+        return Path(run("qat-lora", "quant.init=rtn", *overrides).model).parent
+
+    expected, still = folder("quant.kernels=reference"), folder("optimizer.lr=0")
+    assert_same_update(folder(), expected, still)
+    with pytest.raises(AssertionError, match="stray"):
+        assert_same_update(folder("optimizer.lr=1e-9"), expected, still)

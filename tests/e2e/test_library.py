@@ -208,16 +208,48 @@ def test_layers_follow_autocast_and_a_cast_of_the_model(load, rows):
     assert (logits(model.bfloat16()) - expected).norm() < 0.15 * expected.norm()
 
 
-def test_save_replaces_a_model_only_when_told_and_never_a_users_file(load, tokenizer, tmp_path):
-    source = Path(make_model(tmp_path / "source"))
-    (source / "notes.txt").write_text("mine")
+def test_save_replaces_a_model_only_when_told_and_never_a_users_file(load, assets, tmp_path):
+    source, other = (Path(make_model(tmp_path / name)) for name in ("source", "other"))
+    for name in "notes.txt", "model_best.safetensors":
+        (other / name).write_text("mine")
     model, before = hwqat.prepare(load(source)), (source / "model.safetensors").read_bytes()
-    with pytest.raises(hwqat.UserError, match="overwrite=True"):
-        hwqat.save(model, source)
-    assert (source / "model.safetensors").read_bytes() == before
-    hwqat.save(model, source, tokenizer=tokenizer, overwrite=True)
-    assert (source / "notes.txt").read_text() == "mine"
-    torch.testing.assert_close(logits(load(source)), logits(model), atol=1e-4, rtol=1e-4)
+    for folder, overwrite, message in (other, False, "overwrite=True"), (source, True, "is made from"):
+        with pytest.raises(hwqat.UserError, match=message):
+            hwqat.save(model, folder, overwrite=overwrite)
+        assert (folder / "model.safetensors").read_bytes() == before
+    for templates in {"default": "a", "tool_use": "b"}, {"default": "c", "rag": "d"}, "e":
+        tokenizer = AutoTokenizer.from_pretrained(assets.model)
+        tokenizer.chat_template = templates
+        hwqat.save(model, other, tokenizer=tokenizer, overwrite=True)
+        assert AutoTokenizer.from_pretrained(other).chat_template == templates
+    assert {(other / name).read_text() for name in ("notes.txt", "model_best.safetensors")} == {"mine"}
+    torch.testing.assert_close(logits(load(other)), logits(model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (lambda model: model, None),
+        (lambda model: model.resize_token_embeddings(352), "lm_head was replaced"),
+        (lambda model: model.bfloat16(), "cast to torch.bfloat16"),
+        (lambda model: peft.get_peft_model(model, peft.LoraConfig(**LORA)), "reach only float layers"),
+    ],
+)
+def test_a_costly_change_after_prepare_is_noted(load, tokenizer, tmp_path, capsys, change, note):
+    model = load(make_model(tmp_path / "source", tie_word_embeddings=False))
+    change(hwqat.prepare(model, embedding="int8", skip=["down_proj"]))
+    hwqat.save(model, tmp_path / "saved", tokenizer=tokenizer)
+    said = capsys.readouterr().err
+    assert note in said if note else "Note" not in said
+
+
+def test_a_checkpoint_opened_as_a_model_is_noted_and_can_get_its_scales_back(load, rows, tmp_path, capsys):
+    hwqat.calibrate(model := hwqat.prepare(load()), rows)
+    model.save_pretrained(tmp_path)
+    opened = hwqat.prepare(load(tmp_path))
+    assert "scales from_pretrained has dropped" in capsys.readouterr().err
+    opened.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert torch.equal(logits(opened), logits(model))
 
 
 @pytest.mark.parametrize(
@@ -231,6 +263,11 @@ def test_save_replaces_a_model_only_when_told_and_never_a_users_file(load, token
         (None, lambda model: hwqat.prepare(model.model), "causal language models"),
         (None, lambda model: hwqat.prepare(model.lm_head), "transformers or peft model"),
         (None, lambda model: hwqat.calibrate(model, IDS), "hwqat.prepare has been called on"),
+        (
+            None,
+            lambda model: hwqat.save(hwqat.prepare(copy.deepcopy(model)), "m", tokenizer="t"),
+            "not a str",
+        ),
         (None, lambda model: hwqat.export(model, "gguf", "m.gguf"), "takes a folder"),
         ({"use_dora": True}, hwqat.prepare, "DoRA"),
         ({"modules_to_save": ["norm"]}, hwqat.prepare, "modules_to_save"),

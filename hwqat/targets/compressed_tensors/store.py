@@ -14,6 +14,7 @@ from hwqat.errors import UserError
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedWeight
 from hwqat.models.assignment import Assignment
+from hwqat.models.files import stored_tensors
 from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
 from hwqat.targets.compressed_tensors.layout import LAYOUTS, config_group, layer_tensors, read_tensors
@@ -123,7 +124,7 @@ class CompressedTensors(Store):
         expanded = [key for key in schemes if f"{key}_scale" not in state]
         buffers = [key for name in structure.tables for key in self._buffers(name) if key in state]
         as_run: dict[str, Tensor] = {key: state[key] for key in (*expanded, *buffers)}
-        files = source.stored_tensors() if structure.experts else {}  # transformers keeps no codes of those
+        files = stored_tensors(source.folders[0]) if structure.experts else {}  # transformers expands those
 
         def load(key: str) -> Weight:
             if key in schemes and key in structure.experts:

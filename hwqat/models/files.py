@@ -1,0 +1,38 @@
+"""The files that hold a model's weights: those that transformers reads, whatever else lies beside them."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+# For a model and for an adapter. Many repositories have both forms, and transformers takes the first.
+FORMS = {"model.safetensors": "adapter_model.safetensors", "pytorch_model.bin": "adapter_model.bin"}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in FORMS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+    return []
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """Mapped from the files, under the names that they have there."""
+    return {key: x for path in weight_files(folder) for key, x in load_state_dict(str(path)).items()}
+
+
+def fetch(name: str) -> Path:
+    """The folder of a model or an adapter. For a hub name, its weights are downloaded in one form."""
+    if Path(name).is_dir():
+        return Path(name)
+    for whole, adapter in FORMS.items():
+        folder = Path(snapshot_download(name, allow_patterns=[whole, f"{whole}.index.json", adapter]))
+        if shards := [str(path.relative_to(folder)) for path in weight_files(folder) if not path.exists()]:
+            snapshot_download(name, allow_patterns=shards)
+        if weight_files(folder) or (folder / adapter).exists():
+            break
+    return folder
