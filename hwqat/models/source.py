@@ -31,6 +31,8 @@ class ModelSource(ModelSpec):
         adapter_config = Path(self.name, "adapter_config.json")
         with self._reading("config"):
             if adapter_config.is_file():
+                if self.adapter not in (None, self.name):
+                    raise UserError(f"{name} has an adapter of its own, so it cannot take {adapter} too.")
                 self.adapter = self.name
             if adapter_config.is_file() and not Path(self.name, "config.json").is_file():
                 self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])

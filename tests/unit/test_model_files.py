@@ -57,6 +57,8 @@ def test_an_adapter_in_the_models_own_folder_is_merged(tmp_path):
     model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(opened(tmp_path), model.merge_and_unload().state_dict())
+    with pytest.raises(hwqat.UserError, match="an adapter of its own"):
+        ModelSource(str(tmp_path), adapter="owner/other")
 
 
 @pytest.mark.parametrize("change", [strays, shards, pickled])

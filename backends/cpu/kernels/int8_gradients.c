@@ -1,4 +1,4 @@
-/* The int8 gradients of hwqat/quant/gradients.py, with the same codes. */
+/* The int8 gradients of hwqat/kernels/int8_gradients.py, with the same codes. */
 #include "product.h"
 
 #define LIMIT 127.f

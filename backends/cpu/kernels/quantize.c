@@ -1,4 +1,4 @@
-/* One-pass quantization: the arithmetic of hwqat/quant/reference.py, to the last bit.
+/* One-pass quantization: the arithmetic of hwqat/grids, to the last bit.
  *
  * The loops are plain C that compilers vectorize. Build with -ffp-contract=off and never with -ffast-math:
  * both would change the rounding. */

@@ -1,4 +1,4 @@
-"""One-pass quantization in Triton, equal to the last bit to hwqat/quant/reference.py."""
+"""One-pass quantization in Triton, equal to the last bit to hwqat/grids."""
 
 # Triton reads a kernel's annotations as its own types, and its decorator has none.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
