@@ -73,10 +73,8 @@ class KernelFollower:
                 f"No usable backend has the device {device}. `hwqat backends list` gives the reasons."
             )
         best = max(fitting, key=lambda backend: backend.info.priority)
-        backend, name = (
-            type(best)(best.plugin, device.index or 0),
-            next((n for n in DTYPES if DTYPES[n] == dtype), None),
-        )
+        backend = type(best)(best.plugin, device.index or 0)
+        name = next((name for name, known in DTYPES.items() if known == dtype), None)
         if name is None:
             remedy = "Load the model in fp32, and train with bf16 or without autocast."
             raise UserError(f"Quantized layers compute in fp32 or bf16, not in {dtype}. {remedy}")

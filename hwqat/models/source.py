@@ -34,8 +34,8 @@ class ModelSource(ModelSpec):
                 if self.adapter not in (None, self.name):
                     raise UserError(f"{name} has an adapter of its own, so it cannot take {adapter} too.")
                 self.adapter = self.name
-            if adapter_config.is_file() and not Path(self.name, "config.json").is_file():
-                self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
+                if not Path(self.name, "config.json").is_file():
+                    self.name = _locate(json.loads(adapter_config.read_bytes())["base_model_name_or_path"])
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=trust_remote_code)
             super().__init__(self.name, config, trust_remote_code)
             self.structure  # noqa: B018  # what is no causal language model shows here
