@@ -28,7 +28,7 @@ def estimate_losses(
     original, found = study.original, study.sensitivity
     by_input, losses = dict(_input_importance(study, wanted)), {}
     for key, schemes in wanted.items():
-        weight = original.module.get_parameter(key).flatten(0, -2)
+        weight = original.structure.as_rows(key, original.module.get_parameter(key))
         by_row, by_column = torch.ones(len(weight)), torch.zeros(weight.shape[1])
         if key in found.grams:
             by_row, by_column = (

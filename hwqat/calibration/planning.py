@@ -7,6 +7,7 @@ from hwqat.kernels import int8_gradients
 from hwqat.kernels.choosing import Use
 from hwqat.models.prepare import QuantPlan
 from hwqat.models.spec import ModelSpec
+from hwqat.models.structure import matches
 from hwqat.plan_log import PlanLog
 from hwqat.targets.assigning import assign
 from hwqat.targets.saving import store_of
@@ -25,6 +26,14 @@ def plan_quantization(
     log.decide("scheme", str(assignment))
     if assignment.asked and assignment.asked not in MIXES and not config.budget_key:
         log.note(f"Layers too uneven for {assignment.asked}'s blocks of 256 get llama-quantize's fallback.")
+    if left := [
+        key for key in structure.experts if key not in assignment.schemes and not matches(key, config.skip)
+    ]:
+        share = sum(structure.shapes[key].numel() for key in left) / structure.parameters
+        log.note(
+            f"The experts, {share:.0%} of the model, stay in float: transformers cannot load this family's "
+            "packed. llama.cpp's schemes, such as quant.scheme=q4_0, pack them."
+        )
     log.decide("size", f"about {store_of(spec, assignment).size(assignment) / 1e6:,.1f} MB")
     trained = config if isinstance(config, TrainedQuantization) else TrainedQuantization()
     if trained.backward == "int8":

@@ -67,7 +67,7 @@ def _uses(model: Any, original: LanguageModel) -> dict[str, list[str]]:
     """The modules with a fit, by the key of the table that they hold."""
     structure, uses = original.structure, dict[str, list[str]]()
     for name in structure.tables:
-        if (rounding := weight_rounding(model.get_submodule(name))) and rounding.scales is not None:
+        if (rounding := weight_rounding(model.get_submodule(name))) and rounding.fit():
             uses.setdefault(structure.ties.get(f"{name}.weight", f"{name}.weight"), []).append(name)
     return uses
 

@@ -4,6 +4,8 @@ Such a module keeps its own code, which differs from family to family. Hooks sho
 the time of its forward pass, as those of `torch.nn.utils.prune` show it the pruned ones.
 """
 
+from collections.abc import Collection
+from math import prod
 from typing import Any
 
 import torch
@@ -15,34 +17,32 @@ from hwqat.layers.dense import rows
 
 
 class WeightRounding(nn.Module):
-    """After `add_fit` a table has fixed scales, for calibration to fill. Else each pass takes the range."""
+    """After `add_fit` a weight has fixed scales, for calibration to fill. Else each pass takes the range."""
 
-    scales: nn.Parameter | None
-    zero_points: nn.Parameter | None
-
-    def __init__(self, owner: nn.Module, kernels: dict[str, LayerKernels]) -> None:
-        """Becomes a child of `owner`. `kernels` go by the name of its parameter."""
+    def __init__(
+        self, owner: nn.Module, kernels: dict[str, LayerKernels], transposed: Collection[str] = ()
+    ) -> None:
+        """Becomes a child of `owner`. `kernels` and `transposed` go by the name of its parameter."""
         super().__init__()
         self.kernels = kernels
+        self.transposed = transposed
         self.enabled = True
         self.positive_scales = False
-        for name in ("scales", "zero_points"):
-            self.register_parameter(name, None)
         owner.weight_rounding = self
         owner.register_forward_pre_hook(self._show)
         owner.register_forward_hook(self._hide, always_call=True)
 
-    def add_fit(self, table: Tensor, positive_scales: bool, device: str | None = None) -> None:
-        blank = self.kernels["weight"].grid.fit(torch.zeros(1, table.shape[1], device="cpu")).parts()
-        for name in blank.keys() - {"spacing"}:
-            ones = torch.ones(len(table), blank[name].shape[1], device=device or table.device)
-            setattr(self, name, nn.Parameter(ones, False))
+    def add_fit(self, name: str, weight: Tensor, positive_scales: bool, device: str | None = None) -> None:
+        *heights, width = self._oriented(name, weight).shape
+        blank = self.kernels[name].grid.fit(torch.zeros(1, width, device="cpu")).parts()
+        for part in sorted(blank.keys() - {"spacing"}):
+            ones = torch.ones(prod(heights), blank[part].shape[1], device=device or weight.device)
+            setattr(self, fit_key(name, part), nn.Parameter(ones, False))
         self.positive_scales = positive_scales
 
-    def fit(self) -> Fit | None:
-        if self.scales is None:
-            return None
-        return Fit(self.scales, self.scales, self.zero_points).map(Tensor.detach)
+    def fit(self, name: str = "weight") -> Fit | None:
+        scales, zero_points = (getattr(self, fit_key(name, part), None) for part in ("scales", "zero_points"))
+        return None if scales is None else Fit(scales, scales, zero_points).map(Tensor.detach)
 
     def rounded(
         self, name: str, weight: Tensor, dtype: torch.dtype | None = None, ids: Tensor | None = None
@@ -51,10 +51,15 @@ class WeightRounding(nn.Module):
         if not self.enabled:
             return weight
         kernels, rounded = self.kernels[name], weight.to(dtype or weight.dtype, copy=True)
-        if (fit := self.fit()) and ids is not None:
+        if (fit := self.fit(name)) and ids is not None:
             fit = fit.rows(ids.flatten())
-        rounded.detach().copy_(kernels.decode(kernels.encode(rows(weight.detach()), fit)).view(weight.shape))
+        given, made = (self._oriented(name, x.detach()) for x in (weight, rounded))
+        made.copy_(kernels.decode(kernels.encode(rows(given).contiguous(), fit)).view(given.shape))
         return rounded
+
+    def _oriented(self, name: str, weight: Tensor) -> Tensor:
+        """With the inputs last."""
+        return weight.mT if name in self.transposed else weight
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _show(self, owner: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -77,6 +82,11 @@ class WeightRounding(nn.Module):
         for name in self.kernels:
             own.pop(name, None)
         own.update(own.pop("hidden_attributes", {}))
+
+
+def fit_key(name: str, part: str) -> str:
+    """The parameter that holds that part of the fit of the owner's `name`."""
+    return part if name == "weight" else f"{name}_{part}"
 
 
 def weight_rounding(module: nn.Module) -> WeightRounding | None:

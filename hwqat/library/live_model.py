@@ -89,9 +89,9 @@ def describe(model: Any) -> ModelSpec:
         is_causal = type(spec.skeleton()).__name__ in [kind.__name__ for kind in type(model).__mro__]
     except ValueError:
         is_causal = False
-    if not is_causal or spec.structure.towers:
+    if not is_causal:
         raise UserError(
-            f"hwqat quantizes causal language models of text alone, which {type(model).__name__} is not."
+            f"hwqat quantizes causal language and image-text models, which {type(model).__name__} is not."
         )
     _check_layers(model, spec.structure)
     tables = [model.get_submodule(name).weight for name in spec.structure.tables]

@@ -10,6 +10,7 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from hwqat.errors import UserError, first_few
+from hwqat.models.foreign import ACTIVATION_SCALES
 from hwqat.models.spec import ModelSpec, quiet
 
 # What older libraries saved beside the weights, and the model now computes for itself.
@@ -25,9 +26,10 @@ def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -
     This is transformers' loader without its last step, which hides whole towers and heads from its report.
     """
     model, structure = spec.skeleton(), spec.structure
-    blanks = {key: x.to("meta") for key, x in stored.items() if not _is_constant(key, x)}
+    blanks = {key: x.to("meta") for key, x in stored.items() if not is_constant(key, x)}
     if packed:  # experts lie as the quantizer cuts them up, and are counted when it loads them
         whole = {re.sub(r"\.weight_\w+$", ".weight", key): x for key, x in blanks.items()}
+        whole = {key: x for key, x in whole.items() if not ACTIVATION_SCALES.search(key)}
         blanks = {key: x for key, x in whole.items() if not (structure.experts and "expert" in key)}
     how = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
     with quiet():
@@ -36,7 +38,7 @@ def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -
     if left := sorted(found.unexpected_keys - dict(model.named_buffers()).keys()):
         raise UserError(
             f"{spec.name} has {len(left)} tensors that {type(model).__name__} has no place for, and that "
-            f"would be lost ({_examples(left)}).\n{_only_text(spec)}"
+            f"would be lost ({_examples(left)}). Give it the config.json that was saved with these weights."
         )
     present = {structure.ties.get(key, key) for key in structure.shapes.keys() - found.missing_keys}
     excused = [*(model._keys_to_ignore_on_load_missing or ()), *(["expert"] if packed else [])]
@@ -58,24 +60,6 @@ def check_none_missing(name: str, keys: Collection[str]) -> None:
         )
 
 
-def check_whole(spec: ModelSpec) -> None:
-    """What the config alone shows: that transformers would build only a part of this model."""
-    config, built = spec.config, spec.skeleton().config
-    parts = ["encoder"] if getattr(config, "is_encoder_decoder", False) else []
-    if type(built) is not type(config):
-        parts += [key for key in config.sub_configs if key != "text_config" and getattr(config, key, None)]
-    if parts:
-        lost = " and ".join(part.replace("_config", " tower") for part in parts)
-        raise UserError(f"{spec.name} is more than a decoder: its {lost} would be lost.\n{_only_text(spec)}")
-
-
-def _only_text(spec: ModelSpec) -> str:
-    return (
-        "hwqat takes causal language models that it can keep whole. To keep only that part, save it with "
-        f'AutoModelForCausalLM.from_pretrained("{spec.name}").save_pretrained(FOLDER), and the tokenizer too.'
-    )
-
-
 def has_own_head(spec: ModelSpec, stored: Mapping[str, Tensor]) -> bool:
     """Whether the files hold two tables where the config ties them. transformers then keeps both."""
 
@@ -86,7 +70,7 @@ def has_own_head(spec: ModelSpec, stored: Mapping[str, Tensor]) -> bool:
     return any(a is not None and b is not None and not torch.equal(a, b) for a, b in pairs)
 
 
-def _is_constant(key: str, x: Tensor) -> bool:
+def is_constant(key: str, x: Tensor) -> bool:
     is_mask = key.endswith(".bias") and x.ndim == 4  # as GPT-2's attention has
     return is_mask or bool(CONSTANTS.search(key))
 

@@ -19,12 +19,12 @@ from hwqat.layers.packed import PackedLinear
 from hwqat.models.saved_adapter import GENERATION
 from hwqat.models.source import ModelSource
 from hwqat.models.spec import ModelSpec
-from hwqat.models.structure import ModelStructure, matches
+from hwqat.models.structure import ModelStructure
 
 
 def adapted_layers(structure: ModelStructure, config: Lora) -> list[str]:
     structure.check_patterns("lora.targets", config.targets, list(structure.linear))
-    return [name for name in structure.linear if matches(name, config.targets or ["*"])]
+    return [name for name in structure.linear if structure.selects(name, config.targets or ["*"])]
 
 
 def add_adapters(model: Any, spec: ModelSpec, config: Lora, context: DeviceContext) -> None:
@@ -79,7 +79,8 @@ def _start_in_fp32(layer: Any) -> None:
 def _pack_base(model: Any, spec: ModelSpec, context: DeviceContext) -> None:
     grid = grid_of(make_scheme("w4a16", scale_dtype=spec.dtype))
     kernels = LayerKernels(grid, context.dtype, context.matmul, REFERENCE, from_codes=True)
-    for name in spec.structure.linear:
+    spared = {*spec.structure.sensitive, *spec.structure.tower_layers}
+    for name in (name for name in spec.structure.linear if name not in spared):
         module = model.get_submodule(name)
         layer = base_layer(module)
         if spec.structure.is_transposed(name) or layer.weight.shape[1] % grid.block_size:

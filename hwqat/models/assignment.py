@@ -41,6 +41,12 @@ class Assignment:
         parts += [f"experts {scheme}" for scheme in set(self.of_role("experts").values())]
         routers, own = self.structure.routers, self.structure.own_code
         parts += ["routers in float"] if any(f"{name}.weight" not in self.schemes for name in routers) else []
+        for part, names in (
+            ("small projections", self.structure.sensitive),
+            ("towers", self.structure.tower_layers),
+        ):
+            parts += [f"{part} in float"] * any(f"{name}.weight" not in self.schemes for name in names)
+        parts += ["experts in float"] * any(key not in self.schemes for key in self.structure.experts)
         kinds = sorted({kind.__name__ for name, kind in own.items() if name not in routers})
         return "; ".join(parts + [f"{kind} layers in float, for their own code" for kind in kinds])
 
@@ -69,12 +75,9 @@ class Assignment:
 
     @classmethod
     def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
-        """That of a saved model, or None for a float one."""
+        """That of a saved model, or None for one that is read as floats."""
         record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
-        if quantization and not record:
-            method = quantization.get("quant_method", "another tool")
-            raise UserError(f"{name} was quantized with {method}, not by hwqat. Start from the float model.")
-        if not (quantization or "target" in record):
+        if not record or not (quantization or "target" in record):
             return None
 
         def scheme_of(entry: Mapping[str, Any]) -> Scheme:

@@ -11,7 +11,10 @@ from hwqat.models.reading import reading
 # For a model and for an adapter. Many repositories have both forms, and transformers takes the first.
 FORMS = {"model.safetensors": "adapter_model.safetensors", "pytorch_model.bin": "adapter_model.bin"}
 GGML_FILE = "model.ggml.safetensors"  # under the usual name, transformers would try to load it
-PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
+SINGLE_FILE = "model.safetensors"
+EXTRAS_FILE = "extra.safetensors"
+LEGACY_TEMPLATE = "chat_template.json"  # a processor's, which wins over its tokenizer's
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -26,7 +29,7 @@ def weight_files(folder: Path) -> list[Path]:
 def side_files(folder: Path) -> list[Path]:
     """Further weights, further adapters and a processor's settings. A trainer's checkpoints do not count."""
     patterns = "*.safetensors", "*head*.bin", "*/adapter_model.*", *PROCESSOR_FILES
-    read = {*weight_files(folder), *(folder / name for name in (*FORMS.values(), GGML_FILE))}
+    read = {*weight_files(folder), *(folder / name for name in (*FORMS.values(), GGML_FILE, EXTRAS_FILE))}
     found = {path for pattern in patterns for path in folder.glob(pattern)} - read
     return sorted(path for path in found if not str(path.relative_to(folder)).startswith("checkpoint"))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import nn
 
 from hwqat.grids.scheme import Scheme
@@ -44,7 +45,8 @@ def prepare_model(
     others: dict[str, dict[str, LayerKernels]] = {}
     for key, scheme in plan.assignment.schemes.items():
         name, _, attribute = key.rpartition(".")
-        kernels = chooser.for_layer(scheme, structure.shapes[key], plan.use, structure.is_transposed(name))
+        shape = torch.Size([structure.shapes[key].numel() // structure.width(key), structure.width(key)])
+        kernels = chooser.for_layer(scheme, shape, plan.use, structure.is_transposed(name))
         if structure.role(key) != "linear":
             others.setdefault(name, {})[attribute] = kernels
             continue
@@ -58,6 +60,9 @@ def prepare_model(
             module.base_layer = layer
             model.set_submodule(name, as_subclass(module, QatLora))
     for name, by_attribute in others.items():
-        rounding = WeightRounding(owner := model.get_submodule(name), by_attribute)
-        if fits_tables and plan.calibration_tokens and name in structure.tables:
-            rounding.add_fit(owner.get_parameter("weight"), plan.positive_scales, fits_on)
+        transposed = [one for one in by_attribute if f"{name}.{one}" in structure.transposed_experts]
+        rounding = WeightRounding(owner := model.get_submodule(name), by_attribute, transposed)
+        for attribute in (
+            by_attribute if fits_tables and plan.calibration_tokens and name in structure.tables else ()
+        ):
+            rounding.add_fit(attribute, owner.get_parameter(attribute), plan.positive_scales, fits_on)

@@ -1,5 +1,6 @@
 """A Hugging Face model as the user named it: its description at once, and its weights when asked."""
 
+import copy
 import json
 import os
 import zlib
@@ -12,16 +13,31 @@ from typing import Any
 
 import torch
 from compressed_tensors.offload import as_single_threaded
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
 
 from hwqat.errors import UserError, first_few
-from hwqat.models.accounting import check_none_missing, check_tensors, check_whole, has_own_head
+from hwqat.models.accounting import check_none_missing, check_tensors, has_own_head, is_constant
 from hwqat.models.assignment import Assignment
-from hwqat.models.files import FORMS, PROCESSOR_FILES, side_files, stored_tensors, weight_files
+from hwqat.models.extras import extra_keys
+from hwqat.models.files import (
+    EXTRAS_FILE,
+    FORMS,
+    LEGACY_TEMPLATE,
+    PROCESSOR_FILES,
+    read_tensors,
+    side_files,
+    stored_tensors,
+    weight_files,
+)
+from hwqat.models.foreign import NAMES, expand_rest, expanding, foreign_method
 from hwqat.models.location import Location
+from hwqat.models.processor import load_processor
 from hwqat.models.reading import reading
 from hwqat.models.saved_adapter import CONFIG, GENERATION, SavedAdapter
-from hwqat.models.spec import ModelSpec, quiet, untied
+from hwqat.models.spec import ModelSpec, auto_class, quiet, untied
+from hwqat.models.structure import ModelStructure
+from hwqat.models.unsupported import check_class, check_config
 from hwqat.models.weights import Weights
 
 FINGERPRINT_SAMPLES = 256
@@ -55,6 +71,8 @@ class ModelSource(ModelSpec):
         self.adapter = self._adapter.name if self._adapter else None
         config = self._adapter.config_when_merged(self._stored) if self._adapter else self._stored.config
         super().__init__(self.location.name, config, trust_remote_code, self.location.revision)
+        self.foreign_method = foreign_method(self.name, config)
+        """How another tool quantized it, if one did. It is then read as the float model."""
         if not self._adapter:
             self.structure = self._stored.structure
 
@@ -66,7 +84,7 @@ class ModelSource(ModelSpec):
     def __str__(self) -> str:
         adapter = f" with the adapter {self._adapter.location}" if self._adapter else ""
         stored = self.assignment.main if self.assignment else str(self.dtype).removeprefix("torch.")
-        facts = [f"{self.structure.parameters / 1e6:,.1f}M parameters", str(stored)]
+        facts = [f"{self.structure.parameters / 1e6:,.1f}M parameters", str(self.foreign_method or stored)]
         if self.vocabulary != self._stored.vocabulary:
             facts.append(f"vocabulary resized to {self.vocabulary:,}")
         if self.structure.ties != self._stored.structure.ties:
@@ -86,10 +104,41 @@ class ModelSource(ModelSpec):
             )
             if own and at is not own and (template := own.file("chat_template.jinja")):
                 tokenizer.chat_template = template.read_text(encoding="utf-8")
+            if at is not own and self.structure.towers and (template := at.file(LEGACY_TEMPLATE)):
+                tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         # Given only a config.json, transformers makes up a tokenizer of nothing but special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise UserError(f"{at.name} has no tokenizer. Copy tokenizer.json or tokenizer.model into it.")
         return tokenizer
+
+    @cached_property
+    def processor_files(self) -> list[Path]:
+        return list(filter(None, map(self.location.file, PROCESSOR_FILES))) if self.structure.towers else []
+
+    @cached_property
+    def processor(self) -> Any:
+        """What turns images into the model's inputs. None if it has none."""
+        if not self.processor_files:
+            return None
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        with reading("processor", self.name), quiet():  # some add tokens to the tokenizer that they get
+            own = copy.deepcopy(self.tokenizer)
+            return load_processor(self.name, self.config, self.processor_files, tokenizer=own, **options)
+
+    @cached_property
+    def extras(self) -> dict[str, Tensor]:
+        folder = self.folders[0]
+        if hasattr(self.config, "hwqat") and not (folder / EXTRAS_FILE).is_file():
+            return {}
+        return _extras(self._stored, folder, stored_tensors(folder))
+
+    @property
+    def extra_bytes(self) -> int:
+        return sum(x.nbytes + len(key) + 256 for key, x in self.extras.items()) if self._is_at_hand else 0
+
+    @property
+    def _is_at_hand(self) -> bool:
+        return "folders" in vars(self) or (self.location.is_folder and bool(weight_files(Path(self.name))))
 
     @cached_property
     def folders(self) -> list[Path]:
@@ -108,19 +157,27 @@ class ModelSource(ModelSpec):
         if self.location.is_folder and set(os.listdir(self.name)) - {"config.json", "generation_config.json"}:
             _check_has_weights(self._stored, Path(self.name))
 
-    def passed_over(self) -> str | None:
-        """A line that names the parts of a model which lie beside it, and which no result will have."""
+    def notes(self) -> list[str]:
+        """On how a result will differ from the source. A hub model's are whole once it is fetched."""
         places = dict.fromkeys([self.location, *([self._adapter.location] if self._adapter else [])])
-        files = [str(path) for one in places if one.is_folder for path in side_files(Path(one.name))]
-        if self.structure.towers and not self.location.is_folder:
-            files += filter(self.location.file, PROCESSOR_FILES)
-        return f"Neither read nor copied: {first_few(files, 9)}." if files else None
+        files = [path for one in places if one.is_folder for path in side_files(Path(one.name))]
+        left = [str(path) for path in files if not (self.processor_files and path.name in PROCESSOR_FILES)]
+        notes = [f"Neither read nor copied: {first_few(left, 9)}."] * bool(left)
+        if self._is_at_hand and self.extras:
+            names = f"{len(self.extras)} tensors of further heads ({first_few(list(self.extras))})"
+            notes.append(f"{names} are not run. A result's folder keeps them as they are stored.")
+        if self.foreign_method:
+            notes.append(
+                f"{self.name} is stored in {NAMES[self.foreign_method]}. It is read as the float model, with "
+                "its weights expanded and its activations not rounded. The original would be a better start."
+            )
+        return notes
 
     def stored_bytes(self) -> int:
         """Of the weights as they are stored, though a run may compute with wider ones. 0 for a folder that
         only its target can read."""
         stored = list(stored_tensors(self.folders[0]).values())
-        if self.assignment:
+        if self.assignment or self.foreign_method:
             return sum(x.nbytes for x in stored)
         return self.structure.parameters * max(stored, key=torch.numel).itemsize
 
@@ -146,8 +203,9 @@ class ModelSource(ModelSpec):
             as_single_threaded(),
             torch.random.fork_rng([]),
         ):
-            model, info = AutoModelForCausalLM.from_pretrained(
+            model, info = auto_class(self.config, self.trust_remote_code).from_pretrained(
                 name,
+                **{"config": expanding(self._stored.config)} if self.foreign_method else {},
                 revision=self.location.revision,
                 dtype=dtype or self.dtype,
                 trust_remote_code=self.trust_remote_code,
@@ -155,12 +213,14 @@ class ModelSource(ModelSpec):
                 use_kernels=False,  # or it swaps in kernels from the hub, which no backend answers for
                 output_loading_info=True,
             )
+            if self.foreign_method:
+                expand_rest(model)
         check_none_missing(self.name, info["missing_keys"])
         return model
 
     def float_weights(self) -> Weights:
         """They stay mapped from their files. One that the config's dtype would round is left as stored."""
-        stored = stored_tensors(self.folders[0])
+        stored = {} if self.foreign_method else stored_tensors(self.folders[0])
         odd = {key: x for key, x in stored.items() if x.is_floating_point() and x.dtype != self.dtype}
         # A matrix that transformers renames cannot be put back afterwards, so then nothing is narrowed.
         is_renamed = any(x.ndim > 1 and key not in self.structure.shapes for key, x in odd.items())
@@ -180,15 +240,17 @@ def _open(location: Location, trust: bool) -> ModelSpec:
     name = location.name
     with reading("config", name):
         config = AutoConfig.from_pretrained(name, revision=location.revision, trust_remote_code=trust)
+        check_config(name, config)
+        foreign_method(name, config)
         spec = ModelSpec(name, config, trust, location.revision)
-        spec.structure  # noqa: B018  # what is no causal language model shows here
+        check_class(name, skeleton := spec.skeleton())
+        spec.structure = ModelStructure.of(skeleton)
     if settings := location.file(GENERATION):
         with reading(GENERATION, name):  # transformers would take defaults in its place
             json.loads(settings.read_bytes())
     with reading("weights", name):
         if location.is_folder and weight_files(Path(name)):
             return _check_files(spec, Path(name))
-    check_whole(spec)
     return spec
 
 
@@ -205,7 +267,7 @@ def _open_base(adapter: SavedAdapter, base: str | None, trust: bool) -> tuple[Lo
         if location != here and location.file(CONFIG):
             raise UserError(f"{location.name} is an adapter too. Merge it with hwqat export --format float.")
         spec = _open(location, trust)
-        Assignment.read(spec.name, spec.config, spec.structure)  # which refuses bitsandbytes and its like
+        Assignment.read(spec.name, spec.config, spec.structure)  # which refuses a later format
     except UserError as error:
         if base:
             raise
@@ -224,12 +286,19 @@ def _check_files(spec: ModelSpec, folder: Path) -> ModelSpec:
     record, quantization = getattr(spec.config, "hwqat", {}), getattr(spec.config, "quantization_config", {})
     with reading("weights", spec.name):
         stored = stored_tensors(folder)
-        if "target" in record or (quantization and not record):  # in a form that only their target knows
+        if "target" in record:  # in a form that only their target knows
             return spec
-        check_tensors(spec, stored, packed=bool(quantization))
+        extras = _extras(spec, folder, stored)
+        check_tensors(spec, {key: x for key, x in stored.items() if key not in extras}, bool(quantization))
     if quantization or not has_own_head(spec, stored):
         return spec
     return ModelSpec(spec.name, untied(spec.config), spec.trust_remote_code, spec.revision)
+
+
+def _extras(spec: ModelSpec, folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    if (folder / EXTRAS_FILE).is_file():
+        return read_tensors(folder / EXTRAS_FILE)
+    return {key: x for key in extra_keys(spec.skeleton(), stored) if not is_constant(key, x := stored[key])}
 
 
 @contextmanager

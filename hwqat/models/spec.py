@@ -5,14 +5,19 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
 
 from hwqat.models.structure import ModelStructure
+
+# Some wrappers have a causal class too, which leaves their towers out.
+AUTO_CLASSES = AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 
 class ModelSpec:
@@ -33,6 +38,20 @@ class ModelSpec:
     def vocabulary(self) -> int:
         return self.structure.shapes[f"{self.structure.embedding}.weight"][0]
 
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        """Further heads, which the model's files hold and transformers does not build. Results keep them."""
+        return {}
+
+    @property
+    def extra_bytes(self) -> int:
+        """Theirs, as far as that is known without a download."""
+        return 0
+
+    @property
+    def processor_files(self) -> list[Path]:
+        return []
+
     def skeleton(self) -> Any:
         """The float model on the meta device."""
         with torch.device("meta"):
@@ -48,10 +67,18 @@ class ModelSpec:
         for entry in ("quantization_config", "hwqat"):
             vars(config).pop(entry, None)
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
-        code = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+        auto = auto_class(config, self.trust_remote_code)
+        code = getattr(config, "auto_map", {}).get(auto.__name__)
         if self.trust_remote_code and self.revision and code and "--" not in code:  # in this repository
             options["code_revision"] = self.revision
-        return AutoModelForCausalLM.from_config(config, **options)
+        return auto.from_config(config, **options)
+
+
+def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
+    """The one that builds the whole model."""
+    own = [auto for auto in AUTO_CLASSES if auto.__name__ in getattr(config, "auto_map", {})]
+    known = [auto for auto in AUTO_CLASSES if type(config) in auto._model_mapping]
+    return next(iter([*own, *known] if trust_remote_code else [*known, *own]), AutoModelForCausalLM)
 
 
 def untied(config: Any) -> Any:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -16,6 +16,9 @@ from hwqat.errors import UserError, suggestion
 Role = Literal["linear", "table", "experts"]
 # transformers' subclasses whose own `forward` is only another way to take the same product.
 PLAIN_SUBCLASSES = "FalconLinear", "ErgoLinearWithFP32Output"
+MODALITY = re.compile(r"vision|visual|image|audio")
+SCAN_PARAMETERS = "A_log", "dt_bias"  # the decay and the step size of Mamba and of gated DeltaNet
+STEERING = re.compile(r"(in_proj_)?(a|b|ba)(_proj)?|(x|dt|f_a|f_b|g_a|g_b)_proj")
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,16 @@ class ModelStructure:
     """Empty if there is none."""
     experts: tuple[str, ...]
     """The keys of the mixture-of-experts weights, which are stacks of (experts, out, in)."""
+    transposed_experts: frozenset[str]
+    """Those that are stacks of (experts, in, out)."""
     routers: tuple[str, ...]
     """The modules that choose among experts."""
     towers: tuple[str, ...]
-    """Models inside the model that read no tokens, such as a vision encoder."""
+    """The parts that read no tokens, such as a vision encoder and its projector."""
+    sensitive: tuple[str, ...]
+    """Thin linear layers that steer a recurrence or gate a whole branch. Rounding them saves little."""
+    is_recurrent: bool
+    """Whether some blocks carry a state from token to token, by a scan or a convolution."""
 
     @classmethod
     def of(cls, model: Any) -> "ModelStructure":
@@ -54,29 +63,35 @@ class ModelStructure:
         embedding = names.get(id(model.get_input_embeddings()), "")
         head = names.get(id(model.get_output_embeddings()), "")
         kinds = {name: type(module) for name, module in modules.items() if name}
-        inner = [name for name, kind in kinds.items() if issubclass(kind, PreTrainedModel)]
-        towers = _outermost(name for name in inner if not _within(embedding, [name]))
-        experts = tuple(key for key, p in model.named_parameters() if _is_stack(modules[_owner(key)], key, p))
+        towers = _towers(model, modules, embedding, head)
+        language = {name: one for name, one in modules.items() if not _within(f"{name}.", towers)}
+        stacks = (key for key, p in model.named_parameters() if _is_stack(modules[_owner(key)], key, p))
+        experts = tuple(key for key in stacks if _owner(key) in language)
         counts = {_owner(key): len(state[key]) for key in experts}
         counts |= {name: len(one) for name, one in modules.items() if _is_expert_list(name, one)}
         routers = [router for name, count in counts.items() for router in _routers(modules, name, count)]
         own = {name: kind for name, kind in kinds.items() if has_own_code(modules[name])}
         kinds |= dict.fromkeys(own, nn.Module)
         linear = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
+        blocks, mixers = _blocks(model, language), [name for name, one in language.items() if _scans(one)]
+        convolutions = (name for name, one in language.items() if isinstance(one, nn.Conv1d))
         return cls(
             shapes={key: tensor.shape for key, tensor in state.items()},
             ties={key: first for key, tensor in state.items() if (first := first_keys[id(tensor)]) != key},
             buffers=frozenset(key for key, tensor in state.items() if not isinstance(tensor, nn.Parameter)),
             modules=tuple(modules),
-            blocks=_blocks(model, {name: one for name, one in modules.items() if not _within(name, towers)}),
+            blocks=blocks,
             linear={name: kinds[name] for name in linear if name != head},
             own_code=own,
             tables={name: kind for name, kind in kinds.items() if name in (embedding, head)},
             embedding=embedding,
             head=head,
             experts=experts,
+            transposed_experts=frozenset(key for key in experts if _is_transposed(modules[_owner(key)])),
             routers=tuple(dict.fromkeys(routers)),
             towers=towers,
+            sensitive=tuple(name for name in linear if name in language and _is_thin(name, modules, mixers)),
+            is_recurrent=any(_within(name, blocks) for name in (*mixers, *convolutions)),
         )
 
     @property
@@ -87,6 +102,23 @@ class ModelStructure:
     @property
     def parameters(self) -> int:
         return sum(self.shapes[key].numel() for key in self.keys if key not in self.buffers)
+
+    @property
+    def tower_layers(self) -> list[str]:
+        return [name for name in self.linear if self.is_in_tower(name)]
+
+    def width(self, key: str) -> int:
+        """Of a weight's rows as it is quantized, along which its groups run."""
+        return self.shapes[key][-2 if key in self.transposed_experts else -1]
+
+    def as_rows(self, key: str, weight: Tensor) -> Tensor:
+        """A weight as it is quantized: the (out, in) matrices of a stack lie one below the other."""
+        return (weight.mT if key in self.transposed_experts else weight).flatten(0, -2)
+
+    def from_rows(self, key: str, rows: Tensor) -> Tensor:
+        if key in self.transposed_experts:
+            return rows.view(self.shapes[key][0], -1, rows.shape[1]).mT.contiguous()
+        return rows.view(self.shapes[key])
 
     def role(self, key: str) -> Role:
         """Of a weight that can be quantized."""
@@ -101,6 +133,14 @@ class ModelStructure:
 
     def is_in_block(self, name: str) -> bool:
         return _within(name, self.blocks)
+
+    def is_in_tower(self, name: str) -> bool:
+        return _within(f"{name}.", self.towers)
+
+    def selects(self, name: str, patterns: Iterable[str]) -> bool:
+        """As `matches`, but a pattern reaches into a tower only if it names that: `q_proj` does not."""
+        towers = [one.rpartition(".")[2] for one in self.towers if _within(f"{name}.", [one])]
+        return matches(name, (one for one in patterns if all(part in one.split(".") for part in towers)))
 
     def check_patterns(self, key: str, patterns: Sequence[str], names: Sequence[str]) -> None:
         """Each must match one of the `names`."""
@@ -129,6 +169,38 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
+def _towers(model: Any, modules: dict[str, nn.Module], embedding: str, head: str) -> tuple[str, ...]:
+    """Inner models without the embedding, and in a wrapper all that is outside its language model."""
+    inner = [name for name, one in modules.items() if name and isinstance(one, PreTrainedModel)]
+    around = [name for name in inner if _within(embedding, [name])]
+    is_wrapper = model.config.get_text_config() is not model.config
+    is_multimodal = any(MODALITY.search(key) for key in vars(model.config))
+
+    def is_tower(name: str) -> bool:
+        if any(_within(f"{table}.", [name]) for table in (embedding, head)):
+            return False
+        is_outside = is_wrapper and around and not _within(name, around[:2][-1:])
+        is_named = is_multimodal and MODALITY.search(name) and not re.search(r"\.\d", name)
+        has_weights = next(modules[name].parameters(), None) is not None
+        return bool(has_weights and (name in inner or is_outside or is_named))
+
+    return _outermost(name for name in modules if name and is_tower(name))
+
+
+def _scans(module: nn.Module) -> bool:
+    return any(name in module._parameters for name in SCAN_PARAMETERS)
+
+
+def _is_thin(name: str, modules: dict[str, nn.Module], mixers: Sequence[str]) -> bool:
+    """Beside a scan, such a layer gives its step sizes or gates: a few numbers for each head."""
+    least = min(modules[name].get_parameter("weight").shape)
+    return least == 1 or (_within(name, mixers) and bool(STEERING.fullmatch(name.rpartition(".")[2])))
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    return getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts")
+
+
 def _blocks(model: Any, modules: dict[str, nn.Module]) -> tuple[str, ...]:
     """The members of the lists of whole layers: of those as long as the config says, if there are such."""
     lists = {name: one for name, one in modules.items() if isinstance(one, nn.ModuleList)}
@@ -138,7 +210,7 @@ def _blocks(model: Any, modules: dict[str, nn.Module]) -> tuple[str, ...]:
     return tuple(f"{name}.{number}" for name in main for number in range(len(lists[name])))
 
 
-def _is_stack(owner: nn.Module, key: str, weight: torch.Tensor) -> bool:
+def _is_stack(owner: nn.Module, key: str, weight: Tensor) -> bool:
     return weight.ndim == 3 and min(weight.shape) > 1 and "expert" in f"{key} {type(owner).__name__}".lower()
 
 

@@ -30,7 +30,7 @@ class Weights:
     assignment: Assignment | None
     generation_config: Any
     load: Callable[[str], Weight]
-    """By the float model's key. The matrices of a stack of experts lie one below the other."""
+    """By the float model's key. A quantized stack of experts has the rows of `ModelStructure.as_rows`."""
     as_run: Mapping[str, Tensor] = field(default_factory=dict)
     """Floats that the runtime computes with in place of what it read, such as experts that it expanded."""
 
@@ -52,7 +52,7 @@ class Weights:
                 if isinstance(layer, QatLinear):
                     return layer.quantized(tensor)
                 return grid_of(assignment.schemes[key]).encode_by_rows(
-                    tensor.flatten(0, -2), rounding.fit() if rounding else None
+                    spec.structure.as_rows(key, tensor), rounding.fit(attribute) if rounding else None
                 )
 
         return cls(spec, assignment, model.generation_config, load)
@@ -65,8 +65,8 @@ class Weights:
 
     def floats(self, key: str, dtype: torch.dtype) -> Tensor:
         """A quantized weight's values in `dtype`, or else the tensor itself."""
-        weight, shape = self.load(key), self.spec.structure.shapes.get(key, ())
-        return weight if isinstance(weight, Tensor) else weight.dequantize(dtype).view(shape)
+        weight, structure = self.load(key), self.spec.structure
+        return weight if isinstance(weight, Tensor) else structure.from_rows(key, weight.dequantize(dtype))
 
     def assemble(
         self,

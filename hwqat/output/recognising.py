@@ -12,13 +12,13 @@ CHECKPOINT = re.compile(r"step_([1-9]\d*)")
 CONFIG_OPENING = b"format_version:"
 # What transformers, peft and tokenizers write for a model or an adapter.
 WEIGHT_FILES = (
-    *("config.json", "generation_config.json", "model.ggml.safetensors"),
+    *("config.json", "generation_config.json", "model.ggml.safetensors", "extra.safetensors"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
 )
 MODEL_FILES = (
     *(*WEIGHT_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
-    "additional_chat_templates/*.jinja",
+    *("additional_chat_templates/*.jinja", "processor_config.json", "*preprocessor_config.json"),
 )
 SAVED_FILES = *MODEL_FILES, "README.md", "adapter_config.json", "adapter_model.safetensors"
 METRICS = {"step", "loss", "lr", "grad_norm", "tokens", "seconds", "tokens_per_second"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from hwqat.config.schema import EvalData
 from hwqat.errors import UserError
@@ -19,7 +19,7 @@ from hwqat.models.inference import inference_model
 from hwqat.models.location import Location
 from hwqat.models.reading import reading
 from hwqat.models.source import ModelSource
-from hwqat.models.spec import quiet
+from hwqat.models.spec import auto_class, quiet
 from hwqat.models.weights import Weights
 from hwqat.pipeline.context import RunContext
 from hwqat.pipeline.self_text import write_self_text
@@ -61,7 +61,7 @@ def open_rival(name: str, exact: ModelSource, context: DeviceContext) -> Rival:
         if not hasattr(config, "hwqat") and hasattr(config, "quantization"):
             raise UserError(f"{name} is another tool's MLX folder, which hwqat cannot read.")
         if not hasattr(config, "hwqat") and getattr(config, "quantization_config", None):
-            return _foreign(name, location.fetch(), trust, context)
+            return _foreign(name, location.fetch(), config, trust, context)
     source = ModelSource(name, trust)
     source.check_folder()
     if source.vocabulary != exact.vocabulary:
@@ -83,12 +83,12 @@ def _gguf(name: str, path: Path, exact: ModelSource, context: DeviceContext) -> 
     return Rival(name, path.stat().st_size, load, note)
 
 
-def _foreign(name: str, folder: Path, trust: bool, context: DeviceContext) -> Rival:
+def _foreign(name: str, folder: Path, config: Any, trust: bool, context: DeviceContext) -> Rival:
     """Quantized by another tool, whose library transformers may need."""
 
     def load() -> Any:
         with reading("weights", name), quiet():
-            model, info = AutoModelForCausalLM.from_pretrained(
+            model, info = auto_class(config, trust).from_pretrained(
                 folder, trust_remote_code=trust, use_kernels=False, output_loading_info=True
             )
         check_none_missing(name, info["missing_keys"])

@@ -33,9 +33,11 @@ class RunContext:
             config.model, config.trust_remote_code, adapter, base=config.base, revision=config.revision
         )
         source.check_folder()
+        if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
+            source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))
-        if passed_over := source.passed_over():
-            self.log.note(passed_over)
+        for line in source.notes():
+            self.log.note(line)
         self.context.model_kernels  # noqa: B018  # checked now, so that the plan tells the outcome
         return source
 

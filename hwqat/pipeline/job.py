@@ -98,6 +98,8 @@ class ModelJob:
 
     def _make(self, output: Output) -> Results:
         weights, plan, log, speed = read_weights(self.setup.source), self.training, self.planned_in.log, None
+        for line in self.setup.source.notes():
+            log.note(line)
         start, data, study = self._baseline(weights, self.data, output) if self.data else (None, None, None)
         setup = self._settled(allotment := start.allotment if start else None)
         models: Models = {"ptq": start.rounded} if start and start.rounded else {}

@@ -20,7 +20,8 @@ from hwqat.targets.target import Store
 def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     structure, entries, name = spec.structure, config.layer_schemes(), config.main_scheme().name
     asked, names = config.scheme or name, {name, *(other for _, other in entries)}
-    target, store = _store_for(names, spec)
+    stacks = [key for key in structure.experts if not matches(key, config.skip)]
+    target, store = _store_for(names, spec, stacks)
     scale_dtype = torch.bfloat16 if config.positive_scales else store.scale_dtype(names)
     main = make_scheme(name + ("" if config.symmetric else ASYMMETRIC), config.group_size, scale_dtype)
     if config.positive_scales and not grid_of(main).is_adjustable:
@@ -31,7 +32,9 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     structure.check_patterns("quant.layers", list(dict(entries)), [*candidates, *structure.experts])
 
     def asked_for(layer: str) -> str | None:
-        return next((other for pattern, other in reversed(entries) if matches(layer, [pattern])), None)
+        return next(
+            (other for pattern, other in reversed(entries) if structure.selects(layer, [pattern])), None
+        )
 
     def chosen(key: str, usual: str = name) -> str | None:
         return store.scheme_for(key, asked, usual)
@@ -39,7 +42,9 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     def beside(other: str, symmetric: bool = True) -> Scheme:
         return make_side_scheme(other, config.group_size, symmetric, scale_dtype)
 
-    linear = [layer for layer in candidates if not matches(layer, config.skip)]
+    spared = {*structure.sensitive, *structure.tower_layers}
+    linear = [layer for layer in candidates if layer not in spared or asked_for(layer)]
+    linear = [layer for layer in linear if not matches(layer, config.skip)]
     if not candidates:
         raise UserError(
             f"{spec.name} has no plain linear layer, so there is nothing that hwqat can quantize."
@@ -55,7 +60,7 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
             own = chosen(key, table) if config.embedding == "auto" else table
             schemes |= {key: beside(own)} if own else {}
     for key in structure.experts:
-        own = None if matches(key, config.skip) else asked_for(key) or chosen(key)
+        own = asked_for(key) or chosen(key) if key in stacks else None
         if found := store.expert_scheme(key, own, bool(asked_for(key))):
             schemes[key] = beside(found)
     assignment = Assignment.of(structure, main, schemes, target)
@@ -75,12 +80,18 @@ def can_quantize_tables(store: Store, config: Quantization, assignment: Assignme
     return False
 
 
-def _store_for(names: set[str], spec: ModelSpec) -> tuple[str, Store]:
+def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str, Store]:
+    """The first that holds the schemes and packs those `stacks` of experts, or else the first of all."""
+    found = []
     for name in TARGETS:
         with suppress(UserError):  # its package is not installed
             if issubclass(kind := find_target(name), Store) and names <= set(kind.schemes):
-                return name, kind(spec)
-    raise UserError(f"No format holds {' and '.join(sorted(names))} in one model.")
+                found.append((name, store := kind(spec)))
+                if all(map(store.packs_experts, stacks)):
+                    return name, store
+    if not found:
+        raise UserError(f"No format holds {' and '.join(sorted(names))} in one model.")
+    return found[0]
 
 
 def _table_scheme(structure: ModelStructure, config: Quantization, is_held: bool) -> str | None:
@@ -98,9 +109,9 @@ def _table_scheme(structure: ModelStructure, config: Quantization, is_held: bool
 
 
 def _check_widths(assignment: Assignment) -> None:
-    shapes = {key.removesuffix(".weight"): shape for key, shape in assignment.structure.shapes.items()}
+    keys = {key.removesuffix(".weight"): key for key in assignment.schemes}
     for scheme, _, layers in assignment.groups():
-        widths = {layer: shapes[layer][-1] for layer in layers}
+        widths = {layer: assignment.structure.width(keys[layer]) for layer in layers}
         grid = grid_of(scheme)
         if not (uneven := {name: width for name, width in widths.items() if width % grid.block_size}):
             continue

@@ -9,7 +9,6 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, family_of, grid_of, make_side_scheme
 from hwqat.models.assignment import Assignment
 from hwqat.models.budget import Budget, Choice, Option
-from hwqat.models.structure import matches
 from hwqat.targets.assigning import can_quantize_tables
 from hwqat.targets.saving import store_of
 from hwqat.targets.target import Store, Target
@@ -23,7 +22,7 @@ def plan_budget(config: Quantization, usual: Assignment, target: Target) -> Budg
     if config.embedding == "auto" and can_quantize_tables(store, config, usual):
         free |= dict.fromkeys(tables)
     for key in list(free):
-        if config.embedding != "auto" if key in tables else matches(key, named):
+        if config.embedding != "auto" if key in tables else structure.selects(key, named):
             del free[key]
     options = {key: _schemes(key, config, usual, store, target) for key in free}
 
@@ -58,7 +57,7 @@ def _schemes(
     else:
         like = usual.schemes[key] if role == "experts" else main
         names = [name for name in store.schemes if family_of(GRIDS[name].scheme) == family_of(like)]
-    symmetric, width = config.symmetric or role != "linear", usual.structure.shapes[key][-1]
+    symmetric, width = config.symmetric or role != "linear", usual.structure.width(key)
     schemes = [make_side_scheme(name, config.group_size, symmetric, main.scale_dtype) for name in names]
     fitting = [one for one in schemes if width % grid_of(one).block_size == 0 and target.trains(one)]
     return [*fitting] if key in usual.schemes else [*fitting, None]

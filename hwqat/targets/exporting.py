@@ -39,8 +39,8 @@ def export(source: ModelSource, format_name: str, output: Path, overwrite: bool,
             protect_foreign_folder(output)
         with writing_to(output, None if kind.is_file else MODEL_FILES, overwrite, flag) as path:
             say(f"Exporting {source}")
-            if passed_over := source.passed_over():
-                say(f"Note: {passed_over}")
+            for line in source.notes():
+                say(f"Note: {line}")
             return replace(write_checked(target, source, path), path=output)
 
 

@@ -7,6 +7,8 @@ import copy
 from inspect import signature
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 Entries = dict[str, Any]
 NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
@@ -18,11 +20,14 @@ def model_config(entries: Entries, kind: Any, stops: int | list[int] | None) -> 
     takes_list = "list" in str(signature(kind).parameters.get("eos_token_id", "list"))
     if takes_list and isinstance(stops, list) and stops != [entries.get("eos_token_id")]:
         entries["eos_token_id"] = stops
+    if isinstance(text := entries.get("text_config"), dict) and text.get("model_type") in CONFIG_MAPPING:
+        entries["text_config"] = model_config(text, CONFIG_MAPPING[text["model_type"]], None)
     if not (rope := entries.get("rope_parameters")):
         return entries
     both = entries | _rope_entries(rope, entries["model_type"])
     try:
-        now, then = (kind.from_dict(copy.deepcopy(one)).rope_parameters for one in (entries, both))
+        read = (kind._decode_special_floats(copy.deepcopy(one)) for one in (entries, both))
+        now, then = (kind.from_dict(one).rope_parameters for one in read)
     except KeyError:  # Gemma 4 takes the old entry for the whole, and misses the base in it
         return entries
     return both if now == then else entries

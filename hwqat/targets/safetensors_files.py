@@ -1,19 +1,18 @@
 """A model's safetensors files, written as the tensors come, which wait for their file in a spill."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hwqat.models.extras import write_index
+from hwqat.models.files import SINGLE_FILE
 from hwqat.models.spec import quiet
 from hwqat.spill import Spill
 
 FILE_BYTES = 2 << 30
-SINGLE = "model.safetensors"
 
 
 class WeightFiles:
@@ -22,7 +21,7 @@ class WeightFiles:
         self._skeleton = skeleton
         self._folder = folder
         self._held: dict[str, Tensor] = {}
-        self._held_bytes = self._total_bytes = 0
+        self._held_bytes = 0
         self._parts: list[Path] = []
 
     def add(self, tensors: dict[str, Tensor]) -> None:
@@ -38,25 +37,22 @@ class WeightFiles:
         """Also leaves any skeleton's `config.json`."""
         self._write()
         if len(self._parts) == 1:
-            self._parts[0].rename(self._folder / SINGLE)
+            self._parts[0].rename(self._folder / SINGLE_FILE)
             return
-        where: dict[str, str] = {}
-        for number, part in enumerate(self._parts, 1):
-            path = part.rename(self._folder / f"model-{number:05}-of-{len(self._parts):05}.safetensors")
-            with safe_open(path, "pt") as file:
-                where |= dict.fromkeys(file.keys(), path.name)
-        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": where}
-        (self._folder / f"{SINGLE}.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        count = len(self._parts)
+        names = (
+            self._folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)
+        )
+        write_index([part.rename(name) for part, name in zip(self._parts, names, strict=True)])
 
     def _write(self) -> None:
         if self._skeleton is None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            save_file(self._held, self._folder / SINGLE, {"format": "pt"})
+            save_file(self._held, self._folder / SINGLE_FILE, {"format": "pt"})
         else:
             with quiet():
                 self._skeleton.save_pretrained(self._folder, state_dict=self._held, max_shard_size=1 << 60)
-        self._parts.append((self._folder / SINGLE).rename(self._folder / f"part-{len(self._parts)}"))
-        self._total_bytes += self._held_bytes
+        self._parts.append((self._folder / SINGLE_FILE).rename(self._folder / f"part-{len(self._parts)}"))
         self._held, self._held_bytes = {}, 0
 
 

@@ -84,7 +84,9 @@ def _save(
         elif assignment and key not in errors:
             kinds[key], errors[key] = assignment.schemes[key].name, None
             if not isinstance(model.get_submodule(key.rpartition(".")[0]), FixedCodesLinear):  # has no floats
-                errors[key] = _relative_error(weight, exact.floats(key, torch.float32).flatten(0, -2))
+                errors[key] = _relative_error(
+                    weight, structure.as_rows(key, exact.floats(key, torch.float32))
+                )
         return weight
 
     weights = replace(live, load=final)

@@ -1,6 +1,7 @@
 """What a runtime answers for: which schemes it holds, and its files."""
 
 import json
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
 from hwqat.models.assignment import Assignment
+from hwqat.models.extras import write_extras
 from hwqat.models.source import ModelSource
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weight, Weights
@@ -136,6 +138,10 @@ class Target(ABC):
         with quiet():
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
+        for path in self.spec.processor_files:
+            shutil.copyfile(path, folder / path.name)
+        if self.spec.extras:
+            write_extras(self.spec.extras, folder)
         # save_pretrained refuses generation configs that many published models have.
         weights.generation_config.to_json_file(folder / "generation_config.json")
         kind, stops = type(self.spec.config), weights.generation_config.eos_token_id
@@ -173,6 +179,9 @@ class Store(Target):
         """What a weight that no other setting names gets under `quant.scheme=asked`. None is float."""
         return usual
 
+    def packs_experts(self, key: str) -> bool:
+        return True
+
     def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
         """What a stack of experts gets in place of the scheme `name`. None is float."""
         return name
@@ -197,11 +206,11 @@ class Store(Target):
         return shape.numel() * (4 if key in structure.buffers else dtype.itemsize) + entry
 
     def header_bytes(self) -> int:
-        return 1024
+        return 1024 + self.spec.extra_bytes
 
     def bits(self, assignment: Assignment, key: str) -> float:
         """For each value of a quantized weight."""
-        return grid_of(assignment.schemes[key]).bits_per_weight(self.spec.structure.shapes[key][-1])
+        return grid_of(assignment.schemes[key]).bits_per_weight(self.spec.structure.width(key))
 
     def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
         """What `config.json` gains."""
@@ -231,7 +240,9 @@ def differing_keys(expected: Weights, found: Weights) -> list[str]:
             theirs = found.load(key)
             return isinstance(theirs, Tensor) and torch.equal(theirs.to(ours.dtype), ours)
         if key in found.as_run:
-            return torch.equal(found.as_run[key].flatten(0, -2), ours.dequantize(found.spec.dtype))
+            return torch.equal(
+                found.spec.structure.as_rows(key, found.as_run[key]), ours.dequantize(found.spec.dtype)
+            )
         return not isinstance(theirs := found.load(key), Tensor) and ours.equals(theirs)
 
     return [key for key, weight in expected.items() if not agree(key, weight)]

@@ -74,14 +74,17 @@ class CompressedTensors(Store):
         as_one = [f"{name}.weight" for name in linear] if self._expanded_class(linear) else []
         return [list(assignment.of_role("experts")), as_one]
 
+    def packs_experts(self, key: str) -> bool:
+        return key not in self.spec.structure.transposed_experts and bool(self._matrices(key))
+
     def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
         word = key.split(".")[-2]
-        if not self._matrices(key):
-            if name is None:
+        if not self.packs_experts(key):
+            if not is_asked_for:
                 return None
             raise UserError(
                 f"This family stores its mixture-of-experts weights ({key}) in a form that transformers "
-                f"cannot load packed. To leave them in float, set quant.skip={word}."
+                "cannot load packed. Leave them out of quant.layers, or use target=llama.cpp."
             )
         if name is None:
             raise UserError(
@@ -125,6 +128,7 @@ class CompressedTensors(Store):
         layouts = {group["format"] for group in groups}
         linear = [name for name, module in self._skeleton.named_modules() if isinstance(module, nn.Linear)]
         floats = [name for name in linear if f"{name}.weight" not in assignment.schemes]
+        floats += [key.removesuffix(".weight") for key, x in self.spec.extras.items() if x.ndim == 2]
         entries["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
