@@ -21,9 +21,4 @@ def load_processor(name: str, config: Any, files: Sequence[Path], **options: Any
         return None if part == "video_processor" else kind.check_argument_for_proper_class(self, part, given)
 
     lenient: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check})
-    return lenient.from_pretrained(name, video_processor=_NoVideo(), **options)
-
-
-class _NoVideo:
-    model_input_names: list[str] = []
-    valid_kwargs = None
+    return lenient.from_pretrained(name, video_processor=False, **options)  # given None, it would load one
