@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.chain import Call
+from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import InputStatistics, round_layer
 from hwqat.calibration.guide import Guide
 from hwqat.calibration.smoothing import fold, smoothing_factors
@@ -18,6 +19,7 @@ from hwqat.grids.tensors import Fit
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
+from hwqat.output.report import Experts
 from hwqat.spill import Shelf
 
 
@@ -47,7 +49,7 @@ def calibrate_block(
     guides: Mapping[nn.Module, Guide],
     context: DeviceContext,
     stored: torch.dtype,
-) -> tuple[Shelf, Shelf]:
+) -> tuple[Shelf, Shelf, Experts]:
     """Fill the fits of the fp32 block's QAT layers, which start switched off, and change its weights.
 
     `exact` are the inputs of its `calls` in the float model, and `drifted` those that the blocks quantized so
@@ -72,16 +74,17 @@ def calibrate_block(
             context.backend.release_memory()
             if (factors := smoothing_factors(inputs, {one: guides[one] for one in layers}, context)) is None:
                 continue
-            applied = fold(factors, layers, siblings.earlier, lambda: probe.run(block) - probe.hidden, stored)
+            applied = fold(factors, layers, siblings.earlier, partial(probe.effects, block), stored)
             if applied is not None:
                 siblings.float_inputs = inputs.like((x / applied).to(x.dtype) for x in inputs)
 
     for siblings in groups:
         _round_siblings(block, siblings, given(drifted), guides, context)
     search_scales(block)
+    experts = calibrate_experts(block, given(drifted), context)
     context.backend.release_memory()
     with context.autocast():
-        return outputs, drifted.like(call.run(block) for call in given(drifted))
+        return outputs, drifted.like(call.run(block) for call in given(drifted)), experts
 
 
 def search_scales(block: nn.Module) -> None:

@@ -25,7 +25,9 @@ LEAST_BAND, MOST_BANDS = 512, 8
 class InputStatistics:
     """Weighted sums over the tokens that a layer sees in the quantized model, x, and in the float one, f."""
 
-    def __init__(self, width: int, context: DeviceContext) -> None:
+    def __init__(self, width: int, context: DeviceContext, prior_tokens: int = 0) -> None:
+        """`prior_tokens`: so many are imagined besides, whose inputs are unrelated and of one size."""
+        self._prior_tokens = prior_tokens
         self._gram = torch.zeros(width, width, device=context.device)
         # Summed in bands of rows, half the symmetric sum is spared, and no second matrix is made.
         size = max(LEAST_BAND, ceil(width / MOST_BANDS))
@@ -73,8 +75,12 @@ class InputStatistics:
     def shrinkage(self) -> float:
         return float(SHRINKAGE * (len(self._gram) / self.tokens) ** 0.5)
 
+    @property
+    def damping(self) -> float:
+        return DAMPING + self._prior_tokens / self.tokens
+
     def factor(self) -> "Factor":
-        return Factor.of(self.gram.to(self.solver), DAMPING, self.shrinkage)
+        return Factor.of(self.gram.to(self.solver), self.damping, self.shrinkage)
 
 
 @dataclass(frozen=True)
@@ -137,9 +143,9 @@ def round_layer(
         return stored, grid.search(stored, torch.ones_like(stored[0]), signed)
     # The (in, in) matrices are the peak of a run's memory, so at most two are alive at once.
     pull = None if statistics.drift is None else weight @ statistics.drift
-    gram, shrinkage = statistics.gram.to(statistics.solver), statistics.shrinkage
+    gram, damping = statistics.gram.to(statistics.solver), (statistics.damping, statistics.shrinkage)
     del statistics
-    factor = Factor.of(gram, DAMPING, shrinkage)
+    factor = Factor.of(gram, *damping)
     del gram
     target = weight if pull is None else factor.solve(pull).mul_(DRIFT_SHARE).add_(weight)
     del pull

@@ -44,8 +44,8 @@ def estimate_losses(
         elif not found.count:
             by_column += 1 / weight.float().square().mean().clamp(min=1e-30).cpu() / len(by_column)
         by_row = by_row / len(by_row) / (2 * max(found.count, 1))
-        sample, searched = SampledRows.of(weight, by_row), original.structure.role(key) != "experts"
-        losses[key] = {one: sample.loss(grid_of(one), by_column, signed, searched) for one in schemes}
+        sample = SampledRows.of(weight, by_row)
+        losses[key] = {one: sample.loss(grid_of(one), by_column, signed) for one in schemes}
     return losses
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.block import calibrate_block, search_scales
-from hwqat.calibration.chain import PROBE_TOKENS, Call, Chain, Inputs, fp32_copy, probe_of
+from hwqat.calibration.chain import PROBE_TOKENS, Call, Chain, Inputs, probe_of
+from hwqat.calibration.copies import fp32_copy
+from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.guide import Guide
 from hwqat.calibration.sensitivity import Sensitivity, measure_sensitivity
 from hwqat.calibration.tables import EMBEDDING, calibrate_tables, in_own_cells, put_tables
@@ -16,8 +19,10 @@ from hwqat.calibration.writing import put_values
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear
+from hwqat.layers.qat_weights import WeightRounding, weight_rounding
 from hwqat.layers.replacing import holding
 from hwqat.models.prediction import LanguageModel
+from hwqat.output.report import Experts
 from hwqat.output.stages import NO_STAGES, Stages, Tensors
 from hwqat.plan_log import PlanLog
 from hwqat.spill import NO_SPILL, Shelf
@@ -52,7 +57,7 @@ class Study:
         shelf = Shelf(context.device, context.spill if spills_activations else NO_SPILL)
         if _distinct_phrases(batches) < LEAST_PHRASES:
             cause = "The data has too little that differs"
-        elif chain := Chain.of(original, batches[0]):
+        elif chain := Chain.of(original, batches):
             found = stages.once("sensitivity", lambda: measure_sensitivity(chain, batches).flat())
             return cls(original, batches, chain, Sensitivity.from_flat(found), shelf)
         else:
@@ -69,15 +74,15 @@ class Study:
 
     def first_states(self, embedding: Tensor | None = None) -> Shelf:
         """What the first block is given, with those values in the embedding."""
-        recorded = map(self.chain.calls, self.batches) if self.chain else ()
+        states = map(self.chain.first_state, self.batches) if self.chain else ()
         with holding(
             self.original.module.get_submodule(self.original.structure.embedding), "weight", embedding
         ):
-            return self.shelf.like(calls[0].hidden.float() for calls in recorded)
+            return self.shelf.like(hidden.float() for hidden in states)
 
 
 @torch.no_grad()
-def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt: bool = False) -> None:
+def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt: bool = False) -> Experts:
     """Rewrite the tables and blocks of the prepared `model`, which may be sharded, wrapped or on the host.
 
     The ranks share the work, which is done on copies of the float model's. What `stages` hold is not done
@@ -86,7 +91,7 @@ def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt:
     original, names = study.original, study.original.structure.blocks
     tables = stages.once("tables", lambda: calibrate_tables(model, original, study.sensitivity))
     put_tables(model, original, tables, adopt)
-    done, states = _finished_blocks(study, stages)
+    done, states, experts = _finished_blocks(study, stages)
     for name, values in zip(names, done, strict=False):
         _put_block(model.get_submodule(name), values, adopt)
     if done:
@@ -99,35 +104,47 @@ def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt:
             target = model.get_submodule(names[place])
             work = _working_copy(original.module.get_submodule(names[place]), target, original.context.device)
             if calls:
-                exact, drifted = _calibrate(work, names[place], calls[place], exact, drifted, study)
+                exact, drifted, own = _calibrate(work, names[place], calls[place], exact, drifted, study)
             else:
                 search_scales(work)
+                own = calibrate_experts(work, (), original.context)
+            experts += own
             _put_block(target, stages.keep(f"block_{place}", _values(work, target)), adopt)
             del work
             batches = {str(number): x for number, x in enumerate([*exact.stored, *drifted.stored])}
-            stages.keep("states", batches | {"blocks": torch.tensor(place + 1)})
+            stages.keep(
+                "states", batches | {"counts": torch.tensor([place + 1, experts.total, experts.unreached])}
+            )
             del batches
             advance()
+    return experts
 
 
-def _finished_blocks(study: Study, stages: Stages) -> tuple[list[Tensors], tuple[Shelf, Shelf] | None]:
-    """And the hidden states after them, in the float model and in the quantized one."""
+def _finished_blocks(
+    study: Study, stages: Stages
+) -> tuple[list[Tensors], tuple[Shelf, Shelf] | None, Experts]:
+    """And the hidden states after them, in the float model and in the quantized one, and their experts."""
     if (states := stages.recall("states")) is None:
-        return [], None
-    recalled = [stages.recall(f"block_{place}") for place in range(int(states.pop("blocks")))]
+        return [], None, Experts()
+    count, total, unreached = states.pop("counts").tolist()
+    recalled = [stages.recall(f"block_{place}") for place in range(count)]
     if len(blocks := [one for one in recalled if one is not None]) < len(recalled):
-        return [], None
+        return [], None, Experts()
 
     def shelf(numbers: range) -> Shelf:  # a matmul may round otherwise at a file's alignment
         return study.shelf.like(states[str(number)].clone() for number in numbers)
 
     half = len(states) // 2
-    return blocks, (shelf(range(half)), shelf(range(half, 2 * half)))
+    return (
+        blocks,
+        (shelf(range(half)), shelf(range(half, 2 * half))),
+        Experts(total=total, unreached=unreached),
+    )
 
 
 def _calibrate(
     work: nn.Module, name: str, calls: Sequence[Call], exact: Shelf, drifted: Shelf, study: Study
-) -> tuple[Shelf, Shelf]:
+) -> tuple[Shelf, Shelf, Experts]:
     found, context = study.sensitivity, study.original.context
     layers = {f"{inner}.weight": layer for inner, layer in work.named_modules(prefix=name)}
     guides = {
@@ -144,7 +161,7 @@ def _distinct_phrases(batches: Sequence[Inputs]) -> int:
 
 
 def _working_copy(block: nn.Module, target: nn.Module, device: torch.device) -> nn.Module:
-    """`block` in fp32, with QAT layers wherever `target` has them."""
+    """`block` in fp32, with QAT layers and fits for experts wherever `target` has them."""
     work = fp32_copy(block, device)
     for name, module in list(work.named_modules()):
         if isinstance(wanted := base_layer(target.get_submodule(name)), QatLinear):
@@ -152,6 +169,11 @@ def _working_copy(block: nn.Module, target: nn.Module, device: torch.device) -> 
             layer.add_fit(wanted.positive_scales)
             layer.enabled = False
             work.set_submodule(name, layer)
+        elif (theirs := weight_rounding(wanted)) and any(map(theirs.fit, theirs.kernels)):
+            rounding = WeightRounding(module, theirs.kernels, theirs.transposed)
+            rounding.enabled = False
+            for attribute in theirs.kernels:
+                rounding.add_fit(attribute, module.get_parameter(attribute), theirs.positive_scales)
     return work
 
 
@@ -169,9 +191,18 @@ def _values(work: nn.Module, target: nn.Module) -> Tensors:
             dtype = getattr(layer, attribute).dtype
             if attribute == "weight" and isinstance(module, QatLinear):
                 value = in_own_cells(value, dtype, module.quantized)
+            elif (rounding := weight_rounding(module)) and attribute in rounding.kernels:
+                value = _stack_in_own_cells(rounding, attribute, value, dtype)
             values[attribute] = value.to(dtype)
         found |= {f"{name}.{attribute}": value for attribute, value in values.items()}
     return found
+
+
+def _stack_in_own_cells(rounding: WeightRounding, name: str, stack: Tensor, dtype: torch.dtype) -> Tensor:
+    matrices = rounding.oriented(name, stack)
+    encode = partial(rounding.kernels[name].grid.encode, fit=rounding.fit(name))
+    narrow = in_own_cells(matrices.flatten(0, 1), dtype, encode)
+    return rounding.oriented(name, narrow.view(matrices.shape)).contiguous()
 
 
 def _put_block(target: nn.Module, values: Tensors, adopt: bool) -> None:

@@ -30,8 +30,8 @@ class SampledRows:
     def times(self, factors: Tensor) -> "SampledRows":
         return SampledRows(self.weight * factors, self.shares)
 
-    def loss(self, grid: Grid, importance: Tensor, signed: bool, searched: bool = True) -> float:
+    def loss(self, grid: Grid, importance: Tensor, signed: bool) -> float:
         """The whole matrix's squared errors, each weighted by its row and its column's `importance`."""
-        fit = grid.search(self.weight, evened(importance, 0), signed) if searched else None
+        fit = grid.search(self.weight, evened(importance, 0), signed)
         errors = grid.encode(self.weight, fit).dequantize(torch.float32) - self.weight
         return float(self.shares @ errors.square() @ importance)

@@ -155,7 +155,7 @@ def _through_block(
         output, [hidden, *wanted.values()], grad.to(output) * counts, materialize_grads=True
     )
     for key, own in zip(wanted, grads, strict=True):
-        squares = rows(own).float().square()
+        squares = (structure.as_rows(key, own) if key in stacks else rows(own)).float().square()
         if key in stacks:  # the tokens' gradients are independent, so their sum's square has the same mean
             _add(found.experts, key, squares.sum(0))
         else:
@@ -175,15 +175,15 @@ class _Ends:
         )
         self._ids, self._last = inputs["input_ids"], last.to(self._head.weight).requires_grad_()
         self._looked_up: list[Tensor] = []
-        self._entering: list[Tensor] = []
 
         def note_rows(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             self._looked_up.append(output.detach().requires_grad_())
             return self._looked_up[-1].clone()
 
-        def block(call: Call) -> Tensor:
-            self._entering = self._entering or [call.hidden]
-            return self._last.clone()
+        def block(name: str, hidden: Tensor, *_: Any, **__: Any) -> Any:
+            if name == chain.names[0]:
+                self._entering = hidden
+            return chain.as_returned(name, self._last.clone())
 
         def head(hidden: Tensor) -> Tensor:
             self._final = rows(hidden)
@@ -205,9 +205,13 @@ class _Ends:
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
         prediction, grad = Prediction(hidden, weight, bias, shaping, context.matmul), torch.empty_like(hidden)
+        image_token = getattr(self._model.module.config, "image_token_id", None)
+        in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
         for chunk in prediction.chunks():
             logits = prediction.logits(chunk)
             drawn = fisher_draw(logits, noise).mul_(shaping.scale)
+            if in_images.any():  # what a model predicts there, it never learnt
+                drawn *= ~in_images[chunk, None]
             if shaping.cap is not None:
                 drawn *= 1 - (logits / shaping.cap).square()
             grad[chunk] = context.matmul(drawn.to(context.dtype), weight)
@@ -218,7 +222,7 @@ class _Ends:
 
     def to_embedding(self, grad: Tensor, found: Sensitivity) -> None:
         """`grad` is that at the first block's input."""
-        entering, table = self._entering[0], self._embedding.weight
+        entering, table = self._entering, self._embedding.weight
         if len(self._looked_up) != 1 or self._looked_up[0].shape[:-1] != self._ids.shape:
             return
         (at_rows,) = torch.autograd.grad(entering, self._looked_up, grad.to(entering), materialize_grads=True)

@@ -100,6 +100,8 @@ class Columns(Section):
     """The column that holds token ids."""
     labels: str | None = None
     """The column that holds their unshifted labels."""
+    images: str | None = None
+    """The column that holds a row's image, or a list of them."""
 
 
 def _has_content(template: str) -> str:
@@ -136,6 +138,10 @@ class EvalData(Section):
     """Word Alpaca rows as Stanford Alpaca did, with its preamble and headings."""
     train_on_input: bool = False
     """Count the user's turns as well as the assistant's."""
+    image_dir: Name | None = None
+    """Where the images' relative paths start. null: the data file's folder, or else the working one."""
+    image_options: Names = []
+    """Settings for the model's image processor, as in `do_image_splitting=false`."""
     max_eval_tokens: Positive | None = 4096
     """Measure on about this many tokens, spread evenly over the data. null: on all."""
 
@@ -251,6 +257,8 @@ class Train(Section):
     """Checkpoints to keep. An old one goes only once the new one is whole."""
     master_weights: bool = True
     """Keep fp32 weights under dtype=bf16. false trains in bf16 alone, with stochastic rounding."""
+    towers: bool = False
+    """Train an image-text model's towers and projector too. For adapters, lora.targets names them."""
     teacher_top_k: Positive | None = None
     """Store so many of the teacher's likeliest tokens on disk, and train without it. null: keep it."""
     activation_checkpointing: bool = False

@@ -1,7 +1,7 @@
 """Samples to tensors, in an order that depends on nothing but the seed and the step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import ceil
 
 import numpy as np
@@ -28,6 +28,8 @@ class Batch:
     lengths: tuple[tuple[int, ...], ...] = ()
     """Of the samples in each packed row."""
     rows: Sequence[Sample] = ()
+    images: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the model's processor made of the rows' images, as the model's keyword arguments."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample], device: torch.device, pairs: bool = False) -> "Batch":
@@ -51,7 +53,13 @@ class Batch:
             sum(map(len, samples)),
             tuple(tuple(map(len, sample.parts())) for sample in samples) if packed else (),
             samples,
+            image_inputs(samples, length, device),
         )
+
+
+def image_inputs(rows: Sequence[Sample], length: int, device: torch.device) -> dict[str, Tensor]:
+    processing = next((one.processing for row in rows for one in row.pictures), None)
+    return {key: x.to(device) for key, x in processing.inputs(rows, length).items()} if processing else {}
 
 
 def deal(samples: Sequence[Sample], size: int, rank: int, ranks: int) -> list[Sequence[Sample]]:

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from hwqat.data.encoding import Encoding
 from hwqat.data.messages import REASONING, BadRow, Conversation, Message, Turn, decoded
-from hwqat.data.samples import Sample
+from hwqat.data.templates import render
 from hwqat.data.turn_spans import FIELDS, Frame, Place, TurnSpans, leading_system, lost_calls
 
 # For base models. It is saved with the result, so that it is later prompted as it was trained.
@@ -23,19 +23,6 @@ PLAIN_TEMPLATE = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
-PLACEHOLDER = "\U0010fffd"  # a private-use character, which no template has
-
-
-def render(
-    tokenizer: Any, messages: list[Message], add_generation_prompt: bool = False, **options: Any
-) -> str:
-    try:
-        text: str = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
-        )
-    except Exception as error:  # a template is a program
-        raise BadRow(f"the model's chat template refuses this conversation: {error}") from error
-    return text
 
 
 class ChatTokenizing:
@@ -47,9 +34,10 @@ class ChatTokenizing:
         self._frame: tuple[Any, Frame] | None = None
         self._fields_in_use: set[tuple[str, str]] = set()
 
-    def sample(self, conversation: Conversation) -> Sample:
+    def encode(self, conversation: Conversation, image: str = "") -> Encoding:
+        """With its labels. `image` is the text that stands for one in the turns."""
         self._check_options(conversation.options)
-        write = partial(render, self._tokenizer, **conversation.options)
+        write = partial(render, self._tokenizer, **conversation.options | {"image": image})
         turns, text = self._accepted(conversation.turns, write)
         messages = [turn.message for turn in turns]
         setting = leading_system(messages), conversation.options
@@ -58,7 +46,7 @@ class ChatTokenizing:
         frame = self._frame[1]
         spans = TurnSpans(write, messages, text, frame)
         self._check_texts(turns, spans, text)
-        self._check_fields(messages, conversation.options, text)
+        self._check_fields(messages, conversation.options | {"image": image}, text)
 
         encoding, end = Encoding(self._tokenizer, text, self._most), 0
         for index, turn in enumerate(turns):
@@ -81,7 +69,7 @@ class ChatTokenizing:
                     for first, last in skipped:
                         span = max(place.start, place.origin + first), min(place.end, place.origin + last)
                         encoding.label(encoding.touching(*span), learnt=False)
-        return encoding.sample()
+        return encoding
 
     def _accepted(self, turns: list[Turn], write: Callable[..., str]) -> tuple[list[Turn], str]:
         """The least changed form of the conversation that the template takes, and its text."""
@@ -138,7 +126,7 @@ class ChatTokenizing:
     def _check_options(self, options: dict[str, Any]) -> None:
         for name in options.keys() - {"tools", "documents"}:
             if (
-                name == "messages"
+                name in ("messages", "image")
                 or name in inspect.signature(self._tokenizer.apply_chat_template).parameters
             ):
                 raise BadRow(f"chat_template_kwargs may set the template's variables, but not {name}")

@@ -22,6 +22,8 @@ ROLES = {
 REASONING = "reasoning_content"
 FLAGS = ("train", "training", "weight")
 TEXT_PART = re.compile(r"(\w+_)?text|refusal|thinking|reasoning")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE = "\U0010fffc"  # a private-use character, which stands for an image in a turn's content
 
 
 class BadRow(Exception):
@@ -35,6 +37,8 @@ class Turn:
     """None until the data or the row's format has decided."""
     skipped: dict[str, list[Span]] = field(default_factory=dict)
     """The characters of its content or reasoning that are not learnt, though the turn is."""
+    images: tuple[dict[str, Any], ...] = ()
+    """The part that each `IMAGE` in its content came from."""
 
     @classmethod
     def of(cls, role: str, content: Any) -> "Turn":
@@ -54,7 +58,20 @@ class Turn:
         shift, content = template.index("{content}"), self.message.get("content", "")
         moved = [(start + shift, end + shift) for start, end in self.skipped.get("content", [])]
         message = self.message | {"content": template.replace("{content}", content)}
-        return Turn(message, self.learnt, self.skipped | {"content": moved})
+        return replace(self, message=message, skipped=self.skipped | {"content": moved})
+
+    def replacing(self, old: str, new: str) -> "Turn":
+        """In its content."""
+        if old not in (content := self.message.get("content", "")):
+            return self
+
+        def moved(at: int) -> int:
+            return len(content[:at].replace(old, new))
+
+        skipped = self.skipped | {
+            "content": [(moved(a), moved(b)) for a, b in self.skipped.get("content", [])]
+        }
+        return replace(self, message=self.message | {"content": content.replace(old, new)}, skipped=skipped)
 
 
 @dataclass(frozen=True)
@@ -100,7 +117,7 @@ def read_turns(value: Any) -> list[Turn]:
     items = as_objects(value, "a conversation")
     if not items:
         raise BadRow("a conversation should be a list of messages, each with a role and content")
-    return [_turn(item) for item in items]
+    return [_turn(one) for item in items for one in _messages(item)]
 
 
 def joined(parts: list[dict[str, Any]], flags: tuple[str, ...]) -> tuple[str, list[tuple[Span, bool | None]]]:
@@ -109,11 +126,20 @@ def joined(parts: list[dict[str, Any]], flags: tuple[str, ...]) -> tuple[str, li
     for part in parts:
         text = _take(dict(part), "text", "content", "value", "refusal", "thinking")
         if text is None or not TEXT_PART.fullmatch(str(part.get("type") or "text")):
-            raise BadRow(f"a part of type {part.get('type')} has no text, and hwqat trains on text alone")
+            raise BadRow(
+                f"a part of type {part.get('type')} has no text, and hwqat reads only text and images"
+            )
         texts.append(as_text(text, "a part's text"))
         start, end = end, end + len(texts[-1])
         spans.append(((start, end), _flag(_take(dict(part), *flags))))
     return "".join(texts), spans
+
+
+def _messages(item: dict[str, Any]) -> list[dict[str, Any]]:
+    """The Cauldron and FineVision have an exchange in each item, with the name of its `source`."""
+    if item.keys() - {"source"} != {"user", "assistant"}:
+        return [item]
+    return [{"role": role, "content": item[role]} for role in ("user", "assistant")]
 
 
 def _turn(item: dict[str, Any]) -> Turn:
@@ -133,7 +159,10 @@ def _turn(item: dict[str, Any]) -> Turn:
         if ROLES[role] != "assistant":
             raise BadRow(f"a message of the {role} has tool calls, which only the assistant can make")
         message["tool_calls"] = [_call(call) for call in calls]
+    images: tuple[dict[str, Any], ...] = ()
     if _are_parts(content, or_any_objects=ROLES[role] != "tool"):
+        images = tuple(filter(_is_image, content))
+        content = [{"text": IMAGE} if _is_image(part) else part for part in content]
         thoughts = [part for part in content if part.get("type") in ("thinking", "reasoning")]
         if thoughts and not reasoning:
             reasoning, content = thoughts, [part for part in content if part not in thoughts]
@@ -161,7 +190,11 @@ def _turn(item: dict[str, Any]) -> Turn:
         learnt = True
     elif set(flags) == {False} and not calls and set(flagged) >= {"content", REASONING} & set(message):
         learnt = False
-    return Turn({"role": ROLES[role]} | message, learnt, skipped)
+    return Turn({"role": ROLES[role]} | message, learnt, skipped, images)
+
+
+def _is_image(part: dict[str, Any]) -> bool:
+    return part.get("type", "image" if part.get("image") else None) in IMAGE_PARTS
 
 
 def _take(message: dict[str, Any], *names: str) -> Any:

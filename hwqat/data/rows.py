@@ -41,6 +41,7 @@ OTHER_NAMES = {
     "system": ("system_prompt",),
     "tools": ("functions",),
     "label": ("kto_tag",),
+    "images": ("image",),
 }
 MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
@@ -111,6 +112,10 @@ class Fields:
     def text(self, part: str, required: bool = True) -> str:
         value = self.value(part, required)
         return "" if value is None else as_text(value, self._column(part))
+
+    def images(self) -> list[Any]:
+        value = decoded(self.value("images", required=False))
+        return value if isinstance(value, list) else [] if value is None else [value]
 
     def segments(self) -> list[dict[str, Any]] | None:
         return as_objects(self.value("text"), "segments") if self._column("text") == "segments" else None

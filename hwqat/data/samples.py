@@ -1,17 +1,36 @@
 """Tokenized rows, kept on disk so that data may be larger than memory."""
 
 import os
+import pickle
 import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from hwqat.data.images import ImageProcessing
+
 IGNORE = -100
 OPEN_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A sequence's images, as they are stored. Their tensors are far larger, and are made for each batch."""
+
+    text: str
+    """With a placeholder for each."""
+    files: tuple[Path | bytes, ...]
+    checksum: int
+    end: int
+    """The number of tokens up to the end of the last."""
+    processing: "ImageProcessing | None"
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,8 @@ class Sample:
 
     table: NDArray[np.int32]
     """(3, tokens): ids, unshifted labels, and positions, which start from 0 in each sequence."""
+    pictures: tuple[Pictures, ...] = ()
+    """Of each sequence, or of none."""
 
     @classmethod
     def of(cls, ids: Sequence[int], labels: Sequence[int] | None = None) -> "Sample":
@@ -29,7 +50,8 @@ class Sample:
 
     @classmethod
     def join(cls, samples: Sequence["Sample"]) -> "Sample":
-        return cls(np.concatenate([sample.table for sample in samples], axis=1))
+        pictures = tuple(one for sample in samples for one in sample.pictures)
+        return cls(np.concatenate([sample.table for sample in samples], axis=1), pictures)
 
     def __len__(self) -> int:
         return int(self.table.shape[1])
@@ -38,39 +60,52 @@ class Sample:
     def supervised(self) -> int:
         return int((self.table[1] != IGNORE).sum())
 
+    @property
+    def content(self) -> bytes:
+        """It tells this sample from others."""
+        return self.table.tobytes() + b"".join(one.checksum.to_bytes(4) for one in self.pictures)
+
     def cut(self, length: int) -> "Sample":
-        return Sample(self.table[:, :length])
+        """Empty if that would cut an image."""
+        is_whole = all(one.end <= length for one in self.pictures)
+        return Sample(self.table[:, :length], self.pictures) if is_whole else Sample.of([])
 
     def parts(self) -> list["Sample"]:
-        return [Sample(part) for part in np.split(self.table, np.flatnonzero(self.table[2] == 0)[1:], axis=1)]
+        tables = np.split(self.table, np.flatnonzero(self.table[2] == 0)[1:], axis=1)
+        return [Sample(table, self.pictures[number : number + 1]) for number, table in enumerate(tables)]
 
 
 class Corpus:
-    """Samples in a temporary file. Memory holds eight bytes for each."""
+    """Samples in a temporary file. Memory holds sixteen bytes for each."""
 
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
+        """Of each sample's table, and of its pictures."""
+        self._processing: ImageProcessing | None = None
+        self.tokens = self.rows_with_images = 0
         for sample in samples:
-            self._ends.append(self._ends[-1] + self._file.write(sample.table.tobytes()))
+            pictures = [replace(one, processing=None) for one in sample.pictures]
+            for data in sample.table.tobytes(), pickle.dumps(pictures) if pictures else b"":
+                self._ends.append(self._ends[-1] + self._file.write(data))
+            self._processing = sample.pictures[0].processing if pictures else self._processing
+            self.tokens += len(sample)
+            self.rows_with_images += bool(pictures)
         self._file.flush()
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._ends) // 2
 
     def __getitem__(self, index: int) -> Sample:
-        start, end = self._ends[index], self._ends[index + 1]
-        return Sample(
-            np.frombuffer(os.pread(self._file.fileno(), end - start, start), np.int32).reshape(3, -1)
-        )
+        start, middle, end = (self._ends[2 * index + part] for part in range(3))
+        data = os.pread(self._file.fileno(), end - start, start)
+        pictures = pickle.loads(data[middle - start :]) if middle < end else ()
+        table = np.frombuffer(data[: middle - start], np.int32).reshape(3, -1)
+        return Sample(table, tuple(replace(one, processing=self._processing) for one in pictures))
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
-
-    @property
-    def tokens(self) -> int:
-        return self._ends[-1] // 12
 
     def spread(self, tokens: int | None, most: int) -> list[int]:
         """Evenly spaced indexes of at least one sample, at most `most`, with about `tokens` tokens."""

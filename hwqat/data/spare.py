@@ -51,4 +51,5 @@ def _phrases(sample: Sample) -> Iterator[bytes]:
     """Those that end in a learnt token."""
     ids, labels, _ = sample.table
     size = min(PHRASE, len(ids))
-    return (phrase.tobytes() for phrase in sliding_window_view(ids, size)[labels[size - 1 :] != IGNORE])
+    images = sample.content[sample.table.nbytes :]
+    return (one.tobytes() + images for one in sliding_window_view(ids, size)[labels[size - 1 :] != IGNORE])

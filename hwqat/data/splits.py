@@ -8,10 +8,10 @@ from itertools import chain, groupby, islice
 from typing import Any
 
 from hwqat.config.schema import SELF, EvalData, TrainData
-from hwqat.data.chat import PLACEHOLDER, render
 from hwqat.data.messages import BadRow
 from hwqat.data.readers import DataSource
 from hwqat.data.samples import IGNORE, Corpus, Sample, pack
+from hwqat.data.templates import PLACEHOLDER, render
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.errors import UserError
 from hwqat.plan_log import PlanLog
@@ -97,7 +97,9 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         if name and part not in tokenizing.mapped_columns:
             raise UserError(f"data.columns.{part}={name}: the data has no such column.")
 
-    if len(train) and len(held_out) and train[0].table.tolist() == held_out[0].table.tolist():
+    if training.packed and train.rows_with_images:
+        raise UserError("Rows with images cannot be packed. Set data.packed=false.")
+    if len(train) and len(held_out) and train[0].content == held_out[0].content:
         log.note("data.eval begins with the same row as data.train, so it may be text that the run learns.")
     limit, spare = config.max_eval_tokens, Corpus()
     if not eval_names and len(train) < 2 and self_if_scarce:
@@ -135,7 +137,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
     )
     if train_names:
         tokens = splits.train.tokens + splits.self_rows * length
-        log.decide("data", f"{', '.join(train_names)}: {splits.train_rows:,} rows, {tokens:,} tokens")
+        images = f" ({train.rows_with_images:,} with images)" * bool(train.rows_with_images)
+        log.decide("data", f"{', '.join(train_names)}: {splits.train_rows:,} rows{images}, {tokens:,} tokens")
     log.decide("held out", f"{len(held_out) + splits.self_eval_rows:,} rows: {splits.description}")
     return splits
 
@@ -161,7 +164,7 @@ def _chat_opening(tokenizer: Any) -> list[int]:
 
 
 def _checksum(corpus: Corpus) -> int:
-    return reduce(lambda crc, sample: zlib.crc32(sample.table.tobytes(), crc), corpus, 0)
+    return reduce(lambda crc, sample: zlib.crc32(sample.content, crc), corpus, 0)
 
 
 def _marked(sample: Sample, tokenizer: Any, most: int = 240) -> str:

@@ -1,15 +1,20 @@
 """A data source to samples: tokenized, masked, cut to length, and counted."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from hwqat.config.schema import EvalData
 from hwqat.data.chat import PLAIN_TEMPLATE, ChatTokenizing
 from hwqat.data.encoding import Encoding
 from hwqat.data.file_formats import MAX_ROW_CHARACTERS
-from hwqat.data.messages import REASONING, BadRow, Conversation, joined
+from hwqat.data.image_places import placed
+from hwqat.data.images import ImageProcessing, image_file
+from hwqat.data.messages import IMAGE, REASONING, BadRow, Conversation, joined
 from hwqat.data.readers import DataSource, Part
 from hwqat.data.rows import Fields, recognise
 from hwqat.data.samples import IGNORE, Sample
@@ -62,8 +67,11 @@ class Tokenizing:
         context: int | None,
         log: PlanLog,
         pairs: bool,
+        processor: Callable[[], Any] = lambda: None,
     ) -> None:
-        """`pairs`: whether the run learns from preference pairs."""
+        """`pairs`: whether the run learns from preference pairs. `processor` loads any that the model has."""
+        self._processor = processor
+        self._folders: list[Path] = []
         self.tokenizer = tokenizer
         self.block_length = config.max_seq_len or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
         self.row_length = config.max_seq_len or min(ROW_LENGTH, context or ROW_LENGTH)
@@ -91,7 +99,7 @@ class Tokenizing:
         if not count and tally.read:
             raise UserError(
                 f"No row of {source.name} has anything to learn: each lacks a response, is marked as not to "
-                f"be learnt, or loses all of it to data.max_seq_len={self.row_length}."
+                f"be learnt, or loses all of it or an image to data.max_seq_len={self.row_length}."
             )
         if not count:
             raise UserError(f"{source.name} is empty.")
@@ -124,7 +132,9 @@ class Tokenizing:
             yield self._checked(Sample.of(opening + pending), source.name)
 
     def _rows(self, part: Part, tally: Tally) -> Iterator[Sample]:
-        format = None
+        format, own = None, Path(part.name).expanduser()
+        beside = [own if own.is_dir() else own.parent, Path()]
+        self._folders = [Path(self._config.image_dir).expanduser()] if self._config.image_dir else beside
         for row in part.rows():
             if format is None:
                 format = recognise(row, self._config)
@@ -157,10 +167,13 @@ class Tokenizing:
             segments = fields.segments()
             return [self._text(fields.text("text")) if segments is None else self._segments(segments)]
         if fields.format != "preference":
-            return [self._conversation(fields.conversation())]
+            return [self._conversation(fields.conversation(), fields)]
         if fields.is_bare_pair():
             return self._bare_pair([self._text(fields.text(side)) for side in ("chosen", "rejected")])
-        return [self._conversation(fields.conversation(side)) for side in ("chosen", "rejected")]
+        sides = [self._conversation(fields.conversation(side), fields) for side in ("chosen", "rejected")]
+        if len(sides[0].pictures) != len(sides[1].pictures):
+            raise BadRow("only one of chosen and rejected has an image")
+        return sides
 
     def _text(self, text: str) -> Sample:
         if not _within_limit(text).strip():
@@ -188,13 +201,38 @@ class Tokenizing:
         )
         return [Sample.of(side, [IGNORE] * prompt + side[prompt:]) for side in ids]
 
-    def _conversation(self, conversation: Conversation) -> Sample:
+    def _conversation(self, conversation: Conversation, fields: Fields) -> Sample:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
             self._log.note("The model has no chat template, so it gets a plain `User:` and `Assistant:` one.")
         texts = (turn.message.get(name, "") for turn in conversation.turns for name in ("content", REASONING))
         _within_limit("".join(texts))
-        return self._chat.sample(conversation)
+        has_parts = any(turn.images for turn in conversation.turns)
+        if not ((has_parts or fields.has("images")) and self._images):
+            if has_parts:
+                raise BadRow("it has an image, and the model has no processor for images")
+            return self._chat.encode(conversation).sample()
+        turns, images = placed(conversation.turns, fields.images())
+        placeholder = self._images.placeholder if images else ""
+        turns = [turn.replacing(IMAGE, placeholder) for turn in turns]
+        encoding = self._chat.encode(replace(conversation, turns=turns), placeholder)
+        files = [image_file(image, self._folders) for image in images]
+        if not files:
+            return encoding.sample()
+        sample = self._images.expanded(encoding.sample(), encoding.text, files)
+        if sample.pictures[0].end >= self.row_length:
+            self._remarks.append(
+                "A row's images do not fit in data.max_seq_len. data.image_options may shrink them"
+            )
+        return sample
+
+    @cached_property
+    def _images(self) -> ImageProcessing | None:
+        processor = self._processor()
+        has_images = hasattr(processor, "image_processor")
+        return (
+            ImageProcessing.of(processor, self.tokenizer, self._config.image_options) if has_images else None
+        )
 
     def _checked(self, sample: Sample, where: str) -> Sample:
         self.check_context(len(sample))

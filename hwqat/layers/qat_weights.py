@@ -33,16 +33,21 @@ class WeightRounding(nn.Module):
         owner.register_forward_hook(self._hide, always_call=True)
 
     def add_fit(self, name: str, weight: Tensor, positive_scales: bool, device: str | None = None) -> None:
-        *heights, width = self._oriented(name, weight).shape
+        *heights, width = self.oriented(name, weight).shape
         blank = self.kernels[name].grid.fit(torch.zeros(1, width, device="cpu")).parts()
         for part in sorted(blank.keys() - {"spacing"}):
             ones = torch.ones(prod(heights), blank[part].shape[1], device=device or weight.device)
-            setattr(self, fit_key(name, part), nn.Parameter(ones, False))
+            setattr(self, _key(name, part), nn.Parameter(ones, False))
         self.positive_scales = positive_scales
 
     def fit(self, name: str = "weight") -> Fit | None:
-        scales, zero_points = (getattr(self, fit_key(name, part), None) for part in ("scales", "zero_points"))
+        scales, zero_points = (getattr(self, _key(name, part), None) for part in ("scales", "zero_points"))
         return None if scales is None else Fit(scales, scales, zero_points).map(Tensor.detach)
+
+    def set_fit(self, name: str, fit: Fit, rows: slice) -> None:
+        for part, values in fit.parts().items():
+            if part != "spacing":
+                getattr(self, _key(name, part))[rows] = values
 
     def rounded(
         self, name: str, weight: Tensor, dtype: torch.dtype | None = None, ids: Tensor | None = None
@@ -53,11 +58,11 @@ class WeightRounding(nn.Module):
         kernels, rounded = self.kernels[name], weight.to(dtype or weight.dtype, copy=True)
         if (fit := self.fit(name)) and ids is not None:
             fit = fit.rows(ids.flatten())
-        given, made = (self._oriented(name, x.detach()) for x in (weight, rounded))
+        given, made = (self.oriented(name, x.detach()) for x in (weight, rounded))
         made.copy_(kernels.decode(kernels.encode(rows(given).contiguous(), fit)).view(given.shape))
         return rounded
 
-    def _oriented(self, name: str, weight: Tensor) -> Tensor:
+    def oriented(self, name: str, weight: Tensor) -> Tensor:
         """With the inputs last."""
         return weight.mT if name in self.transposed else weight
 
@@ -84,7 +89,7 @@ class WeightRounding(nn.Module):
         own.update(own.pop("hidden_attributes", {}))
 
 
-def fit_key(name: str, part: str) -> str:
+def _key(name: str, part: str) -> str:
     """The parameter that holds that part of the fit of the owner's `name`."""
     return part if name == "weight" else f"{name}_{part}"
 

@@ -1,7 +1,10 @@
 """transformers' `generate` over a preallocated cache, and with the backend's decoder where there is one."""
 
 import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, wraps
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -9,12 +12,18 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hwqat.backend.hook_results import Decoder, DecoderBlock, DecoderStep, Projection
+from hwqat.data.image_places import placed
+from hwqat.data.images import ImageProcessing, image_file
+from hwqat.data.messages import IMAGE, BadRow, Turn
+from hwqat.data.samples import Sample
+from hwqat.data.templates import render
 from hwqat.distributed import world
 from hwqat.errors import UserError
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
 from hwqat.models.kv_cache import reserve, takes_cache
 from hwqat.models.prediction import LanguageModel
+from hwqat.models.source import ModelSource
 
 # The families whose blocks are a `DecoderBlock`.
 FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -64,13 +73,31 @@ class TextGenerator:
     @staticmethod
     def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
         """The conversation in the model's chat template, up to where its answer starts."""
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template is a program
-            raise UserError(
-                f"Cannot write the prompt: the model's chat template refuses it: {error}."
-            ) from error
+        with _writing_prompt():
+            text = render(tokenizer, messages, add_generation_prompt=True)
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    @staticmethod
+    def image_prompt(
+        source: ModelSource,
+        messages: list[dict[str, str]],
+        images: Sequence[str],
+        options: Sequence[str] = (),
+    ) -> tuple[list[int], dict[str, Tensor]]:
+        """Likewise with those files at the `<image>` tags, or before the user's words. Also their inputs."""
+        tokenizer = source.tokenizer
+        if not (hasattr(source.processor, "image_processor") and tokenizer.chat_template):
+            raise UserError(
+                f"{source.name} has no processor for images and chat template, so it takes no image."
+            )
+        processing = ImageProcessing.of(source.processor, tokenizer, options)
+        with _writing_prompt():
+            turns, given = placed([Turn(dict(message)) for message in messages], images)
+            turns = [turn.replacing(IMAGE, processing.placeholder) for turn in turns]
+            text = render(tokenizer, [turn.message for turn in turns], True, processing.placeholder)
+            plain = Sample.of(tokenizer(text, add_special_tokens=False)["input_ids"])
+            row = processing.expanded(plain, text, [image_file(one, [Path()]) for one in given])
+            return row.table[0].tolist(), processing.inputs([row], len(row))
 
     def answer(
         self,
@@ -80,6 +107,7 @@ class TextGenerator:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        images: Mapping[str, Tensor] | None = None,
     ) -> list[int]:
         """The new tokens, up to the end of the turn. `streamer` is transformers', and has the tokenizer."""
         if max(prompt, default=0) >= (size := self._model.config.get_text_config().vocab_size):
@@ -94,6 +122,7 @@ class TextGenerator:
             eos_token_id=stops or None,
             pad_token_id=min(stops, default=None),
             streamer=streamer,
+            **{key: x.to(self._context.device) for key, x in (images or {}).items()},
         )
         return written[0, len(prompt) :].tolist()
 
@@ -118,6 +147,14 @@ class TextGenerator:
             return CausalLMOutputWithPast(logits=logits.view(1, 1, -1), cache=cache)
 
         return forward
+
+
+@contextmanager
+def _writing_prompt() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"Cannot write the prompt: {error}.") from error
 
 
 def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:

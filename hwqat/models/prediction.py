@@ -135,7 +135,7 @@ class LanguageModel:
     def _inputs(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """The model's arguments, and the flat indexes of the supervised positions in them."""
         if batch.position_ids is None:
-            return {"input_ids": batch.input_ids}, batch.supervised
+            return {"input_ids": batch.input_ids, **batch.images}, batch.supervised
         # Given neither a mask nor a cache, transformers makes one from the positions.
         given = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
         if not batch.lengths or batch.input_ids.shape[1] <= GROUP_TOKENS:

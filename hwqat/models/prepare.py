@@ -37,10 +37,13 @@ def prepare_model(
     plan: QuantPlan,
     chooser: KernelChooser,
     kind: type[QatLinear] = QatLinear,
-    fits_tables: bool = False,
+    fits_all: bool = False,
     fits_on: str | None = None,
 ) -> None:
-    """In place. Any LoRA adapters must be there already. `fits_on`: a device other than the weights'."""
+    """In place. Any LoRA adapters must be there already.
+
+    `fits_all`: tables and experts get a fit too. `fits_on`: a device other than the weights'.
+    """
     structure = plan.assignment.structure
     others: dict[str, dict[str, LayerKernels]] = {}
     for key, scheme in plan.assignment.schemes.items():
@@ -62,7 +65,6 @@ def prepare_model(
     for name, by_attribute in others.items():
         transposed = [one for one in by_attribute if f"{name}.{one}" in structure.transposed_experts]
         rounding = WeightRounding(owner := model.get_submodule(name), by_attribute, transposed)
-        for attribute in (
-            by_attribute if fits_tables and plan.calibration_tokens and name in structure.tables else ()
-        ):
-            rounding.add_fit(attribute, owner.get_parameter(attribute), plan.positive_scales, fits_on)
+        for attribute in by_attribute if fits_all and plan.calibration_tokens else ():
+            if name in structure.tables or structure.is_in_block(name):
+                rounding.add_fit(attribute, owner.get_parameter(attribute), plan.positive_scales, fits_on)

@@ -36,7 +36,6 @@ from hwqat.models.processor import load_processor
 from hwqat.models.reading import reading
 from hwqat.models.saved_adapter import CONFIG, GENERATION, SavedAdapter
 from hwqat.models.spec import ModelSpec, auto_class, quiet, untied
-from hwqat.models.structure import ModelStructure
 from hwqat.models.unsupported import check_class, check_config
 from hwqat.models.weights import Weights
 
@@ -74,7 +73,7 @@ class ModelSource(ModelSpec):
         self.foreign_method = foreign_method(self.name, config)
         """How another tool quantized it, if one did. It is then read as the float model."""
         if not self._adapter:
-            self.structure = self._stored.structure
+            self.outline, self.structure = self._stored.outline, self._stored.structure
 
     @cached_property
     def assignment(self) -> Assignment | None:
@@ -243,8 +242,8 @@ def _open(location: Location, trust: bool) -> ModelSpec:
         check_config(name, config)
         foreign_method(name, config)
         spec = ModelSpec(name, config, trust, location.revision)
-        check_class(name, skeleton := spec.skeleton())
-        spec.structure = ModelStructure.of(skeleton)
+        check_class(name, spec.outline)
+        spec.structure  # noqa: B018  # what is no language model shows here
     if settings := location.file(GENERATION):
         with reading(GENERATION, name):  # transformers would take defaults in its place
             json.loads(settings.read_bytes())
@@ -298,7 +297,7 @@ def _check_files(spec: ModelSpec, folder: Path) -> ModelSpec:
 def _extras(spec: ModelSpec, folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     if (folder / EXTRAS_FILE).is_file():
         return read_tensors(folder / EXTRAS_FILE)
-    return {key: x for key in extra_keys(spec.skeleton(), stored) if not is_constant(key, x := stored[key])}
+    return {key: x for key in extra_keys(spec.outline, stored) if not is_constant(key, x := stored[key])}
 
 
 @contextmanager

@@ -32,7 +32,12 @@ class ModelSpec:
 
     @cached_property
     def structure(self) -> ModelStructure:
-        return ModelStructure.of(self.skeleton())
+        return ModelStructure.of(self.outline)
+
+    @cached_property
+    def outline(self) -> Any:
+        """A `skeleton` for all who only look at it."""
+        return self.skeleton()
 
     @property
     def vocabulary(self) -> int:

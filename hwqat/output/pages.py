@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,11 @@ PLOTTED = {  # each metric's title, and what to multiply it by
 
 def render(template: str, **values: Any) -> str:
     """Whatever goes into an .html template is escaped."""
+    return _environment().get_template(template).render(**values)
+
+
+@cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("hwqat.output"),
         autoescape=select_autoescape(["html"]),
@@ -32,7 +38,7 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"megabytes": lambda count: f"{count / 1e6:,.1f} MB", "code": _code}
-    return environment.get_template(template).render(**values)
+    return environment
 
 
 def report_page(report: Report, metrics: Path | None) -> str:

@@ -58,6 +58,17 @@ class Allotment(Record):
     estimates: list[Estimate] = []
 
 
+class Experts(Record):
+    """Of the quantized mixtures, over all blocks."""
+
+    total: int = 0
+    unreached: int = 0
+    """Calibration sent them no token, so they were rounded by their weights alone."""
+
+    def __add__(self, other: "Experts") -> "Experts":
+        return Experts(total=self.total + other.total, unreached=self.unreached + other.unreached)
+
+
 class Quality(Record):
     data: str
     tokens: int
@@ -110,6 +121,7 @@ class Results(Record):
     quantized_share: float | None = None
     layers: list[Layer] | None = None
     estimates: list[Estimate] | None = None
+    experts: Experts | None = None
 
 
 class Heading(Record):

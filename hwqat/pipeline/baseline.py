@@ -13,7 +13,7 @@ from hwqat.data.samples import Corpus, Sample
 from hwqat.distributed import collectives
 from hwqat.models.prediction import Prediction, Shaping
 from hwqat.output.manifest import Damaged, read_manifest, write_manifest
-from hwqat.output.report import Allotment, Continuation, Layer, Record, Score
+from hwqat.output.report import Allotment, Continuation, Experts, Layer, Record, Score
 from hwqat.train.identity import Identity
 
 
@@ -25,6 +25,7 @@ class Measured(Record):
     score: Score | None = None
     spare_kl: float | None = None
     samples: list[Continuation] = []
+    experts: Experts | None = None
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ class RunContext:
     def open_data(self, config: EvalData, source: ModelSource, pairs: bool = False) -> Splits:
         """Read and tokenize the data for that model. `pairs`: the rows are preference pairs."""
         limits = source.vocabulary, source.context_length
-        return read_splits(config, Tokenizing(config, source.tokenizer, *limits, self.log, pairs), self.log)
+        tokenizing = Tokenizing(config, source.tokenizer, *limits, self.log, pairs, lambda: source.processor)
+        return read_splits(config, tokenizing, self.log)
 
     def load_model(self, source: ModelSource) -> LanguageModel:
         """For inference, on the device. Quantized layers stay packed."""

@@ -102,6 +102,7 @@ class ModelJob:
             log.note(line)
         start, data, study = self._baseline(weights, self.data, output) if self.data else (None, None, None)
         setup = self._settled(allotment := start.allotment if start else None)
+        experts = None
         models: Models = {"ptq": start.rounded} if start and start.rounded else {}
         last: verdict.Stage = "trained" if plan else "calibrated" if setup.calibration_tokens else "ptq"
         if plan and start and data:
@@ -110,6 +111,7 @@ class ModelJob:
             model = student.module
             if setup.calibration_tokens and setup.relative_scales:
                 models["calibrated"] = self._calibrated(model, weights, study, start, data, output)
+                experts = models["calibrated"].experts
             del weights, study
             if not self.imitates:
                 stages.stop_at(model, data.turn_ends, log, setup.source.tokenizer)
@@ -121,7 +123,7 @@ class ModelJob:
             model = setup.on_host(weights)
             if setup.calibration_tokens and data:
                 kept = Stages(output)
-                calibrate_model(
+                experts = calibrate_model(
                     model, study or stages.study(setup, weights, data.train, log, kept), kept, True
                 )
             del study
@@ -135,6 +137,13 @@ class ModelJob:
         elif self._saves_adapter:
             save_adapter(model, setup.source, _emptied(output / "adapter"))
         results = self._results(models, shipped, start, data, speed)
+        if experts and experts.total and shipped != "ptq":
+            results = results.model_copy(update={"experts": experts})
+            if experts.unreached:
+                log.note(
+                    f"Calibration sent no token to {experts.unreached:,} of {experts.total:,} experts, which "
+                    "are rounded by their weights alone."
+                )
         del model
         setup.context.backend.release_memory()
         target = deliver(self.config, output) if self.config.target in RUNTIMES else None
@@ -222,12 +231,13 @@ class ModelJob:
                 if self.continues(Identity.model_validate(record["run"])):
                     return Measured.model_validate(record["measured"])
         setup, kept = self._settled(start.allotment), Stages(output)
-        calibrate_model(
+        experts = calibrate_model(
             model, study or stages.study(setup, weights, data.train, self.planned_in.log, kept), kept
         )
         say("Measuring the calibrated model")
         with output.caching(".calibrated") as folder:
             measured = stages.measure(stages.save(model, setup, folder), setup, start, data, write=False)
+            measured = measured.model_copy(update={"experts": experts})
             if not self.imitates:
                 _emptied(folder)
             write_manifest(

@@ -16,6 +16,7 @@ from hwqat.models.adapters import add_adapters
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan, prepare_model
 from hwqat.models.source import ModelSource
+from hwqat.models.structure import ModelStructure
 from hwqat.models.weights import Weights
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
@@ -46,9 +47,11 @@ class ModelSetup:
     dropout: bool = True
     frozen: bool = False
     relative_scales: bool = True
-    """False only to go on with a run whose checkpoints hold the scales themselves, and none for tables."""
+    """False only to go on with a run whose checkpoints hold the scales themselves, and none for tables
+    or experts."""
     placement: Placement = Placement()
     fixes_codes: bool = False
+    trains_towers: bool = False
 
     @property
     def calibration_tokens(self) -> int:
@@ -62,7 +65,7 @@ class ModelSetup:
         """To save, but not to run. Its weights stay mapped, and it has no fits until it adopts them."""
         model = self.source.float_model(weights, self.dtype)
         if self.quant:
-            prepare_model(model, self.quant, self.context.kernels, fits_tables=True, fits_on="meta")
+            prepare_model(model, self.quant, self.context.kernels, fits_all=True, fits_on="meta")
         return model
 
     def build(self, weights: Weights, options: BlockOptions | None = None) -> LanguageModel:
@@ -95,10 +98,20 @@ class ModelSetup:
         if self.quant:
             is_learnt = self.relative_scales and not (self.lora or self.frozen)
             kind = RelativeScalesLinear if is_learnt or self.fixes_codes else QatLinear
-            prepare_model(model, self.quant, self.context.kernels, kind, fits_tables=self.relative_scales)
+            prepare_model(model, self.quant, self.context.kernels, kind, fits_all=self.relative_scales)
         if self.fixes_codes:
             fix_codes(model)
+        if not (self.trains_towers or self.lora):
+            _freeze_towers(model, self.source.structure)
         return model.requires_grad_(False).eval() if self.frozen else model
+
+
+def _freeze_towers(model: nn.Module, structure: ModelStructure) -> None:
+    """With what a wrapper itself holds for them, such as the vector that ends a row of patches."""
+    holders = {tower.rpartition(".")[0] for tower in structure.towers}
+    for key, parameter in model.named_parameters():
+        if structure.is_in_tower(key) or key.rpartition(".")[0] in holders:
+            parameter.requires_grad_(False)
 
 
 def _remove_dropout(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from hwqat.models.source import ModelSource
 from hwqat.pipeline.context import RunContext
 from hwqat.pipeline.delivery import for_target
 from hwqat.pipeline.fitting import fit_quantizing, fit_training
+from hwqat.pipeline.image_training import check_images
 from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.methods import Method
 from hwqat.pipeline.model_setup import ModelSetup
@@ -70,7 +71,11 @@ def training_job(
     `dropout=False` turns off the model's own, for an objective that compares the model with itself.
     """
     _check_config(config, objective, lora, fp32=run.context.dtype == torch.float32)
-    setup = replace(_trained_setup(config, run, source, objective, lora), dropout=dropout)
+    if config.data.packed and source.structure.is_recurrent:
+        cause = "This model's blocks carry a state along a row, so it cannot keep packed samples apart."
+        raise UserError(f"{cause} Set data.packed=false.")
+    setup = _trained_setup(config, run, source, objective, lora)
+    setup = replace(setup, dropout=dropout, trains_towers=config.train.towers)
     data, train = config.data, config.train
     rows_per_step = train.batch_size * train.grad_accum * world.size()
     sizes_self_text = data.self_rows is None and SELF in source_names(data.train)
@@ -81,6 +86,7 @@ def training_job(
     config = config.model_copy(update={"optimizer": optimizer, "data": data})
 
     plan, setup, splits = _plan_training(config, run, setup, objective)
+    check_images(config, setup, objective, splits, run.log)
     config = plan.config
     teacher = objective.teacher if isinstance(objective, Distill) and objective.kl_share == 1 else None
     imitates = bool(

@@ -6,15 +6,13 @@ On several ranks all of them measure the same rows, and so keep in step.
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
-from math import ceil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from hwqat.calibration.allotting import allot
-from hwqat.calibration.chain import TOKENS_AT_ONCE
+from hwqat.calibration.batches import calibration_batches
 from hwqat.calibration.model import Study
 from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
@@ -36,8 +34,6 @@ from hwqat.pipeline.self_text import write_self_text
 from hwqat.plan_log import PlanLog
 from hwqat.targets.saving import Saved, read_weights, save_model
 from hwqat.terminal import say
-
-CALIBRATION_ROW_LENGTH = 256
 
 
 def float_model(setup: ModelSetup, weights: Weights) -> LanguageModel:
@@ -84,13 +80,10 @@ def save_rounded(setup: ModelSetup, weights: Weights, folder: Path) -> Saved:
 
 
 def study(setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept: Stages = NO_STAGES) -> Study:
-    """On samples from all over the data, joined and cut into equal rows so that no padding is measured."""
-    source, tokens = setup.source, setup.calibration_tokens
-    stream = np.concatenate([data[index].table[0] for index in data.spread(tokens, len(data))])
-    length = min(CALIBRATION_ROW_LENGTH, source.context_length or CALIBRATION_ROW_LENGTH, len(stream))
-    count = min(len(stream) // length, ceil(tokens / length))
-    ids = torch.from_numpy(stream[: count * length]).long().view(count, length)
-    batches = [{"input_ids": some} for some in ids.split(max(1, TOKENS_AT_ONCE // length))]
+    source, batches = (
+        setup.source,
+        calibration_batches(data, setup.calibration_tokens, setup.source.context_length),
+    )
     original = LanguageModel(source.float_model(weights, source.dtype), source, setup.context)
     return Study.of(original, batches, log, kept, setup.placement.spills_activations)
 

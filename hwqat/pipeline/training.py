@@ -134,7 +134,7 @@ class TrainingPlan:
 
 @torch.no_grad()
 def _check_packing(model: LanguageModel) -> None:
-    """Recurrent models, and those that build their own masks, would let packed samples see each other."""
+    """A model that builds its own masks would let packed samples see each other."""
     model.module.eval()
     rows = [
         Sample.join([Sample.of(first, [-100] * 3), Sample.of([3, 4, 5])]) for first in ([1, 2, 3], [6, 7, 8])

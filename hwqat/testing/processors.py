@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hwqat.testing.configs import merged
 from hwqat.testing.text import make_tokenizer
 
 VOCABULARY = 352
@@ -37,7 +38,7 @@ class TinyProcessor:
 
     def config(self, tokenizer: Any) -> dict[str, Any]:
         ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in self.tokens.items()}
-        return ids | {"text_config": {"vocab_size": VOCABULARY}} | self.model
+        return merged(ids | {"text_config": {"vocab_size": VOCABULARY}}, self.model)
 
 
 _QWEN = TinyProcessor(
@@ -92,7 +93,10 @@ PROCESSORS = {
         | {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
         | {"video_token": "<|video|>"},
         "<|image|>",
-        {"vision_config": {"position_embedding_size": 256}},
+        {
+            "vision_config": {"position_embedding_size": 256},
+            "text_config": {"vocab_size_per_layer_input": VOCABULARY},
+        },
     ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
 }

@@ -55,4 +55,4 @@ class StoredTeacher:
 
 
 def _key(row: Sample) -> bytes:
-    return hashlib.blake2b(row.table.tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(row.content, digest_size=16).digest()

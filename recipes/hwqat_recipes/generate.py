@@ -9,12 +9,15 @@ from transformers import TextStreamer
 from hwqat.recipe import (
     Continuation,
     InferenceConfig,
+    ModelSource,
     Name,
+    Names,
     Output,
     Positive,
     Recipe,
     Results,
     RunContext,
+    Sources,
     Speed,
     TextGenerator,
     UserError,
@@ -26,6 +29,10 @@ class GenerateConfig(InferenceConfig):
     """The user's message, or for a model with no chat template the text to continue."""
     system: str | None = None
     """A system message."""
+    images: Sources = None
+    """An image file or a list of them, for an image-text model. `<image>` in the prompt places each."""
+    image_options: Names = []
+    """Settings for the model's image processor, as in `do_image_splitting=false`."""
     chat: bool = True
     """false continues the prompt as it stands, even if the model has a chat template."""
     max_new_tokens: Positive = 256
@@ -43,7 +50,7 @@ class GenerateJob:
         self.config = config
         self._run = run
         self._source = source = run.open_model(config, config.adapter)
-        self._prompt = _prompt_tokens(config, source.tokenizer)
+        self._prompt, self._images = _prompt(config, source)
         room = source.context_length - len(self._prompt) if source.context_length else config.max_new_tokens
         if room < 1:
             raise UserError(
@@ -65,7 +72,7 @@ class GenerateJob:
         context.backend.reset_peak_memory()
         started = time.perf_counter()
         written = write.answer(
-            self._prompt, self._most, streamer, config.temperature, config.top_k, config.top_p
+            self._prompt, self._most, streamer, config.temperature, config.top_k, config.top_p, self._images
         )
         seconds = time.perf_counter() - started
         speed = Speed(
@@ -79,14 +86,19 @@ class GenerateJob:
         return Results(text=text, samples=[Continuation(prompt=config.prompt, after=text)], speed=speed)
 
 
-def _prompt_tokens(config: GenerateConfig, tokenizer: Any) -> list[int]:
+def _prompt(config: GenerateConfig, source: ModelSource) -> tuple[list[int], dict[str, Any]]:
+    """Its tokens, and what the model takes for its images."""
+    tokenizer, images = source.tokenizer, [config.images] if isinstance(config.images, str) else config.images
     if not (config.chat and tokenizer.chat_template):
-        if config.system is not None:
-            raise UserError("system needs a chat, but chat=false or the model has no chat template.")
-        return list(tokenizer(config.prompt)["input_ids"])
+        if config.system is not None or images:
+            key = "images" if images else "system"
+            raise UserError(f"{key} needs a chat, but chat=false or the model has no chat template.")
+        return list(tokenizer(config.prompt)["input_ids"]), {}
     turns = {"system": config.system, "user": config.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    return TextGenerator.chat_prompt(tokenizer, messages)
+    if images:
+        return TextGenerator.image_prompt(source, messages, images, config.image_options)
+    return TextGenerator.chat_prompt(tokenizer, messages), {}
 
 
 RECIPE = Recipe(

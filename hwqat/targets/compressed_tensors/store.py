@@ -126,7 +126,7 @@ class CompressedTensors(Store):
         # The main scheme comes last, or the loader warns that the other names matched nothing.
         groups = [config_group(*group) for group in (*others, (main, "linear", ["Linear"]))]
         layouts = {group["format"] for group in groups}
-        linear = [name for name, module in self._skeleton.named_modules() if isinstance(module, nn.Linear)]
+        linear = [name for name, module in self.spec.outline.named_modules() if isinstance(module, nn.Linear)]
         floats = [name for name in linear if f"{name}.weight" not in assignment.schemes]
         floats += [key.removesuffix(".weight") for key, x in self.spec.extras.items() if x.ndim == 2]
         entries["quantization_config"] = {
@@ -141,7 +141,7 @@ class CompressedTensors(Store):
         return entries | super().config_entries(assignment)
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        files, sizes = WeightFiles(self._skeleton, folder), {}
+        files, sizes = WeightFiles(self.spec.skeleton(), folder), {}
         for key, weight in weights.items():
             if not isinstance(weight, Tensor):
                 tensors = self._stored(key, weight, weights)
@@ -178,12 +178,8 @@ class CompressedTensors(Store):
         return Weights(source, source.assignment, model.generation_config, load, as_run)
 
     @cached_property
-    def _skeleton(self) -> Any:
-        return self.spec.skeleton()
-
-    @cached_property
     def _split(self) -> list[str]:
-        return [key for key in self.spec.structure.experts if split_experts.is_split(self._skeleton, key)]
+        return [key for key in self.spec.structure.experts if split_experts.is_split(self.spec.outline, key)]
 
     def _expanded_class(self, layers: Collection[str]) -> str:
         """transformers keeps only a plain Linear packed. With any other it expands all layers as it loads."""
@@ -192,7 +188,7 @@ class CompressedTensors(Store):
 
     def _buffers(self, table: str) -> list[str]:
         """compressed-tensors makes parameters of a layer's buffers, such as Gemma's embedding factor."""
-        return [key for key, _ in self._skeleton.get_submodule(table).named_buffers(table)]
+        return [key for key, _ in self.spec.outline.get_submodule(table).named_buffers(table)]
 
     def _matrices(self, key: str) -> dict[str, Tensor]:
         """The layers that a checkpoint cuts a stack into, each with its rows of the flattened stack.
@@ -201,7 +197,7 @@ class CompressedTensors(Store):
         """
         experts, rows, _ = self.spec.structure.shapes[key]
         numbers = torch.arange(experts * rows, device="cpu").view(experts, rows, 1)
-        parts = revert_weight_conversion(self._skeleton, {key: numbers})
+        parts = revert_weight_conversion(self.spec.outline, {key: numbers})
         if not all(name.endswith(".weight") and part.shape[1:] == (1,) for name, part in parts.items()):
             return {}
         return {name.removesuffix(".weight"): part.flatten() for name, part in parts.items()}

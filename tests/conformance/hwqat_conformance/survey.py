@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from hwqat.testing import make_model
 from hwqat.testing.configs import tiny_config
 
 MOST_PARAMETERS = 10**8
+MOST_HARM = 4  # a few tokens fit a random model badly, but not so badly as a broken block would
 IDS = torch.arange(2, 26).view(1, -1)
 
 
@@ -45,16 +47,26 @@ def survey(family: str, text: str, folder: Path) -> Outcome:
         return Outcome(family, "not built", _first_line(error))
     config = {"model": model, "dtype": "fp32", "report_samples": 0, "data.train": text}
     config |= {"data.max_seq_len": 32, "data.max_eval_tokens": 32, "quant.calibration_tokens": 128}
-    trained = {"quant.init": "rtn", "quant.calibration_tokens": None, "train.steps": 2, "train.save_every": 0}
+    trained = {"train.steps": 2, "train.save_every": 0}
     try:
-        if refusal := _refusal(config):
-            if "Use quant.scheme=w4a16" not in refusal:
-                return Outcome(family, "refused", refusal.replace(model, "It"))
-            config["quant.scheme"] = "w4a16"
-        reports = []
+        if "Use quant.scheme=w4a16" in (refusal := _refusal(config) or ""):
+            refusal = _refusal(config := config | {"quant.scheme": "w4a16"}) or ""
+        if refusal:
+            return Outcome(family, "refused", refusal.replace(model, "It"))
+        reports, source = [], ModelSource(model)
         for recipe, more in ("quantize", {}), ("qat", trained):
             reports.append(hwqat.run(recipe, "cpu", config | more | {"output_dir": str(folder / recipe)}))
-            _check_loads(model, str(folder / recipe / "model"))
+            _check_loads(source, str(folder / recipe / "model"))
+        scores = reports[0].quality
+        if (
+            scores
+            and scores.calibrated
+            and scores.ptq
+            and scores.calibrated.kl > MOST_HARM * scores.ptq.kl + 1e-4
+        ):
+            raise ValueError(
+                f"calibration takes the KL from {scores.ptq.kl:.2g} to {scores.calibrated.kl:.2g}"
+            )
     except Exception as error:
         return Outcome(family, "failed", _first_line(error))
     finally:
@@ -97,9 +109,9 @@ def _loaded(folder: str) -> Any:
 
 
 @torch.no_grad()
-def _check_loads(source: str, result: str) -> None:
+def _check_loads(before: ModelSource, result: str) -> None:
     """With the source's class and tensors, and with the logits that hwqat itself computes."""
-    before, after = ModelSource(source), ModelSource(result)
+    after = ModelSource(result)
     if before.structure.shapes != after.structure.shapes:
         raise ValueError("the result has other tensors than its source")
     with quiet():
@@ -110,6 +122,7 @@ def _check_loads(source: str, result: str) -> None:
         raise ValueError(f"transformers computes other logits from the result, by {gap:.2g}")
 
 
+@cache
 def _reference() -> DeviceContext:
     return DeviceContext.open(select("cpu"), PlanLog(), "fp32", native=False)
 

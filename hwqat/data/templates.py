@@ -1,0 +1,67 @@
+"""Messages to text by a model's chat template, whether that takes plain content or only a list of parts."""
+
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from hwqat.data.messages import BadRow, Message
+
+PLACEHOLDER = "\U0010fffd"  # a private-use character, which no template has
+
+
+def render(
+    tokenizer: Any,
+    messages: list[Message],
+    add_generation_prompt: bool = False,
+    image: str = "",
+    **options: Any,
+) -> str:
+    """Where a content has the text `image`, the template is given an image."""
+    is_needed = _needs_parts(tokenizer, str(tokenizer.chat_template))
+    if is_needed or (image and image_text(tokenizer) is not None):
+        messages = [_in_parts(message, image, is_needed) for message in messages]
+    return _applied(tokenizer, messages, add_generation_prompt=add_generation_prompt, **options)
+
+
+def image_text(tokenizer: Any) -> str | None:
+    """What the template writes where an image stands. Empty if it moves that, and None if it takes none."""
+    return _image_text(tokenizer, str(tokenizer.chat_template))
+
+
+@lru_cache(4)
+def _image_text(tokenizer: Any, _template: str) -> str | None:
+    text = _asked(tokenizer, [_text(PLACEHOLDER), {"type": "image"}, _text(PLACEHOLDER)]).split(PLACEHOLDER)
+    return text[1] * bool(text[1].strip()) if len(text) == 3 else None
+
+
+@lru_cache(4)
+def _needs_parts(tokenizer: Any, _template: str) -> bool:
+    plain = PLACEHOLDER in _asked(tokenizer, PLACEHOLDER)
+    return not plain and PLACEHOLDER in _asked(tokenizer, [_text(PLACEHOLDER)])
+
+
+def _in_parts(message: Message, image: str, always: bool) -> Message:
+    content = message.get("content")
+    if not isinstance(content, str) or not (always or image in content):
+        return message
+    first, *rest = content.split(image) if image else [content]
+    parts = [_text(first), *(part for text in rest for part in ({"type": "image"}, _text(text)))]
+    return message | {"content": [part for part in parts if part != _text("")] or parts}
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _asked(tokenizer: Any, content: Any) -> str:
+    with suppress(BadRow):
+        return _applied(tokenizer, [{"role": "user", "content": content}])
+    return ""
+
+
+def _applied(tokenizer: Any, messages: list[Message], **options: Any) -> str:
+    try:
+        text: str = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except Exception as error:  # a template is a program
+        raise BadRow(f"the model's chat template refuses this conversation: {error}") from error
+    return text
