@@ -1,7 +1,7 @@
 """Calibrating one block: smoothing it, then rounding its layers in the order in which they run."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.chain import Call
+from hwqat.calibration.copies import with_kernels
 from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import InputStatistics, round_layer
 from hwqat.calibration.guide import Guide
+from hwqat.calibration.passes import Passes, Reached
 from hwqat.calibration.smoothing import fold, smoothing_factors
 from hwqat.distributed import collectives
 from hwqat.grids.tensors import Fit
@@ -35,10 +37,6 @@ class _Siblings:
         self.float_inputs.append(rows(x).to(dtype))
 
 
-class _Reached(Exception):
-    pass
-
-
 @torch.no_grad()
 def calibrate_block(
     block: nn.Module,
@@ -59,12 +57,12 @@ def calibrate_block(
     def given(states: Shelf) -> Iterator[Call]:
         return (call.given(hidden, context.device) for call, hidden in zip(calls, states, strict=True))
 
-    groups = _find_siblings(block, probe, exact)
+    groups, fast = _find_siblings(block, probe, exact), with_kernels(block, context)
     guides = {one: guides.get(one) or Guide.even(one.out_features) for own in groups for one in own.layers}
     with ExitStack() as hooks, context.autocast():
         for siblings in groups:
             hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
-        outputs = exact.like(call.run(block) for call in given(exact))
+        outputs = exact.like(call.run(fast) for call in given(exact))
     # A layer that some batches pass by, or call twice, cannot be followed token by token.
     groups = [siblings for siblings in groups if len(siblings.float_inputs) == len(exact)]
 
@@ -78,13 +76,13 @@ def calibrate_block(
             if applied is not None:
                 siblings.float_inputs = inputs.like((x / applied).to(x.dtype) for x in inputs)
 
+    passes = Passes(fast, partial(given, drifted), drifted, context)
     for siblings in groups:
-        _round_siblings(block, siblings, given(drifted), guides, context)
+        _round_siblings(siblings, passes, guides, context)
     search_scales(block)
-    experts = calibrate_experts(block, given(drifted), context)
+    experts = calibrate_experts(block, passes.run, context)
     context.backend.release_memory()
-    with context.autocast():
-        return outputs, drifted.like(call.run(block) for call in given(drifted)), experts
+    return outputs, passes.run(), experts
 
 
 def search_scales(block: nn.Module) -> None:
@@ -95,22 +93,16 @@ def search_scales(block: nn.Module) -> None:
 
 
 def _round_siblings(
-    block: nn.Module,
-    siblings: _Siblings,
-    calls: Iterable[Call],
-    guides: Mapping[nn.Module, Guide],
-    context: DeviceContext,
+    siblings: _Siblings, passes: Passes, guides: Mapping[nn.Module, Guide], context: DeviceContext
 ) -> None:
     floats, seen = siblings.float_inputs, siblings.float_inputs.like()
 
     def stop(x: Tensor) -> None:
         seen.append(rows(x))
-        raise _Reached
+        raise Reached
 
-    with _watching(siblings.layers[0], stop), context.autocast():
-        for call in calls:
-            with suppress(_Reached):
-                call.run(block)
+    with _watching(siblings.layers[0], stop):
+        passes.run()
     inputs = seen if seen.lengths == floats.lengths else floats
 
     def statistics(layer: QatLinear) -> InputStatistics:

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hwqat.kernels.device import DeviceContext
-from hwqat.layers.dense import FastLinear
+from hwqat.layers.fused import use_kernels
+from hwqat.layers.qat_linear import QatLinear
+from hwqat.layers.qat_weights import weight_rounding
 
 
 def moved(tensors: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
@@ -27,9 +29,14 @@ def fp32_copy(block: nn.Module, device: torch.device) -> nn.Module:
 
 
 def float_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
-    """A frozen one, with the backend's matmul."""
-    block = fp32_copy(block, context.device)
-    for inner, module in list(block.named_modules()):
-        if inner and type(module) is nn.Linear:
-            block.set_submodule(inner, FastLinear(module, context.matmul, context.dtype))
+    """A frozen one, with the backend's kernels."""
+    use_kernels(block := fp32_copy(block, context.device), context)
     return block.requires_grad_(False)
+
+
+def with_kernels(block: nn.Module, context: DeviceContext) -> nn.Module:
+    """A twin with the backend's kernels, which shares the block's tensors and its quantized modules."""
+    quantized = [one for one in block.modules() if isinstance(one, QatLinear) or weight_rounding(one)]
+    twin = copy.deepcopy(block, {id(one): one for one in (*quantized, *block.parameters(), *block.buffers())})
+    use_kernels(twin, context)
+    return twin

@@ -1,6 +1,6 @@
 """Rounding each expert of a mixture on the tokens that its router sends it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.chain import Call
 from hwqat.calibration.gptq import InputStatistics, evened, round_layer
 from hwqat.distributed import collectives
 from hwqat.grids.tensors import Fit
@@ -21,8 +20,8 @@ Routed = tuple[Tensor, Tensor, Tensor]
 """The (tokens, width) inputs, and for each token its experts and their weights."""
 
 
-def calibrate_experts(block: nn.Module, calls: Iterable[Call], context: DeviceContext) -> Experts:
-    """Fill the fits of the block's stacks, and switch their rounding on."""
+def calibrate_experts(block: nn.Module, run: Callable[[], object], context: DeviceContext) -> Experts:
+    """Fill the fits of the block's stacks, and switch their rounding on. `run` takes it through the data."""
     mixtures = [module for module in block.modules() if weight_rounding(module)]
     # Those with transformers' common interface say how their two products are joined.
     seen: dict[nn.Module, list[Routed]] = {one: [] for one in mixtures if hasattr(one, "has_gate")}
@@ -33,11 +32,11 @@ def calibrate_experts(block: nn.Module, calls: Iterable[Call], context: DeviceCo
             (x.flatten(0, -2).to(context.dtype), chosen.flatten(0, -2), weights.flatten(0, -2))
         )
 
-    with ExitStack() as hooks, context.autocast():
+    with ExitStack() as hooks:
         for mixture in seen:
             hooks.enter_context(mixture.register_forward_pre_hook(note, with_kwargs=True))
-        for call in calls if seen else ():
-            call.run(block)
+        if seen:
+            run()
     return sum((_round_mixture(one, seen.pop(one, []), context) for one in mixtures), Experts())
 
 

@@ -64,9 +64,9 @@ def calibration_stages(
     """The bytes at the peak of each. `itemsize` is the compute dtype's."""
     batch, block = min(tokens, TOKENS_AT_ONCE), 4 * sizes.parameters
     kept_for_backward = batch * (sizes.inputs + 3 * sizes.outputs) * 4
-    # Three hidden states, and each layer's input in the float model. Siblings share theirs.
+    # Five hidden states, and each layer's input in the float model. Siblings share theirs.
     waiting = (
-        0 if spills_activations else tokens * (3 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
+        0 if spills_activations else tokens * (5 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
     )
     solver = 4 * (2 * sizes.widest**2 + 8 * sizes.matrix + 4 * batch * sizes.widest)
     return {

@@ -88,6 +88,11 @@ def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt:
     The ranks share the work, which is done on copies of the float model's. What `stages` hold is not done
     again. With `adopt` the model takes their tensors in place of its own, and copies none.
     """
+    with study.original.context.timing("calibrating"):
+        return _calibrate_model(model, study, stages, adopt)
+
+
+def _calibrate_model(model: Any, study: Study, stages: Stages, adopt: bool) -> Experts:
     original, names = study.original, study.original.structure.blocks
     tables = stages.once("tables", lambda: calibrate_tables(model, original, study.sensitivity))
     put_tables(model, original, tables, adopt)
@@ -107,7 +112,7 @@ def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt:
                 exact, drifted, own = _calibrate(work, names[place], calls[place], exact, drifted, study)
             else:
                 search_scales(work)
-                own = calibrate_experts(work, (), original.context)
+                own = calibrate_experts(work, lambda: None, original.context)
             experts += own
             _put_block(target, stages.keep(f"block_{place}", _values(work, target)), adopt)
             del work

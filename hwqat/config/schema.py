@@ -229,7 +229,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     targets: Names = []
-    """Layers to adapt, named as in quant.skip. Empty: every linear layer but the head."""
+    """Layers to adapt, named as in quant.skip. Empty: every linear layer but the head and the towers'."""
     dora: bool = False
     """Learn each row's length apart from its direction (DoRA)."""
     quantize_base: bool = False
@@ -257,8 +257,8 @@ class Train(Section):
     """Checkpoints to keep. An old one goes only once the new one is whole."""
     master_weights: bool = True
     """Keep fp32 weights under dtype=bf16. false trains in bf16 alone, with stochastic rounding."""
-    towers: bool = False
-    """Train an image-text model's towers and projector too. For adapters, lora.targets names them."""
+    targets: Names = []
+    """Parts to train, named as in quant.skip, when there are no adapters. Empty: all but the towers."""
     teacher_top_k: Positive | None = None
     """Store so many of the teacher's likeliest tokens on disk, and train without it. null: keep it."""
     activation_checkpointing: bool = False

@@ -10,7 +10,7 @@ import torch
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
 from hwqat.errors import RunError
-from hwqat.models.losses import token_loss
+from hwqat.models.losses import token_loss, token_scores
 from hwqat.models.prediction import LanguageModel, Prediction
 from hwqat.output.report import Score
 
@@ -45,17 +45,10 @@ def score(model: LanguageModel, held_out: Corpus, size: int, of_float: Sequence[
     head = of_float[0].with_head_on(model.context.device) if of_float else None
     for index, batch in enumerate(_batches(model, held_out)):
         teacher = head and replace(head, hidden=of_float[index].hidden.to(model.context.device))
-        _, batch_loss, batch_kl = token_loss(own := model.predict(batch), batch.targets, teacher)
-        agreeing += float((_likeliest(own) == _likeliest(teacher)).sum()) if teacher else 0
-        loss, kl = loss + float(batch_loss), kl + float(batch_kl)
-        del own  # a packed head is expanded for each batch
+        sums = token_scores(model.predict(batch), batch.targets, teacher)
+        loss, kl, agreeing = (total + one for total, one in zip((loss, kl, agreeing), sums, strict=True))
     tokens = scored_tokens(held_out)
     return _score(loss, tokens, size, *((max(kl, 0.0) / tokens, agreeing / tokens) if head else ()))
-
-
-def _likeliest(prediction: Prediction) -> torch.Tensor:
-    chunks = [prediction.logits(chunk, widen=False).max(-1).indices for chunk in prediction.chunks()]
-    return torch.cat(chunks) if chunks else prediction.hidden.new_empty(0)
 
 
 def _score(loss: float, tokens: int, size: int, kl: float | None = None, top1: float | None = None) -> Score:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
 from hwqat.plan_log import PlanLog
 from hwqat.spill import NO_SPILL, Spill
+from hwqat.stopwatch import Stopwatch
 from hwqat.terminal import progress
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -37,6 +38,7 @@ class DeviceContext:
     kernels: KernelChooser
     spill: Spill = NO_SPILL
     """For what would otherwise make the host's memory grow with the model."""
+    timing: Stopwatch = field(default_factory=Stopwatch)
 
     @classmethod
     def open(

@@ -44,6 +44,7 @@ class PackedLinear(nn.Module):
         self.packed_bytes = round(height * width * kernels.grid.bits_per_weight(width) / 8)
         pack = None if shardable or kernels.transposed else kernels.native.packed_linear
         self.native = pack(weight) if pack else None
+        self._device = weight.codes.device
         self._blank = weight.to(torch.device("meta"))
         parts = {} if pack else replace(weight, codes=kernels.grid.pack(weight.codes)).parts()
         self._bytes = {
@@ -63,8 +64,13 @@ class PackedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For DoRA's norms, and for merging."""
-        return self.matrix(torch.float32)
+        """For DoRA's norms, for merging, and for the few models whose own code looks at it."""
+        return self._from_kernel if self.native else self.matrix(torch.float32)
+
+    @cached_property
+    def _from_kernel(self) -> Tensor:
+        """The kernel alone knows its layout, and any rounding of activations leaves an identity as it is."""
+        return self.product(torch.eye(self.in_features, dtype=self.kernels.dtype, device=self._device)).T
 
     def product(self, x: Tensor) -> Tensor:
         found: Tensor = self.native(x) if self.native else _ExpandingProduct.apply(x, self)

@@ -24,7 +24,10 @@ from hwqat.models.structure import ModelStructure
 
 def adapted_layers(structure: ModelStructure, config: Lora) -> list[str]:
     structure.check_patterns("lora.targets", config.targets, list(structure.linear))
-    return [name for name in structure.linear if structure.selects(name, config.targets or ["*"])]
+    if not (found := [name for name in structure.linear if structure.selects(name, config.targets or ["*"])]):
+        tower = structure.towers[0].rpartition(".")[2]
+        raise UserError(f"lora.targets matches only layers of a tower. Name that too, as in {tower}.*.mlp.")
+    return found
 
 
 def add_adapters(model: Any, spec: ModelSpec, config: Lora, context: DeviceContext) -> None:

@@ -1,5 +1,6 @@
 """Losses over a prediction, with no more than one chunk of logits alive at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,8 +46,10 @@ def _sums(
     teacher: Prediction | Likeliest | None,
     kl_share: float,
     grads: _HeadGradients | None,
+    see: Callable[[Tensor, Tensor], object] | None = None,
 ) -> Tensor:
-    """The summed label loss and forward KL. The gradient of their mix goes to `grads`."""
+    """The summed label loss and forward KL. The gradient of their mix goes to `grads`, and each chunk of the
+    student's and the teacher's logits to `see`."""
     sums, kernel = torch.zeros(2, device=targets.device), student.kernels and student.kernels.token_losses
     for chunk in student.chunks(2 if kernel else 1):  # a kernel needs no second copy of the logits
         logits, taught = student.logits(chunk, widen=isinstance(teacher, Likeliest)), None
@@ -54,6 +57,8 @@ def _sums(
             taught = teacher.logits_beside(logits, chunk)
         elif teacher:
             taught = teacher.logits(chunk, widen=False)
+        if see and taught is not None:
+            see(logits, taught)
         given = targets[chunk], taught, kl_share
         if kernel and (taught is None or (taught.shape, taught.dtype) == (logits.shape, logits.dtype)):
             is_needed = grads is not None and student.shaping.cap is not None
@@ -100,6 +105,19 @@ def token_loss(
         sums = _sums(student, targets, teacher, kl_share, None)
         loss = torch.lerp(sums[0], sums[1], kl_share)
     return loss, sums[0], sums[1]
+
+
+def token_scores(
+    student: Prediction, targets: Tensor, teacher: Prediction | None
+) -> tuple[float, float, int]:
+    """The summed label loss and KL, and at how many tokens the two find the same one likeliest."""
+    agreeing: list[Tensor] = []
+
+    def see(ours: Tensor, theirs: Tensor) -> None:
+        agreeing.append((ours.max(-1).indices == theirs.max(-1).indices).sum())
+
+    loss, kl = _sums(student, targets, teacher, 0.0, None, see).tolist()
+    return loss, kl, int(sum(agreeing))
 
 
 class _LogProbs(torch.autograd.Function):

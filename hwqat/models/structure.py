@@ -18,6 +18,7 @@ Role = Literal["linear", "table", "experts"]
 PLAIN_SUBCLASSES = "FalconLinear", "ErgoLinearWithFP32Output"
 MODALITY = re.compile(r"vision|visual|image|audio")
 SCAN_PARAMETERS = "A_log", "dt_bias"  # the decay and the step size of Mamba and of gated DeltaNet
+USUAL_GROUP = 32
 STEERING = re.compile(r"(in_proj_)?(a|b|ba)(_proj)?|(x|dt|f_a|f_b|g_a|g_b)_proj")
 
 
@@ -74,6 +75,7 @@ class ModelStructure:
         kinds |= dict.fromkeys(own, nn.Module)
         linear = [name for name, kind in kinds.items() if issubclass(kind, nn.Linear | Conv1D)]
         blocks, mixers = _blocks(model, language), [name for name, one in language.items() if _scans(one)]
+        width = state[f"{embedding}.weight"].shape[1] if f"{embedding}.weight" in state else 0
         convolutions = (name for name, one in language.items() if isinstance(one, nn.Conv1d))
         return cls(
             shapes={key: tensor.shape for key, tensor in state.items()},
@@ -90,7 +92,9 @@ class ModelStructure:
             transposed_experts=frozenset(key for key in experts if _is_transposed(modules[_owner(key)])),
             routers=tuple(dict.fromkeys(routers)),
             towers=towers,
-            sensitive=tuple(name for name in linear if name in language and _is_thin(name, modules, mixers)),
+            sensitive=tuple(
+                name for name in linear if name in language and _is_thin(name, modules, mixers, width)
+            ),
             is_recurrent=any(_within(name, blocks) for name in (*mixers, *convolutions)),
         )
 
@@ -191,10 +195,11 @@ def _scans(module: nn.Module) -> bool:
     return any(name in module._parameters for name in SCAN_PARAMETERS)
 
 
-def _is_thin(name: str, modules: dict[str, nn.Module], mixers: Sequence[str]) -> bool:
-    """Beside a scan, such a layer gives its step sizes or gates: a few numbers for each head."""
-    least = min(modules[name].get_parameter("weight").shape)
-    return least == 1 or (_within(name, mixers) and bool(STEERING.fullmatch(name.rpartition(".")[2])))
+def _is_thin(name: str, modules: dict[str, nn.Module], mixers: Sequence[str], width: int) -> bool:
+    """It gives one number, is narrower than a group, or gives a scan its step sizes or gates."""
+    outputs, inputs = modules[name].get_parameter("weight").shape
+    is_steering = _within(name, mixers) and bool(STEERING.fullmatch(name.rpartition(".")[2]))
+    return is_steering or outputs == 1 or inputs < min(USUAL_GROUP, width)
 
 
 def _is_transposed(experts: nn.Module) -> bool:

@@ -122,6 +122,8 @@ class Results(Record):
     layers: list[Layer] | None = None
     estimates: list[Estimate] | None = None
     experts: Experts | None = None
+    stage_seconds: dict[str, float] | None = None
+    """Of this start. What a resumed run had done before is not in it."""
 
 
 class Heading(Record):

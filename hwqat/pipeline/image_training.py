@@ -15,18 +15,23 @@ def check_images(
     config: TrainingConfig, setup: ModelSetup, objective: Objective, data: Splits, log: PlanLog
 ) -> None:
     source, count, teacher = setup.source, data.train.rows_with_images, objective.teacher
-    adapted = adapted_layers(source.structure, setup.lora) if setup.lora else []
-    if config.train.towers and (setup.lora or not count):
-        cause = (
-            "under adapters: name the towers in lora.targets" if setup.lora else "unless the data has images"
-        )
-        raise UserError(f"train.towers has no effect {cause}.")
-    if not count:
+    structure = source.structure
+    if not structure.towers:
         return
-    trains_towers = config.train.towers or any(map(source.structure.is_in_tower, adapted))
+    selected = [key for key in structure.keys if structure.selects(key, config.train.targets or ["*"])]
+    trained = adapted_layers(structure, setup.lora) if setup.lora else selected
+    crossing = getattr(source.config.get_text_config(), "cross_attention_layers", None) or ()
+    for_images = tuple(f"{one}." for one in (*structure.towers, *(structure.blocks[n] for n in crossing)))
+    trains_towers = any(map(structure.is_in_tower, trained))
+    if not count:
+        if all(f"{name}.".startswith(for_images) for name in trained):
+            raise UserError("The parts that this run trains work only on images, and data.train has none.")
+        if trains_towers:
+            log.note("data.train has no images, so the towers learn nothing.")
+        return
     log.decide("towers", "trained" if trains_towers else "frozen")
     if count < data.train_rows:
-        if getattr(source.config.get_text_config(), "cross_attention_layers", None):
+        if crossing:
             raise UserError("This model has blocks that run only for images, so each row needs one, or none.")
         if (
             trains_towers and world.size() > 1

@@ -57,6 +57,8 @@ class ModelJob:
     spare_limit: int | None = None
     defaults_rate: bool = False
     """Whether the recipe, and not the user, chose the learning rate."""
+    defaults_length: bool = False
+    """Likewise the number of steps."""
     data: Splits | None = None
     """With the spare rows set apart."""
     resuming: bool = False
@@ -116,8 +118,9 @@ class ModelJob:
             if not self.imitates:
                 stages.stop_at(model, data.turn_ends, log, setup.source.tokenizer)
             setup.context.backend.release_memory()
-            trainer = plan.start(setup, student, teacher, data)
-            speed = plan.train(trainer, self.identity, allotment, output)
+            with setup.context.timing("training"):
+                trainer = plan.start(setup, student, teacher, data)
+                speed = plan.train(trainer, self.identity, allotment, output)
             del teacher, trainer  # it makes room for the model that is loaded back
         else:
             model = setup.on_host(weights)
@@ -146,7 +149,10 @@ class ModelJob:
                 )
         del model
         setup.context.backend.release_memory()
-        target = deliver(self.config, output) if self.config.target in RUNTIMES else None
+        target = None
+        if self.config.target in RUNTIMES:
+            with setup.context.timing("exporting"):
+                target = deliver(self.config, output)
         if setup.quant and setup.quant.budget:
             over = verdict.size_warnings(
                 Path(target.path) if target else output / "model", setup.quant.budget

@@ -1,5 +1,6 @@
 """How a run makes a model of a source's weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,8 @@ class ModelSetup:
     or experts."""
     placement: Placement = Placement()
     fixes_codes: bool = False
-    trains_towers: bool = False
+    targets: Sequence[str] = ()
+    """`train.targets`"""
 
     @property
     def calibration_tokens(self) -> int:
@@ -101,17 +103,21 @@ class ModelSetup:
             prepare_model(model, self.quant, self.context.kernels, kind, fits_all=self.relative_scales)
         if self.fixes_codes:
             fix_codes(model)
-        if not (self.trains_towers or self.lora):
-            _freeze_towers(model, self.source.structure)
+        if not self.lora:
+            _freeze_others(model, self.source.structure, self.targets)
         return model.requires_grad_(False).eval() if self.frozen else model
 
 
-def _freeze_towers(model: nn.Module, structure: ModelStructure) -> None:
-    """With what a wrapper itself holds for them, such as the vector that ends a row of patches."""
+def _freeze_others(model: nn.Module, structure: ModelStructure, targets: Sequence[str]) -> None:
+    """What a wrapper holds beside its towers, such as the vector that ends a row of patches, is theirs."""
     holders = {tower.rpartition(".")[0] for tower in structure.towers}
-    for key, parameter in model.named_parameters():
-        if structure.is_in_tower(key) or key.rpartition(".")[0] in holders:
-            parameter.requires_grad_(False)
+    trained = {
+        parameter
+        for key, parameter in model.named_parameters(remove_duplicate=False)
+        if structure.selects(key, targets or ["*"]) and (targets or key.rpartition(".")[0] not in holders)
+    }
+    for parameter in set(model.parameters()) - trained:
+        parameter.requires_grad_(False)
 
 
 def _remove_dropout(model: nn.Module) -> None:

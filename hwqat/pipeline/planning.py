@@ -63,20 +63,27 @@ def training_job(
     objective: Objective,
     *,
     default_lr: float,
+    default_steps: int | None = None,
     lora: Lora | None = None,
     dropout: bool = True,
 ) -> ModelJob:
     """Train every weight or else `lora` adapters, through quantization if the config has a `quant.scheme`.
 
     `dropout=False` turns off the model's own, for an objective that compares the model with itself.
+    `default_steps` is the length of a calibrated run on `self` text for which the user gave none.
     """
     _check_config(config, objective, lora, fp32=run.context.dtype == torch.float32)
     if config.data.packed and source.structure.is_recurrent:
         cause = "This model's blocks carry a state along a row, so it cannot keep packed samples apart."
         raise UserError(f"{cause} Set data.packed=false.")
+    source.structure.check_patterns("train.targets", config.train.targets, source.structure.modules)
     setup = _trained_setup(config, run, source, objective, lora)
-    setup = replace(setup, dropout=dropout, trains_towers=config.train.towers)
+    setup = replace(setup, dropout=dropout, targets=config.train.targets)
     data, train = config.data, config.train
+    has_length = train.steps or data.self_rows or run.given_keys & {"train.epochs", "train.steps_per_epoch"}
+    defaults_length = not has_length and source_names(data.train) == [SELF]
+    if defaults_length and setup.calibration_tokens:
+        config = config.model_copy(update={"train": train.model_copy(update={"steps": default_steps})})
     rows_per_step = train.batch_size * train.grad_accum * world.size()
     sizes_self_text = data.self_rows is None and SELF in source_names(data.train)
     if sizes_self_text:
@@ -95,7 +102,7 @@ def training_job(
     job = ModelJob(
         config, run, setup, splits, None, imitates, sizes_self_text, data.max_eval_tokens, defaults_rate
     )
-    job = job.with_data(splits)
+    job = replace(job, defaults_length=defaults_length).with_data(splits)
     assert job.data is not None
     plan = plan.with_length(rows_per_step, job.data, run.log)
     check_observers(config, plan.steps)
@@ -190,6 +197,8 @@ def _check_config(config: TrainingConfig, objective: Objective, lora: Lora | Non
         if getattr(lora, key):
             cause = "where the adapter is merged into the weight before that is quantized"
             raise UserError(f"lora.{key} has no meaning under quant.scheme, {cause}. Leave it out.")
+    if lora and config.train.targets:
+        raise UserError("train.targets has no effect under adapters. lora.targets says where those go.")
     if not data.train:
         raise UserError("This recipe needs data. Set data.train to a file, a folder or a hub data set.")
     if data.self_rows and SELF not in source_names(data.train):

@@ -95,7 +95,10 @@ def _as_it_began(job: ModelJob, then: Identity, first_method: bool, output: Outp
         rows = then.settings["data"]["self_rows"]
         config = config.model_copy(update={"data": config.data.model_copy(update={"self_rows": rows})})
         data = replace(data, self_rows=rows or SELF_ROWS)
-    if job.defaults_rate:  # releases may differ in it
+    if job.defaults_length:  # releases may differ in it, and in the rate
+        train = config.train.model_copy(update={"steps": then.settings["train"]["steps"]})
+        config = config.model_copy(update={"train": train})
+    if job.defaults_rate:
         optimizer = config.optimizer.model_copy(update={"lr": then.settings["optimizer"]["lr"]})
         config = config.model_copy(update={"optimizer": optimizer})
         plan.optimizer.describe(optimizer, log)

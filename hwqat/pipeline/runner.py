@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from hwqat.backend.discovery import select
@@ -15,6 +16,7 @@ from hwqat.machine_errors import explaining
 from hwqat.pipeline.registry import find_recipe
 from hwqat.plan_log import PlanLog
 from hwqat.signals import stopping_at_once
+from hwqat.stopwatch import Stopwatch
 from hwqat.terminal import forgiving_stderr, say
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def run(
     A dry run prints the plan and reports only that. Raises `UserError` or `RunError`, and after SIGINT,
     SIGTERM or SIGHUP a `KeyboardInterrupt`. Under torchrun or srun, call it on every rank.
     """
+    timing = Stopwatch("start-up")
     from hwqat.pipeline.request import read_request
 
     request = read_request(recipe, config, overrides)
@@ -91,6 +94,7 @@ def run(
         output = Output(settings, recipe, chosen.makes_model, overwrite, resume)
     log = PlanLog()
     context = DeviceContext.open(backend, log, settings.dtype, native=settings.quant.kernels == "auto")
+    context = replace(context, timing=timing)
     for line in request.notes:
         log.note(line)
 
@@ -132,7 +136,9 @@ def run(
             output.begin(left.config, plan.resumed.progress.step if plan and plan.resumed else 0, goes_on)
             say(log.show())
             identity = left.identity.model_dump(mode="json") if isinstance(left, ModelJob) else None
-            return output.finish(report(left.run(output)), identity)
+            timing.switch("other")
+            results = left.run(output).model_copy(update={"stage_seconds": timing.seconds()})
+            return output.finish(report(results), identity)
 
 
 @contextmanager

@@ -52,17 +52,18 @@ def self_text(model: LanguageModel, setup: ModelSetup, data: Splits, seed: int, 
 
     if not (data.self_rows or data.self_eval_rows or data.spare_self_rows):
         return Corpus()
-    rows = kept.once("self", write)
+    with setup.context.timing("writing"):
+        rows = kept.once("self", write)
     return Corpus(Sample.of(rows[str(number)].tolist()) for number in range(len(rows)))
 
 
 def measure_float(model: LanguageModel, source: ModelSource, data: Splits, samples: int) -> Baseline:
     say("Measuring the float model")
-    scored = score_float(model, data.held_out, source.structure.parameters * source.dtype.itemsize)
-    spare = score_float(model, data.spare, 0, scored[1][0])[1] if len(data.spare) else []
-    return Baseline(
-        *scored, [text for _, text in continuations(model, source, data.held_out, samples)], spare
-    )
+    with model.context.timing("measuring"):
+        scored = score_float(model, data.held_out, source.structure.parameters * source.dtype.itemsize)
+        spare = score_float(model, data.spare, 0, scored[1][0])[1] if len(data.spare) else []
+        texts = [text for _, text in continuations(model, source, data.held_out, samples)]
+    return Baseline(*scored, texts, spare)
 
 
 def save_rounded(setup: ModelSetup, weights: Weights, folder: Path) -> Saved:
@@ -85,7 +86,8 @@ def study(setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept:
         calibration_batches(data, setup.calibration_tokens, setup.source.context_length),
     )
     original = LanguageModel(source.float_model(weights, source.dtype), source, setup.context)
-    return Study.of(original, batches, log, kept, setup.placement.spills_activations)
+    with setup.context.timing("weighing"):
+        return Study.of(original, batches, log, kept, setup.placement.spills_activations)
 
 
 def spend_budget(setup: ModelSetup, study: Study, kept: Stages) -> Allotment:
@@ -93,7 +95,8 @@ def spend_budget(setup: ModelSetup, study: Study, kept: Stages) -> Allotment:
     assert setup.quant.budget is not None
     if record := kept.recall_record("allotment"):
         return Allotment.model_validate(record)
-    own = allot(study, setup.quant.budget, not setup.quant.positive_scales)
+    with setup.context.timing("budgeting"):
+        own = allot(study, setup.quant.budget, not setup.quant.positive_scales)
     allotment = collectives.gather(own)[0]  # the ranks' arithmetic may differ, and they must agree
     kept.keep_record("allotment", allotment.model_dump())
     return allotment
@@ -102,7 +105,8 @@ def spend_budget(setup: ModelSetup, study: Study, kept: Stages) -> Allotment:
 def save(model: Any, setup: ModelSetup, folder: Path) -> Saved:
     assignment = setup.quant.assignment if setup.quant else None
     setup.context.backend.release_memory()
-    return save_model(model, setup.source, assignment, setup.source.tokenizer, folder)
+    with setup.context.timing("saving"):
+        return save_model(model, setup.source, assignment, setup.source.tokenizer, folder)
 
 
 def reopen(folder: Path, setup: ModelSetup, measured: Measured) -> Saved:
@@ -117,6 +121,11 @@ def measure(
     sizes = Measured(layers=saved.layers, quantized_share=saved.quantized_share)
     if not (start and data):
         return sizes
+    with setup.context.timing("measuring"):
+        return sizes.model_copy(update=_measured(saved, setup, start, data, write))
+
+
+def _measured(saved: Saved, setup: ModelSetup, start: Baseline, data: Splits, write: bool) -> dict[str, Any]:
     setup.context.backend.release_memory()
     model, rows = _reopened(saved, setup), data.held_out
     setup.context.backend.release_memory()
@@ -125,7 +134,7 @@ def measure(
         found["spare_kl"] = score(model, data.spare, 0, start.spare_predictions).kl
     texts = zip(continuations(model, setup.source, rows, len(start.texts) * write), start.texts, strict=False)
     found["samples"] = [Continuation(prompt=prompt, before=old, after=new) for (prompt, new), old in texts]
-    return sizes.model_copy(update=found)
+    return found
 
 
 def stop_at(model: Any, turn_ends: Iterable[int], log: PlanLog, tokenizer: Any) -> None:

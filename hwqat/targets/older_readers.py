@@ -4,6 +4,7 @@ Such a reader takes its defaults, in silence, for whatever transformers 5 has mo
 """
 
 import copy
+import warnings
 from inspect import signature
 from typing import Any
 
@@ -27,7 +28,8 @@ def model_config(entries: Entries, kind: Any, stops: int | list[int] | None) -> 
     both = entries | _rope_entries(rope, entries["model_type"])
     try:
         read = (kind._decode_special_floats(copy.deepcopy(one)) for one in (entries, both))
-        now, then = (kind.from_dict(one).rope_parameters for one in read)
+        with warnings.catch_warnings(action="ignore"):
+            now, then = (kind.from_dict(one).rope_parameters for one in read)
     except KeyError:  # Gemma 4 takes the old entry for the whole, and misses the base in it
         return entries
     return both if now == then else entries

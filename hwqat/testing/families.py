@@ -44,6 +44,12 @@ _BY_TYPES: dict[str, dict[str, Any]] = {
     "lfm2": _HYBRID | {"block_auto_adjust_ff_dim": False},
     "lfm2_moe": _HYBRID,
     "mamba2": {"head_dim": 32},
+    "mllama_text_model": {
+        "num_hidden_layers": 4,
+        "cross_attention_layers": [3],
+        "tie_word_embeddings": False,
+    },
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 128},
     "molmo2 molmo3": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2}},

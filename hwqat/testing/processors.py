@@ -98,5 +98,12 @@ PROCESSORS = {
             "text_config": {"vocab_size_per_layer_input": VOCABULARY},
         },
     ),
+    "mllama": TinyProcessor(
+        {"processor_class": "MllamaProcessor"},
+        {"image_processor_type": "MllamaImageProcessor", "size": {"height": 28, "width": 28}},
+        {"image_token": "<|image|>", "python_token": "<|python_tag|>", "bos_token": "<|begin_of_text|>"},
+        "<|image|>",
+        {"vision_config": {"image_size": 28}},
+    ),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
 }

@@ -166,14 +166,13 @@ def test_a_ready_config_plans_a_run_of_the_recipe_that_it_names(assets, tmp_path
 
 
 @needs_configs
-def test_every_text_config_translates_and_each_other_is_refused_with_its_reason():
+def test_every_config_translates_and_each_other_is_refused_with_its_reason():
     for path in CONFIGS.rglob("*.yaml"):
         name, parallel = (
             str(path.relative_to(CONFIGS)),
             yaml.safe_load(path.read_text()).get("tensor_parallel_dim", 1),
         )
         reasons = {
-            "vision": "vision" in name or "llama4" in name,
             "PPO": "ppo" in name,
             "tensor parallel": parallel > 1 or "generation_distributed" in name,
         }

@@ -1,6 +1,7 @@
 """A result has every tensor of its source and computes its source's function, or the plan refuses it."""
 
 import errno
+import json
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,6 @@ from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoModelForSpeechSeq2Seq,
 )
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -40,25 +40,33 @@ def whisper():
     return AutoModelForSpeechSeq2Seq.from_config(AutoConfig.for_model("whisper", d_model=8, **sizes))
 
 
-def qwen_with_vision():
-    text = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 320}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    return AutoModelForImageTextToText.from_config(config)
-
-
-@pytest.mark.parametrize(("build", "lost"), [(whisper, "encoder"), (qwen_with_vision, "visual")])
-def test_a_model_that_would_lose_a_tower_is_refused_by_the_plan(run, folder, build, lost):
-    build().save_pretrained(folder)
-    with pytest.raises(hwqat.UserError, match=f"would be lost .*{lost}"):
+def test_an_encoder_decoder_is_refused_by_name(run, folder):
+    whisper().save_pretrained(folder)
+    with pytest.raises(hwqat.UserError, match=r"type whisper.*encoder would be lost"):
         run("quantize", f"model={folder}", dry_run=True)
 
 
-@pytest.mark.parametrize("key", ["v_head.weight", "model.layers.0.mlp.up_proj.bias", "mtp.fc.weight"])
+@pytest.mark.parametrize("key", ["model.layers.0.mlp.up_proj.bias", "model.layers.2.input_layernorm.weight"])
 def test_a_tensor_without_a_place_is_named(folder, tmp_path, key):
     add_tensors(folder, {key: torch.ones(128)})
     with pytest.raises(hwqat.UserError, match=f"no place for.*{key}"):
         hwqat.export(str(folder), "float", tmp_path / "out")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "iq4_nl"])
+def test_further_heads_reach_the_result_and_its_export(run, folder, tmp_path, scheme):
+    heads = {"v_head.weight": torch.ones(1, 64), "mtp.fc.weight": torch.arange(6.0).view(2, 3).bfloat16()}
+    add_tensors(folder, heads)
+    finished = run(
+        "quantize", f"model={folder}", f"quant.scheme={scheme}", "quant.init=rtn", "data.train=null"
+    )
+    assert any("2 tensors of further heads" in note for note in finished.report.plan.notes)
+    hwqat.export(finished.model, "float", tmp_path / "out")
+    files = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
+    assert all(load_file(tmp_path / "out" / files[key])[key].equal(x) for key, x in heads.items())
+    assert not AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)[1][
+        "missing_keys"
+    ]
 
 
 def test_the_constants_that_older_libraries_saved_are_no_loss(tmp_path):

@@ -35,6 +35,10 @@ BUILDERS = {
         "lvwerra/stack-exchange-paired",
         {"prompt": "question", "chosen": "response_j", "rejected": "response_k"},
     ),
+    "the_cauldron_dataset": Builder("chat", "HuggingFaceM4/the_cauldron", {"messages": "texts"}),
+    "llava_instruct_dataset": Builder("chat", "liuhaotian/LLaVA-Instruct-150K"),
+    "multimodal_chat_dataset": Builder("chat"),
+    "vqa_dataset": Builder("prompt-response", columns=INPUT_OUTPUT),
     "text_completion_dataset": Builder("text"),
     "wikitext_dataset": Builder(
         "text", "EleutherAI/wikitext_document_level", {"text": "page"}, "wikitext-103-v1"
@@ -89,6 +93,8 @@ def translate_tokenizer(document: Document) -> None:
         document.take("tokenizer.truncation_type")
     document.refuse("rows are always cut on the right", "tokenizer.truncation_type")
     document.refuse("put the tokens in the folder's own tokenizer", "tokenizer.special_tokens_path")
+    sizes = (f"tokenizer.{key}" for key in ("image_size", "tile_size", "patch_size", "max_num_tiles"))
+    document.replace("the processor in the model's folder stands in, and data.image_options sets it", *sizes)
     files = (f"tokenizer.{key}" for key in (COMPONENT, "path", "merges_file", "merges_path"))
     document.replace("the tokenizer and chat template in the model's folder stand in", *files)
 
@@ -106,9 +112,7 @@ def _sources(document: Document, section: str) -> list[str]:
 def _source(document: Document, section: str) -> list[str]:
     name = document.component(section)
     if name not in BUILDERS:
-        raise UserError(
-            f"{section}: {name} is not one of torchtune's text data sets ({', '.join(BUILDERS)})."
-        )
+        raise UserError(f"{section}: {name} is not one of torchtune's data sets ({', '.join(BUILDERS)}).")
     builder = BUILDERS[name]
 
     def agree(native: str, value: Any, key: str) -> None:
@@ -130,6 +134,11 @@ def _source(document: Document, section: str) -> list[str]:
         agree("data.packed", document.flag(f"{section}.packed"), "packed")
     agree("data.system", document.take(f"{section}.new_system_prompt"), "new_system_prompt")
     agree("data.max_seq_len", document.take(f"{section}.max_seq_len"), "max_seq_len")
+    for key in "image_dir", "images_dir":
+        agree("data.image_dir", document.take(f"{section}.{key}"), key)
+    if document.peek(f"{section}.image_tag") == "<image>":
+        document.take(f"{section}.image_tag")
+    document.refuse("the tag for an image is <image>", f"{section}.image_tag")
     if not document.flag(f"{section}.add_eos", True):
         document.notes.append(f"{section}.add_eos: a row of text always ends with the end-of-text token.")
     document.replace(
@@ -141,7 +150,7 @@ def _source(document: Document, section: str) -> list[str]:
 
 
 def _columns(document: Document, section: str, builder: Builder) -> dict[str, str]:
-    parts = {"conversations": "messages"}
+    parts = {"conversations": "messages", "texts": "messages", "image": "images"}
     if builder.format == "prompt-response":
         parts |= {theirs: ours for ours, theirs in INPUT_OUTPUT.items()}
     columns = {}

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from hwqat.config.torchtune import vision
 from hwqat.config.torchtune.document import COMPONENT, Document
 from hwqat.errors import UserError
 
-MULTIMODAL = re.compile(r"vision|llama4|clip", re.IGNORECASE)
 SCHEMES = {"Int8DynActInt4Weight": "w4a8", "Int4WeightOnly": "w4a16"}
 TO_QUANTIZED = "Point checkpointer.checkpoint_dir at the model/ folder that `hwqat run quantize` writes"
 TO_HUGGING_FACE = (
@@ -17,11 +17,6 @@ TO_HUGGING_FACE = (
 
 def refuse_other_kinds(document: Document) -> None:
     """First, so that such a config is refused for what it is and not for one of its keys."""
-    for key in f"model.{COMPONENT}", "checkpointer.model_type", f"tokenizer.{COMPONENT}":
-        if MULTIMODAL.search(str(document.peek(key))):
-            raise UserError(
-                f"{key}={document.peek(key)} is a vision model, and hwqat handles text models only."
-            )
     if document.under("policy_model", "ppo_epochs") or "PPO" in str(document.peek(f"loss.{COMPONENT}")):
         raise UserError(
             "This config is for PPO, which hwqat does not have. Its dpo recipe learns from preferences."
@@ -76,10 +71,16 @@ def has_adapters(document: Document) -> bool:
 
 
 def translate_builder(document: Document, trains: bool) -> None:
-    if has_adapters(document) and trains:
+    if (adapters := has_adapters(document)) and trains:
         _translate_adapters(document)
     builder = str(document.take(f"model.{COMPONENT}"))
-    if not builder.startswith("torchtune.models.") or "classifier" in builder or "reward" in builder:
+    if trains and vision.is_vision(builder):
+        parts = vision.trained_parts(document, builder, adapters)
+        if adapters:
+            document.native["lora.targets"] = vision.within(parts, document.native["lora.targets"])
+        else:
+            document.native["train.targets"] = parts + ["lm_head"] * ("language_model" in parts)
+    if not builder.startswith("torchtune.models.") or re.search(r"classifier|reward|\.clip\.", builder):
         raise UserError(
             f"model: {builder} is not one of torchtune's language models. The model comes from "
             "checkpointer.checkpoint_dir, so set that to change it."

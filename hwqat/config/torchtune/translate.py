@@ -127,7 +127,7 @@ def _translate_eval(document: Document) -> None:
 
 
 def _translate_generate(document: Document) -> None:
-    document.refuse("hwqat handles text only", "prompt.user.image")
+    document.honour("prompt.user.image", "images")
     wraps = data.prompt_template(document)
     turns = {
         "user": document.take("prompt") or document.take("prompt.user") or document.take("prompt.user.text"),

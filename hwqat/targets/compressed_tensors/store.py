@@ -18,6 +18,7 @@ from hwqat.models.files import stored_tensors
 from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
 from hwqat.targets.compressed_tensors import split_experts
+from hwqat.targets.compressed_tensors.expansion import expansion_cause
 from hwqat.targets.compressed_tensors.layout import (
     EXPERTS,
     LAYOUTS,
@@ -47,7 +48,7 @@ class CompressedTensors(Store):
         return own, own if {scheme.scale_dtype for scheme in schemes} <= {own} else torch.float32
 
     def holds_tables(self, layers: Collection[str]) -> bool:
-        return not self._expanded_class(layers)
+        return not expansion_cause(self.spec, layers)
 
     def bits(self, assignment: Assignment, key: str) -> float:
         unpacked = 8 - assignment.schemes[key].weight_bits if assignment.structure.role(key) == "table" else 0
@@ -66,12 +67,12 @@ class CompressedTensors(Store):
             1 + (len(shape) > 2) * 2 * shape[0]
         )
         loaded = self.float_dtypes(assignment)[1].itemsize - scheme.scale_dtype.itemsize
-        is_widened = key in self.spec.structure.experts or self._expanded_class(self.spec.structure.linear)
+        is_widened = key in self.spec.structure.experts or self._may_expand
         return super().weight_bytes(assignment, key) + padding + scales * loaded * bool(is_widened)
 
     def sharing(self, assignment: Assignment) -> list[list[str]]:
         linear = assignment.of_role("linear")
-        as_one = [f"{name}.weight" for name in linear] if self._expanded_class(linear) else []
+        as_one = [f"{name}.weight" for name in linear] if expansion_cause(self.spec, linear) else []
         return [list(assignment.of_role("experts")), as_one]
 
     def packs_experts(self, key: str) -> bool:
@@ -103,15 +104,15 @@ class CompressedTensors(Store):
         if len(names := sorted({scheme.name for scheme in assignment.of_role("experts").values()})) > 1:
             both = " and ".join(names)
             raise UserError(f"quant.layers gives the experts {both}; transformers loads all in one scheme.")
-        if kind := self._expanded_class(linear):
+        if kind := expansion_cause(self.spec, linear):
             if rounding := [one.name for one in linear.values() if grid_of(one).rounds_activations]:
                 raise UserError(
-                    f"This model has {kind} layers, for which the saved format cannot hold the quantized "
+                    f"This model has {kind}, for which the saved format cannot hold the quantized "
                     f"activations of {rounding[0]}. Use quant.scheme=w4a16."
                 )
             if len(set(linear.values())) > 1 or assignment.of_role("table"):
                 raise UserError(
-                    f"This model has {kind} layers, with which the saved format holds one scheme only. "
+                    f"This model has {kind}, with which the saved format holds one scheme only. "
                     "Do without quant.layers and quant.embedding."
                 )
         fp4 = sorted(FP4 & {scheme.name for scheme in schemes})
@@ -136,7 +137,7 @@ class CompressedTensors(Store):
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": floats + ([EXPERTS] if self._split else []),
             # Without this flag, a Conv1D gets random weights.
-            **({"dequantize": True} if self._expanded_class(assignment.of_role("linear")) else {}),
+            **({"dequantize": True} if expansion_cause(self.spec, assignment.of_role("linear")) else {}),
         }
         return entries | super().config_entries(assignment)
 
@@ -178,13 +179,12 @@ class CompressedTensors(Store):
         return Weights(source, source.assignment, model.generation_config, load, as_run)
 
     @cached_property
+    def _may_expand(self) -> bool:
+        return bool(expansion_cause(self.spec, self.spec.structure.linear))
+
+    @cached_property
     def _split(self) -> list[str]:
         return [key for key in self.spec.structure.experts if split_experts.is_split(self.spec.outline, key)]
-
-    def _expanded_class(self, layers: Collection[str]) -> str:
-        """transformers keeps only a plain Linear packed. With any other it expands all layers as it loads."""
-        kinds = (self.spec.structure.linear[name] for name in layers)
-        return next((kind.__name__ for kind in kinds if kind is not nn.Linear), "")
 
     def _buffers(self, table: str) -> list[str]:
         """compressed-tensors makes parameters of a layer's buffers, such as Gemma's embedding factor."""
@@ -197,7 +197,10 @@ class CompressedTensors(Store):
         """
         experts, rows, _ = self.spec.structure.shapes[key]
         numbers = torch.arange(experts * rows, device="cpu").view(experts, rows, 1)
-        parts = revert_weight_conversion(self.spec.outline, {key: numbers})
+        try:
+            parts = revert_weight_conversion(self.spec.outline, {key: numbers})
+        except ValueError:  # it is stored together with another
+            return {}
         if not all(name.endswith(".weight") and part.shape[1:] == (1,) for name, part in parts.items()):
             return {}
         return {name.removesuffix(".weight"): part.flatten() for name, part in parts.items()}
@@ -207,7 +210,7 @@ class CompressedTensors(Store):
         name, structure, assignment = key.removesuffix(".weight"), self.spec.structure, weights.assignment
         scheme, role = assignment.schemes[key], structure.role(key)
         # What transformers expands as it loads, it expands in the dtype that the scales are stored in.
-        if role == "experts" or self._expanded_class(assignment.of_role("linear")):
+        if role == "experts" or expansion_cause(self.spec, assignment.of_role("linear")):
             weight = replace(weight, scales=weight.scales.to(self.float_dtypes(assignment)[1]))
         tensors: dict[str, Tensor] = {}
         for layer, rows in (self._matrices(key) if role == "experts" else {name: slice(None)}).items():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 from filelock import FileLock
@@ -10,11 +11,19 @@ import hwqat
 from hwqat.config.loading import load_config
 from hwqat.config.schema import TrainingConfig
 from hwqat.recipe import find_recipe, recipe_names
+from hwqat.testing import make_model
 from hwqat_conformance.updates import assert_same_update, example_of
 
 EXACT = 1e-3  # relative, in fp32
 ROUNDED = 0.02  # in bf16, or with quantized activations, which amplify a difference in the last bit
 DRIFTED = 0.15  # once an update under QAT has flipped other codes; the update itself is checked too
+
+SMALL_HEADS = {"head_dim": 32}
+FAMILIES = {
+    **{family: {"text_config": SMALL_HEADS} for family in ("qwen3_5", "qwen3_vl")},
+    **dict.fromkeys(("nemotron_h", "gpt_oss"), SMALL_HEADS),
+    "gemma4": {}, "lfm2": {},
+}
 
 
 def outcome(name, device, config, folder):
@@ -46,6 +55,7 @@ def refusal_of(name, device, config, folder):
 
 
 def on_the_cpu(name, config, shared):
+    shared.mkdir(exist_ok=True)
     path = shared / f"{name}.json"
     with FileLock(shared / f"{name}.lock"):
         if not path.exists():
@@ -58,8 +68,25 @@ def on_the_cpu(name, config, shared):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_recipe(backend, name, assets, shared, tmp_path):
-    recipe = find_recipe(name)
-    config = example_of(name, assets) | {"dtype": "fp32"}
+    # bf16 is what dtype=auto gives users where it is fast, and what vendors' packed kernels take.
+    dtypes = dict.fromkeys(("fp32", *backend.capabilities.fast_dtypes))
+    check_recipe(backend, name, example_of(name, assets), dtypes, shared, tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(backend, family, assets, shared, tmp_path):
+    """`qat`, in the dtype that users get."""
+    with FileLock(shared / f"{family}.lock"):
+        if not (model := shared / f"{family}.model").exists():
+            make_model(tmp_path / "model", family, **FAMILIES[family])
+            shutil.copytree(tmp_path / "model", model)
+    config = example_of("qat", assets) | {"model": str(model), "train.steps": 2, "train.save_every": 0}
+    dtype = "bf16" if "bf16" in backend.capabilities.fast_dtypes else "fp32"
+    check_recipe(backend, "qat", config | {"data.max_eval_tokens": 48}, [dtype], shared / family, tmp_path)
+
+
+def check_recipe(backend, name, config, dtypes, shared, tmp_path):
+    recipe, config = find_recipe(name), config | {"dtype": "fp32"}
     settings = load_config(recipe.config, config)
     quant = settings.quant
     if hasattr(settings, "train") and getattr(quant, "scheme", None):
@@ -68,8 +95,7 @@ def test_recipe(backend, name, assets, shared, tmp_path):
         config |= {"quant.init": "rtn"}
     elif getattr(quant, "scheme", None) and quant.init != "rtn":
         config |= {"quant.calibration_tokens": quant.calibration_tokens or 512}  # simulated kernels are slow
-    # bf16 is what dtype=auto gives users where it is fast, and what vendors' packed kernels take.
-    for dtype in dict.fromkeys(("fp32", *backend.capabilities.fast_dtypes)):
+    for dtype in dtypes:
         try:
             result = outcome(name, backend.name, config | {"dtype": dtype}, tmp_path / dtype)
         except hwqat.UserError:
