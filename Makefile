@@ -41,6 +41,10 @@ conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
 		--json outputs/conformance.json --junit outputs/conformance.xml --html outputs/conformance.html $(ARGS)
 
+# Every model type of transformers, into docs/families.md. To try a few: make families ARGS="lfm2 llava"
+families: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python docs/make_families.py $(ARGS)
+
 # One page on the best device here. For others: make hardware ARGS="cpu --simulate npu"
 hardware: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/hardware.py $(ARGS)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import multiprocessing
-import os
 import sys
 import warnings
 from collections import Counter
@@ -19,14 +18,14 @@ from hwqat_conformance.survey import Outcome, families, survey
 PAGE = Path(__file__).with_name("families.md")
 OPENING = """# Model families
 
-`make families` writes this page. For each causal and image-text type of transformers {version}, it builds a tiny
-random model, and runs `quantize` and two steps of `qat` on it with text. transformers alone must then load each
-result, with the source's class and tensors, and give the logits that hwqat does. That tests a family's code, and
-says nothing of its quality. [Models](models.md) says how wrappers, hybrids and experts are treated, and each
-[runtime](runtimes.md) has its own list.
+`make families` writes this page. For each causal and image-text type of transformers {version}, it builds a
+tiny random model, and runs `quantize` and two steps of `qat` on it with text. transformers alone must then
+load each result, with the source's class and tensors, and give the logits that hwqat does. That tests a
+family's code, and says nothing of its quality. [Models](models.md) says how wrappers, hybrids and experts are
+treated, and each [runtime](runtimes.md) has its own list.
 
-Of {total} types, {built} can be built: **{passed} pass** ({share:.0%}), {refused} are refused by the plan, and {failed}
-fail. The other {absent} need a package that is not installed, or have a config that does not shrink by rule.
+Of {total} types, {built} can be built: **{passed} pass** ({share:.0%}), the plan refuses {refused}, and
+{failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink.
 
 | A remark | Means |
 |---|---|
@@ -63,7 +62,6 @@ def page(outcomes: list[Outcome]) -> str:
 
 
 def main(chosen: list[str]) -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     with TemporaryDirectory() as folder, ProcessPoolExecutor(mp_context=context) as pool:
         outcomes = list(pool.map(partial(quietly, make_assets(Path(folder)).text), chosen or families()))

@@ -18,6 +18,7 @@ CONSTANTS = re.compile(
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|scale_attn|_float_tensor"
     r"|embed_positions|_extra_state)$"
 )
+EXPERT = re.compile(r"experts\.(\d+\.|\w*proj)")
 
 
 def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -> None:
@@ -30,7 +31,7 @@ def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -
     if packed:  # experts lie as the quantizer cuts them up, and are counted when it loads them
         whole = {re.sub(r"\.weight_\w+$", ".weight", key): x for key, x in blanks.items()}
         whole = {key: x for key, x in whole.items() if not ACTIVATION_SCALES.search(key)}
-        blanks = {key: x for key, x in whole.items() if not (structure.experts and "experts." in key)}
+        blanks = {key: x for key, x in whole.items() if not (structure.experts and EXPERT.search(key))}
     how = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=get_model_conversion_mapping(model))
     with quiet():
         found, _ = convert_and_load_state_dict_in_model(model, blanks, how)
@@ -41,7 +42,7 @@ def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -
             f"would be lost ({_examples(left)}). Give it the config.json that was saved with these weights."
         )
     present = {structure.ties.get(key, key) for key in structure.shapes.keys() - found.missing_keys}
-    excused = [*(model._keys_to_ignore_on_load_missing or ()), *([r"experts\."] if packed else [])]
+    excused = [*(model._keys_to_ignore_on_load_missing or ()), *([EXPERT] if packed else [])]
     absent = [key for key in structure.keys if key not in present]
     check_none_missing(spec.name, [key for key in absent if not any(re.search(one, key) for one in excused)])
     if found.mismatched_keys and not packed:

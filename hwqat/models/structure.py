@@ -62,7 +62,9 @@ class ModelStructure:
         names = {id(module): name for name, module in modules.items()}
         first_keys = {id(tensor): key for key, tensor in reversed(state.items())}
         embedding = names.get(id(model.get_input_embeddings()), "")
-        head = names.get(id(model.get_output_embeddings()), "")
+        around = [one for name, one in modules.items() if not name or _within(embedding, [name])]
+        heads = (one.get_output_embeddings() for one in around if isinstance(one, PreTrainedModel))
+        head = names.get(id(next((one for one in heads if one is not None), None)), "")
         kinds = {name: type(module) for name, module in modules.items() if name}
         towers = _towers(model, modules, embedding, head)
         language = {name: one for name, one in modules.items() if not _within(f"{name}.", towers)}

@@ -12,6 +12,7 @@ _BY_CAUSE = {
     "it only drafts tokens from another model's states": "gemma4_assistant gemma4_unified_assistant",
     "it writes audio codes, and no text": "musicgen musicgen_melody",
     "it fills in text by diffusion": "diffusion_gemma",
+    "it changes its logits in a way that is neither a scale nor a soft cap": "chameleon",
     "it classifies images": "shieldgemma2",
     "its tokens attend to later ones too": "cpmant xlnet",
 }

@@ -51,7 +51,9 @@ def imitation_warnings(models: Mapping[Stage, Measured], shipped: Stage, config:
             f"Calibration did harm: on spare text its KL is {kls['calibrated']:.3g}, against plain "
             f"rounding's {kls['ptq']:.3g}. More varied data.train may help, and quant.init=rtn leaves it out."
         )
-    if "trained" in kls and shipped != "trained":
+    if "trained" in kls and shipped != "trained" and kls["trained"] <= NOISE * kls[shipped]:
+        lines.append("Training gained nothing on spare text. More train.steps, or data of your own, may.")
+    elif "trained" in kls and shipped != "trained":
         lines.append(
             f"Training did harm: on spare text it ends at a KL of {kls['trained']:.3g}, against "
             f"{kls[shipped]:.3g} from {NAMES[shipped]}. {_advice(config)}"

@@ -16,8 +16,9 @@ FILE_BYTES = 2 << 30
 
 
 class WeightFiles:
-    def __init__(self, skeleton: Any, folder: Path) -> None:
-        """Given a `skeleton`, transformers renames the tensors as that family's files have them."""
+    def __init__(self, skeleton: Any, folder: Path, renames: bool = True) -> None:
+        """Given a `skeleton`, transformers `renames` the tensors as that family's files have them."""
+        self._renames = renames
         self._skeleton = skeleton
         self._folder = folder
         self._held: dict[str, Tensor] = {}
@@ -51,7 +52,12 @@ class WeightFiles:
             save_file(self._held, self._folder / SINGLE_FILE, {"format": "pt"})
         else:
             with quiet():
-                self._skeleton.save_pretrained(self._folder, state_dict=self._held, max_shard_size=1 << 60)
+                self._skeleton.save_pretrained(
+                    self._folder,
+                    state_dict=self._held,
+                    max_shard_size=1 << 60,
+                    save_original_format=self._renames,
+                )
         self._parts.append((self._folder / SINGLE_FILE).rename(self._folder / f"part-{len(self._parts)}"))
         self._held, self._held_bytes = {}, 0
 

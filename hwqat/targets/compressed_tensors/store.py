@@ -18,6 +18,7 @@ from hwqat.models.files import stored_tensors
 from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
 from hwqat.targets.compressed_tensors import split_experts
+from hwqat.targets.compressed_tensors.conversions import needs_own_names, unloadable_split
 from hwqat.targets.compressed_tensors.expansion import expansion_cause
 from hwqat.targets.compressed_tensors.layout import (
     EXPERTS,
@@ -115,6 +116,11 @@ class CompressedTensors(Store):
                     f"This model has {kind}, with which the saved format holds one scheme only. "
                     "Do without quant.layers and quant.embedding."
                 )
+        if split := unloadable_split(self.spec.outline, () if kind else linear):
+            raise UserError(
+                f"transformers cannot load this family quantized, because it splits {split} as it loads. "
+                "One of llama.cpp's schemes, such as quant.scheme=iq4_nl, gives a folder that hwqat runs."
+            )
         fp4 = sorted(FP4 & {scheme.name for scheme in schemes})
         if fp4 and (finer := sorted(one.name for one in schemes if one.scale_dtype != torch.bfloat16)):
             raise UserError(f"{fp4[0]} layers load in bf16, which cannot hold the scales of {finer[0]}.")
@@ -142,7 +148,9 @@ class CompressedTensors(Store):
         return entries | super().config_entries(assignment)
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        files, sizes = WeightFiles(self.spec.skeleton(), folder), {}
+        layers = weights.assignment.of_role("linear") if weights.assignment else {}
+        renames = not (layers and needs_own_names(self.spec.outline, layers))
+        files, sizes = WeightFiles(self.spec.skeleton(), folder, renames), {}
         for key, weight in weights.items():
             if not isinstance(weight, Tensor):
                 tensors = self._stored(key, weight, weights)
