@@ -28,7 +28,7 @@ from hwqat.output.recognising import CHECKPOINT, is_report_page, stored_object, 
 from hwqat.output.report import Report
 from hwqat.terminal import say
 
-FOR_RUNTIMES = ("model.gguf", "Modelfile", "vllm", "mlx", "model.pte")
+FOR_RUNTIMES = ("model.gguf", "mmproj.gguf", "Modelfile", "vllm", "mlx", "model.pte")
 RESULTS = ("model", "adapter", *FOR_RUNTIMES, "report.html", "report.json")
 CACHES = (".baseline", ".calibrated")
 LOGS = ("config.yaml", "metrics.jsonl", "profile", "tensorboard")

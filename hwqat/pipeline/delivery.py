@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 from hwqat.calibration.allotting import allotted, evenly
 from hwqat.config.schema import Kernels, MakingConfig, Quantization
@@ -50,7 +51,10 @@ def _runtime_for(
         names = ", ".join(target.trained_names())
         raise UserError(f"target={config.target} cannot run {refused[0]}. It runs {names}.")
     target.check(plan.assignment if plan else None)
-    log.decide("target", f"{config.target}, as {' and '.join(runtime.files)}")
+    files = [*runtime.files, *(path.name for path in target.companions(Path(runtime.files[0])))]
+    log.decide("target", f"{config.target}, as {' and '.join(files)}")
+    for line in target.notes:
+        log.note(line)
     if lack := target.missing_runtime():
         log.note(f"The result cannot be run here. {lack}")
     return target

@@ -77,7 +77,8 @@ class ModelJob:
     def reserve(self, output: Output) -> None:
         plan = self.training
         names = ["adapter"] * self._saves_adapter + (log_files(plan.config) if plan else [])
-        names += RUNTIMES[self.config.target].files if self.config.target in RUNTIMES else ()
+        if runtime := RUNTIMES.get(self.config.target):
+            names += runtime.files + runtime.for_towers * bool(self.setup.source.structure.towers)
         output.reserve(names, plan.steps if plan else 0)
         for source in self.setup.source, *([plan.frozen.source] if plan and plan.frozen else []):
             if source.adapter:

@@ -57,7 +57,7 @@ def _schemes(
     else:
         like = usual.schemes[key] if role == "experts" else main
         names = [name for name in store.schemes if family_of(GRIDS[name].scheme) == family_of(like)]
-    symmetric, width = config.symmetric or role != "linear", usual.structure.width(key)
+    symmetric, width = config.symmetric or role != "linear", target.unbroken_width(key)
     schemes = [make_side_scheme(name, config.group_size, symmetric, main.scale_dtype) for name in names]
     fitting = [one for one in schemes if width % grid_of(one).block_size == 0 and target.trains(one)]
     return [*fitting] if key in usual.schemes else [*fitting, None]

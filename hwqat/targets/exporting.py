@@ -1,5 +1,6 @@
 """The steps that every export takes: refuse early, write aside, read back, run, then put in place."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,11 +38,21 @@ def export(source: ModelSource, format_name: str, output: Path, overwrite: bool,
         protect_sources(output, source.folders)
         if not kind.is_file:
             protect_foreign_folder(output)
-        with writing_to(output, None if kind.is_file else MODEL_FILES, overwrite, flag) as path:
+        with ExitStack() as stack:
+            path = stack.enter_context(
+                writing_to(output, None if kind.is_file else MODEL_FILES, overwrite, flag)
+            )
+            asides = [
+                stack.enter_context(writing_to(one, None, overwrite, flag))
+                for one in target.companions(output)
+            ]
             say(f"Exporting {source}")
             for line in source.notes():
                 say(f"Note: {line}")
-            return replace(write_checked(target, source, path), path=output)
+            done = write_checked(target, source, path)
+            for made, aside in zip(target.companions(path), asides, strict=True):
+                made.replace(aside)
+            return replace(done, path=output)
 
 
 def checked_target(kind: type[Target], source: ModelSource) -> Target:
@@ -71,5 +82,5 @@ def write_checked(target: Target, source: ModelSource, path: Path) -> Exported:
     if differences := target.differences(held, path):
         raise RunError(f"The export does not read back as it was written: {differences[0]} differs.")
     verdict = judge(target, source, weights, held, path)
-    size = sum(file.stat().st_size for file in files_in(path))
+    size = sum(file.stat().st_size for file in (*files_in(path), *target.companions(path)))
     return Exported(path, size, verdict.checked_by, [*verdict.lines, *target.notes])

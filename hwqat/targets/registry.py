@@ -35,10 +35,12 @@ class Runtime:
     """What the run leaves for it. The first holds the model."""
     defaults: Mapping[str, object]
     """In place of those of a recipe that quantizes."""
+    for_towers: tuple[str, ...] = ()
+    """What it may leave besides, for a model that has towers."""
 
 
 RUNTIMES = {
-    "llama.cpp": Runtime("gguf", ("model.gguf", "Modelfile"), {"quant.scheme": "q4_k_m"}),
+    "llama.cpp": Runtime("gguf", ("model.gguf", "Modelfile"), {"quant.scheme": "q4_k_m"}, ("mmproj.gguf",)),
     "vllm": Runtime("vllm", ("vllm",), {"quant.scheme": "w4a16"}),
     "mlx": Runtime("mlx", ("mlx",), {"quant.scheme": "mlx4"}),
     "executorch": Runtime(

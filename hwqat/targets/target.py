@@ -99,6 +99,10 @@ class Target(ABC):
         """Sets of keys whose weights must have one scheme."""
         return []
 
+    def unbroken_width(self, key: str) -> int:
+        """What the blocks of that matrix's scheme must divide."""
+        return self.spec.structure.width(key)
+
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
         """At most what that tensor adds to the weight files, under the scheme that it is assigned."""
         raise UserError(
@@ -108,6 +112,10 @@ class Target(ABC):
     def header_bytes(self) -> int:
         """At most what the weight files hold besides."""
         return 0
+
+    def companions(self, path: Path) -> list[Path]:
+        """The files that `write` makes beside the file `path`."""
+        return []
 
     @abstractmethod
     def write(self, weights: Weights, path: Path) -> object:
@@ -125,6 +133,10 @@ class Target(ABC):
         """`ids` are the first tokens of `text`."""
         logits = self.reopen(path).load_with_transformers()(input_ids=ids[None], use_cache=False).logits
         return Predicted(f"transformers {version('transformers')}", ids, logits[0])
+
+    def judge_companions(self, weights: Weights, path: Path) -> list[str]:
+        """Raises unless the runtime computes with them what `weights` do. Returns lines for the user."""
+        return []
 
     def write_beside(self, path: Path) -> None:
         """What a run leaves next to the model at `path`."""
