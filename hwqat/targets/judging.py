@@ -83,7 +83,7 @@ def judge(target: Target, source: ModelSource, weights: Weights, held: Weights, 
         lines = [f"{found.runtime} ran it. It {changes}, and the KL between the two is {kl:.2g}."]
     if not found.ids.equal(ids):
         lines.append(f"{found.runtime} split the test text into other tokens than transformers does.")
-    return Verdict(found.runtime, lines)
+    return Verdict(found.runtime, lines + target.judge_companions(held, path))
 
 
 def _changes(weights: Weights, held: Weights) -> str:

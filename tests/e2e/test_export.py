@@ -14,7 +14,8 @@ from transformers import AutoTokenizer
 
 from hwqat.cli.main import main
 from hwqat.targets import exporting, target, torchao_folder
-from hwqat.targets.gguf import file
+from hwqat.targets.gguf import tensors as gguf_tensors
+from hwqat.targets.gguf.architecture import Architecture
 from hwqat.targets.safetensors_files import WeightFiles
 from hwqat.testing import TEMPLATE, make_model
 
@@ -104,7 +105,7 @@ def test_one_such_layer_is_named(run, tmp_path):
     ("kind", "family", "changes", "message"),
     [
         ("torchao", "llama", {}, "is a float model"),
-        ("gguf", "gpt2", {}, "not gpt2"),
+        ("gguf", "opt", {}, "not opt"),
         ("gguf", "llama", {"hidden_act": "relu"}, "hidden_act=relu"),
         ("gguf", "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type=dynamic"),
         ("gguf", "gemma2", {"head_dim": 16}, "query_pre_attn_scalar=256"),
@@ -167,14 +168,19 @@ def test_an_export_that_reads_back_otherwise_fails_and_leaves_the_old_one(
 ):
     source = assets.model if kind == "gguf" else assets.quantized
     export(source, kind, tmp_path / "out")
-    before, add, save, encode = files(tmp_path), WeightFiles.add, torchao_folder.save_file, file._encode
+    before, add, save, encode = (
+        files(tmp_path),
+        WeightFiles.add,
+        torchao_folder.save_file,
+        gguf_tensors._encode,
+    )
 
     def flipped(tensors):
         return {key: tensor.flip(-1) if "up_proj" in key else tensor for key, tensor in tensors.items()}
 
     monkeypatch.setattr(WeightFiles, "add", lambda self, tensors: add(self, flipped(tensors)))
     monkeypatch.setattr(torchao_folder, "save_file", lambda tensors, *rest: save(flipped(tensors), *rest))
-    monkeypatch.setattr(file, "_encode", lambda *args: (encode(*args)[0] // 2, encode(*args)[1]))
+    monkeypatch.setattr(gguf_tensors, "_encode", lambda *args: (encode(*args)[0] // 2, encode(*args)[1]))
     result = export(source, kind, tmp_path / "out", "--overwrite")
     assert (result.exit_code, files(tmp_path)) == (1, before)
     assert "does not read back" in result.stderr
@@ -200,9 +206,7 @@ def test_an_export_that_its_runtime_runs_otherwise_is_not_kept(assets, tmp_path,
     assert " ran it" in export(assets.model, kind, tmp_path / "right").stdout
     wrong = {"rope_parameters": {"rope_type": "default", "rope_theta": 2.0}}
     monkeypatch.setattr(target, "model_config", lambda entries, *_: entries | wrong)
-    monkeypatch.setattr(
-        gguf.GGUFWriter, "add_rope_freq_base", lambda self, _: self.add_float32("llama.rope.freq_base", 2)
-    )
+    monkeypatch.setattr(Architecture, "rope", wrong["rope_parameters"])
     result = export(assets.model, kind, tmp_path / "wrong")
     assert (result.exit_code, (tmp_path / "wrong").exists()) == (1, False)
     assert "computes another model" in result.stderr

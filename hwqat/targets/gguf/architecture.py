@@ -1,159 +1,214 @@
-"""A model's config in llama.cpp's terms. What llama.cpp would compute in another way is refused."""
+"""A language model in llama.cpp's terms: its settings, and the tensors of its file.
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+This class is the plain decoder, and each of `families` says where it differs. Nothing here imports the `gguf`
+package, since a model may take llama.cpp's grids without it.
+"""
 
-import gguf
+from collections.abc import Mapping
+from typing import Any, ClassVar, NoReturn
+
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hwqat.errors import UserError
+from hwqat.models.spec import ModelSpec
+from hwqat.targets.gguf.parts import Part, split
 
-ARCH = gguf.MODEL_ARCH
+Settings = dict[str, Any]
+"""By their keys in the file, less the architecture's name. Ints and floats are stored as what they are."""
+Names = Mapping[str, str | tuple[str, ...]]
+"""llama.cpp's name for a module or for one tensor. Several share out its rows."""
+Required = Mapping[str, tuple[object, ...]]
 
-
-@dataclass(frozen=True)
-class Family:
-    arch: gguf.MODEL_ARCH
-    window_period: int | None = None
-    """llama.cpp slides the attention window in all layers but the last of every so many."""
-    layers_of_27b: int | None = None
-    """By this depth llama.cpp knows the model that scales attention by the width over the heads."""
-
-    @property
-    def is_gemma(self) -> bool:
-        return self.arch in (ARCH.GEMMA, ARCH.GEMMA2, ARCH.GEMMA3)
-
-
-FAMILIES = {
-    "llama": Family(ARCH.LLAMA),
-    "mistral": Family(ARCH.LLAMA),
-    "mixtral": Family(ARCH.LLAMA),
-    "qwen2": Family(ARCH.QWEN2),
-    "qwen3": Family(ARCH.QWEN3),
-    "qwen3_moe": Family(ARCH.QWEN3MOE),
-    "gemma": Family(ARCH.GEMMA),
-    "gemma2": Family(ARCH.GEMMA2, window_period=2, layers_of_27b=46),
-    "gemma3_text": Family(ARCH.GEMMA3, window_period=6, layers_of_27b=62),
+GATE_AND_UP = "ffn_gate_exps.weight", "ffn_up_exps.weight"
+NAMES: Names = {
+    "norm": "output_norm",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj": GATE_AND_UP,
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
+ONLY_FP32 = "ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "position_embd"
 
 
 class Architecture:
-    def __init__(self, config: Any) -> None:
-        if config.model_type not in FAMILIES:
-            raise UserError(
-                f"hwqat writes GGUF for the model types {', '.join(FAMILIES)}, not {config.model_type}."
-            )
-        self.config = config
-        self.family = FAMILIES[config.model_type]
-        self.name: str = gguf.MODEL_ARCH_NAMES[self.family.arch]
-        self.head_size: int = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        self.notes: list[str] = []
-        self._rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        self._check_layers()
-        self._check_rope()
+    name: str
+    names: ClassVar[Names] = {}
+    """Beside and before the plain decoder's, from within a block or else within the language model."""
+    requires: ClassVar[Required] = {"attention_bias": (False,)}
+    """The values that llama.cpp takes for granted, where the config has the setting."""
+    activations: ClassVar[tuple[str, ...]] = ("silu",)
+    ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    """Empty if it has no rotary embedding."""
+    rope_reads: ClassVar[tuple[str, ...]] = ()
+    """The further rotary settings that may have any value."""
+    is_tied: ClassVar[bool | None] = None
+    """Whether the head must be the embedding, or must not."""
+    norm_epsilon: ClassVar[str] = "rms_norm_eps"
+    """The config's name for it."""
 
-    def describe(self, writer: gguf.GGUFWriter) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.structure, self.wrapper, self.config = spec.structure, spec.config, spec.config.get_text_config()
+        self.depth = len(self.structure.blocks)
+        self._root = f"{self.structure.embedding.rpartition('.')[0]}."
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the language model's tensors. All others belong to towers and their projectors."""
+        own = self._root, f"{self.structure.head}."
+        return [key for key in self.structure.keys if key.startswith(own)]
+
+    @property
+    def head_size(self) -> int:
         config = self.config
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_vocab_size(config.vocab_size)
-        if config.model_type in ("mixtral", "qwen3_moe"):
-            writer.add_expert_count(config.num_experts)
-            writer.add_expert_used_count(config.num_experts_per_tok)
-            writer.add_expert_feed_forward_length(
-                getattr(config, "moe_intermediate_size", config.intermediate_size)
-            )
-        if self.family.arch == ARCH.GEMMA2:
-            writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
-        if self.family.is_gemma and (cap := getattr(config, "final_logit_softcapping", None)):
-            writer.add_final_logit_softcapping(cap)
-        self._describe_context(writer)
-        self._describe_rope(writer)
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
-    def rope_divisors(self) -> Tensor | None:
-        """Llama 3 stretches each rotary frequency by its own factor. llama.cpp reads them as a tensor."""
-        if self._rope["rope_type"] != "llama3":
-            return None
-        plain: Tensor = self._rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
-        return plain.div(ROPE_INIT_FUNCTIONS["llama3"](self.config)[0])
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        rope: dict[str, Any] = self.config.rope_parameters
+        return rope.get("full_attention") or rope
 
-    def _describe_context(self, writer: gguf.GGUFWriter) -> None:
-        context, window = self.config.max_position_embeddings, getattr(self.config, "sliding_window", None)
-        if self.family.window_period:
-            writer.add_sliding_window(self.config.sliding_window)
-        elif window and window < context and self.config.model_type != "llama":
-            context = window
-            self.notes.append(
-                f"llama.cpp has no sliding window for this family, so the context ends at {window} tokens."
-            )
-        writer.add_context_length(context)
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * (self.rope.get("partial_rotary_factor") or 1))
 
-    def _describe_rope(self, writer: gguf.GGUFWriter) -> None:
-        rope = self._rope
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(rope["rope_theta"])
-        if local := self.config.rope_parameters.get("sliding_attention"):
-            writer.add_rope_freq_base_swa(local["rope_theta"])
-        if rope["rope_type"] in ("linear", "yarn"):
-            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-            writer.add_rope_scaling_factor(rope["factor"])
-        if rope["rope_type"] == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    @property
+    def window(self) -> int | None:
+        """A sliding window that llama.cpp does not apply, and at which the context therefore ends."""
+        window = getattr(self.config, "sliding_window", None)
+        return window if window and window < self.config.max_position_embeddings else None
 
-    def _check_layers(self) -> None:
-        config, family = self.config, self.family
-        required: dict[str, tuple[object, ...]] = {
-            "hidden_act": ("gelu_pytorch_tanh", "gelu") if family.is_gemma else ("silu",),
-            "hidden_activation": ("gelu_pytorch_tanh", None),
-            "use_bidirectional_attention": (False, None),
-        }
-        if family.arch not in (ARCH.LLAMA, ARCH.QWEN2):
-            required["attention_bias"] = (False,)
-        if family.arch in (ARCH.GEMMA, ARCH.GEMMA2):
-            required["tie_word_embeddings"] = (True,)
-        if family.arch == ARCH.QWEN3MOE:
-            required |= {
-                "norm_topk_prob": (True,),
-                "decoder_sparse_step": (1,),
-                "mlp_only_layers": ([], None),
-            }
-        if period := family.window_period:
-            kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
-            is_27b = config.num_hidden_layers == family.layers_of_27b
-            width = config.hidden_size // config.num_attention_heads if is_27b else self.head_size
-            required["layer_types"] = ([kinds[n % period] for n in range(config.num_hidden_layers)],)
-            required["query_pre_attn_scalar"] = (width,)
-        for key, allowed in required.items():
-            if (value := getattr(config, key, allowed[0])) not in allowed:
-                self._refuse(f"{key}={value}")
-        for key in (
-            ("attn_logit_softcapping", "final_logit_softcapping") if family.arch == ARCH.GEMMA2 else ()
+    def check(self) -> None:
+        """Refuse what llama.cpp would compute in another way."""
+        self.require({"hidden_act": self.activations, **self.requires})
+        if self.is_tied is not None and self.is_tied != (
+            f"{self.structure.head}.weight" in self.structure.ties
         ):
-            if not getattr(config, key):
-                self._refuse(f"no {key}")
+            self.refuse(f"tie_word_embeddings={not self.is_tied}")
+        if self.ropes:
+            self._check_rope()
 
-    def _check_rope(self) -> None:
-        kind, rope = self._rope["rope_type"], self._rope
-        if kind not in ("default", "linear", "yarn") and (kind, self.family.arch) != ("llama3", ARCH.LLAMA):
-            self._refuse(f"rope_type={kind}")
-        usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-        for key in (*usual, "attention_factor", "mscale", "mscale_all_dim"):
-            if rope.get(key) not in (None, usual.get(key)):
-                self._refuse(f"the rotary setting {key}={rope[key]}")
-        if self.config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
-            self._refuse("scaled rotary embeddings in its sliding layers")
+    def notes(self) -> list[str]:
+        if not (window := self.window):
+            return []
+        return [f"llama.cpp has no sliding window for this family, so the context ends at {window} tokens."]
 
-    def _refuse(self, what: str) -> NoReturn:
+    def settings(self) -> Settings:
+        config = self.config
+        return {
+            "block_count": self.depth,
+            "context_length": self.window or config.max_position_embeddings,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": self.feed_forward_lengths(),
+            "vocab_size": config.vocab_size,
+            "attention.head_count": config.num_attention_heads,
+            "attention.head_count_kv": self.key_value_heads(),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": float(getattr(config, self.norm_epsilon)),
+        } | (self._rope_settings() if self.ropes else {})
+
+    def feed_forward_lengths(self) -> int | list[int]:
+        return int(self.config.intermediate_size)
+
+    def key_value_heads(self) -> int | list[int]:
+        """In a hybrid, 0 marks the blocks without attention."""
+        return int(self.config.num_key_value_heads)
+
+    def constants(self) -> dict[str, Tensor]:
+        """The tensors that stand for settings. Llama 3 stretches each rotary frequency by its own factor."""
+        if not self.ropes or self.rope["rope_type"] != "llama3":
+            return {}
+        plain = self.rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
+        return {"rope_freqs.weight": plain.div(ROPE_INIT_FUNCTIONS["llama3"](self.config)[0])}
+
+    def parts(self, key: str) -> list[Part]:
+        block, inner = self.place(key)
+        owner, _, attribute = inner.rpartition(".")
+        known = {
+            self.structure.head: "output",
+            self.structure.embedding.removeprefix(self._root): "token_embd",
+        }
+        known_names: Names = {**NAMES, **known, **self.names}
+        if not (found := known_names.get(inner) or known_names.get(owner)):
+            raise UserError(f"llama.cpp's {self.name} architecture has no place for {key}.")
+        start, end = "" if block is None else f"blk.{block}.", "" if inner in known_names else f".{attribute}"
+        names = tuple(f"{start}{name}{end}" for name in ((found,) if isinstance(found, str) else found))
+        shape, is_transposed = tuple(self.structure.shapes[key]), self.is_transposed(key)
+        shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+        is_wide = len(shape) == 1 or inner.endswith("bias") or any(one in names[0] for one in ONLY_FP32)
+        whole = Part(names[0], key, shape, is_transposed=is_transposed, is_wide=is_wide)
+        return self.arranged(whole, names, inner)
+
+    def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
+        """Where llama.cpp has a tensor in another shape or order. `inner` is its key within its block."""
+        return split(whole, names)
+
+    def is_transposed(self, key: str) -> bool:
+        return key.endswith(".weight") and self.structure.is_transposed(key.removesuffix(".weight"))
+
+    def unbroken_width(self, key: str) -> int | None:
+        """If the file has that matrix's columns in another order, how many stay together."""
+        return None
+
+    def is_spare(self, name: str) -> bool:
+        """Whether another tool's file may have that tensor, though the model computes without it."""
+        return name.startswith("rope_")
+
+    def place(self, key: str) -> tuple[int | None, str]:
+        """The number of its block, and its key within that or else within the language model."""
+        for number, block in enumerate(self.structure.blocks):
+            if key.startswith(f"{block}."):
+                return number, key.removeprefix(f"{block}.")
+        return None, key.removeprefix(self._root)
+
+    def require(self, required: Required) -> None:
+        for setting, allowed in required.items():
+            if (value := getattr(self.config, setting, allowed[0])) not in allowed:
+                self.refuse(f"{setting}={value}")
+
+    def require_period(self, period: int, usual: str = "sliding_attention") -> None:
+        """llama.cpp has full attention in the last of every so many blocks, and no other pattern."""
+        kinds = [usual] * (period - 1) + ["full_attention"]
+        self.require({"layer_types": ([kinds[n % period] for n in range(self.depth)],)})
+
+    def refuse(self, what: str) -> NoReturn:
         raise UserError(
             f"This model has {what}, which a GGUF file of the {self.name} architecture cannot express."
         )
+
+    def _rope_settings(self) -> Settings:
+        rope, kind = self.rope, self.rope["rope_type"]
+        settings = {"rope.dimension_count": self.rotary_size, "rope.freq_base": float(rope["rope_theta"])}
+        if local := self.config.rope_parameters.get("sliding_attention"):
+            settings["rope.freq_base_swa"] = float(local["rope_theta"])
+        if kind in ("linear", "yarn"):
+            settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+        if kind in ("yarn", "longrope"):
+            settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+        return settings
+
+    def _check_rope(self) -> None:
+        if (kind := self.rope["rope_type"]) not in self.ropes:
+            self.refuse(f"rope_type={kind}")
+        usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+        for key in (*usual, "attention_factor", "mscale", "mscale_all_dim"):
+            if key not in self.rope_reads and self.rope.get(key) not in (None, usual.get(key)):
+                self.refuse(f"the rotary setting {key}={self.rope[key]}")
+        if self.config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
+            self.refuse("scaled rotary embeddings in its sliding layers")
+
+
+def expert_settings(count: int, used: int, width: int) -> Settings:
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}

@@ -1,7 +1,10 @@
 """Which type llama-quantize gives each tensor, as its `llama_tensor_get_type` chooses."""
 
+from functools import cache
+
 from hwqat.grids.schemes import GRIDS, MIXES
 from hwqat.models.spec import ModelSpec
+from hwqat.targets.gguf.families.table import unbroken_width
 
 # For a row that 256 does not divide.
 FALLBACKS = {
@@ -13,12 +16,13 @@ FALLBACKS = {
     "iq4_xs": "iq4_nl",
 }
 KINDS = {
-    **dict.fromkeys(("qkv_proj", "query_key_value", "attn.c_attn"), "qkv"),
-    **dict.fromkeys(("o_proj", "out_proj", "attn.c_proj", "attention.dense"), "output"),
-    **dict.fromkeys(("down_proj", "mlp.c_proj", "dense_4h_to_h"), "down"),
+    # A fused layer counts as the values in it.
+    **dict.fromkeys(("v_proj", "in_proj_qkv", "query_key_value", "attn.c_attn"), "value"),
+    **dict.fromkeys(("o_proj", "self_attn.out_proj", "attn.c_proj", "attention.dense"), "output"),
+    **dict.fromkeys(("down_proj", "mlp.c_proj", "dense_4h_to_h", ".w2", "output_linear"), "down"),
     "k_proj": "key",
-    "v_proj": "value",
 }
+LEFT_IN_FLOAT = "per_layer_model_projection.weight"
 
 
 def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
@@ -28,18 +32,19 @@ def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
         head = f"{structure.head}.weight"
         name = "q6_k" if key in (head, structure.ties.get(head)) else name
     elif asked in MIXES:
+        if key.endswith(LEFT_IN_FLOAT):
+            return None
         name = _in_mix(spec, key, asked) or name
     fitting = (one for one in (name, FALLBACKS.get(name)) if one)
-    found = next((one for one in fitting if structure.shapes[key][-1] % GRIDS[one].block_size == 0), None)
+    width = unbroken_width(spec, key)
+    found = next((one for one in fitting if width % GRIDS[one].block_size == 0), None)
     return found if found or asked in MIXES else FALLBACKS.get(name, name)
 
 
 def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
     """None for the mix's base type."""
     structure, config = spec.structure, spec.config.get_text_config()
-    kind = next(
-        (kind for ending, kind in KINDS.items() if key.removesuffix(".weight").endswith(ending)), None
-    )
+    kind = _kind(key)
     place = next((n for n, block in enumerate(structure.blocks) if key.startswith(f"{block}.")), None)
     if place is None:
         return None
@@ -47,6 +52,10 @@ def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
         len(structure.blocks),
         any(structure.shapes[one][0] == 8 for one in structure.experts),
     )
+    # Not every block of a hybrid has each kind. Values count among themselves, and so do plain MLPs.
+    if kind == "value" or (kind == "down" and not structure.experts):
+        alike = [one for one in structure.keys if _kind(one) == kind and structure.is_in_block(one)]
+        place, depth = alike.index(key), len(alike) if kind == "value" else depth
     # The first and the last eighth of the blocks, and every third between.
     more_bits = place < depth // 8 or place >= 7 * depth // 8 or (place - depth // 8) % 3 == 2
     match kind, mix:
@@ -66,8 +75,13 @@ def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
             return "q5_k" if place < depth // 16 else "q4_k"
         case "output", _ if has_8_experts:
             return "q5_k"
-        case "output" | "qkv", "q3_k_m":
+        case "output", "q3_k_m":
             return "q4_k"
-        case "qkv", "q4_k_m" | "q5_k_m":
-            return "q5_k" if mix == "q4_k_m" else "q6_k"
     return None
+
+
+@cache
+def _kind(key: str) -> str | None:
+    return next(
+        (kind for ending, kind in KINDS.items() if key.removesuffix(".weight").endswith(ending)), None
+    )

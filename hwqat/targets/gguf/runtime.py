@@ -1,5 +1,7 @@
 """Running a GGUF file in llama.cpp."""
 
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,11 +9,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hwqat.errors import RunError
 from hwqat.targets.target import Predicted
 
 PROGRAM = "llama-perplexity"
+IMAGE_PROGRAM = "llama-mtmd-cli"
+PRINTED_VALUES = 16
 
 
 def missing_program() -> str | None:
@@ -42,3 +47,37 @@ def predict(path: Path, text: str, length: int) -> Predicted:
     step, least = rows[:, :2].view(torch.float32).split(1, dim=-1)
     scores = least + step * rows[:, 2:].view(torch.uint16).float()
     return Predicted("llama.cpp", ids.long(), scores, length // 2)
+
+
+def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | None:
+    """The first, then the last, values of the first token that llama.cpp makes of the (side, side, 3) bytes.
+
+    They come from its log, so they are None if a build runs the image and does not print them.
+    """
+    with TemporaryDirectory() as folder:
+        header = f"P6 {len(pixels)} {len(pixels)} 255\n".encode()
+        (image := Path(folder, "image.ppm")).write_bytes(header + pixels.numpy().tobytes())
+        files = "-m", model.absolute(), "--mmproj", projector.absolute(), "--image", image
+        sizes = "-c", 4096, "-n", 1, "-t", torch.get_num_threads(), "--image-min-tokens", 1
+        rest = "-p", "Describe it.", "--chat-template", "chatml", "--no-warmup", "-fit", "off", "--verbose"
+        log: list[str] = []
+        with subprocess.Popen(
+            [IMAGE_PROGRAM, *map(str, (*files, *sizes, *rest))],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            env=os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"},
+        ) as process:
+            try:
+                for line in process.stdout or ():
+                    if "Stats: mean" in line:  # the other tiles and the answer would only cost time
+                        printed = "".join(log).rpartition("Token 0 (first")[2]
+                        values = re.findall(r"(?<![\d.])-?\d+\.\d{6}(?= )|nan|inf", printed)
+                        return torch.tensor([float(value) for value in values])
+                    log.append(line)
+                if process.wait():
+                    raise RunError(f"{IMAGE_PROGRAM} says:\n{''.join(log[-8:]).rstrip()}")
+            finally:
+                process.kill()
+    return None

@@ -13,7 +13,8 @@ NEVER_MERGED = -1e9
 STOP_ROLES = "eos", "eot", "eom"
 
 # llama.cpp has each way of splitting text built in, and a file names one. These are the tokenizers' patterns.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_SHORTS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_SHORTS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|"
 _UPPER, _LOWER, _LEAD = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
@@ -26,13 +27,24 @@ SPLITTERS = {
     (rf"{_WORDS}\p{{N}}{{1,3}}{_SIGNS}[\r\n]*{_BLANKS}",): "llama-bpe",
     (rf"{_WORDS}\p{{N}}{_SIGNS}[\r\n]*{_BLANKS}",): "qwen2",
     (rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}{_SIGNS}[\r\n/]*{_BLANKS}",): "tekken",
+    (rf"{_SHORTS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*{_BLANKS}",): "qwen35",
+    (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+{_SHORTS}?|{_LEAD}{_UPPER}+{_LOWER}*{_SHORTS}?|\p{{N}}{{1,3}}"
+        rf"{_SIGNS}[\r\n/]*{_BLANKS}",
+    ): "gpt-4o",
 }
+# llama.cpp prints no control token, and its parser of Gemma 4's thoughts and tool calls must see these.
+PRINTED = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    '<|"|>',
+)
+PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        """`size` is the embedding's, which may be padded."""
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, size: int, architecture: str, template: Any = None) -> None:
+        """`size` is the embedding's, which may be padded. `template` is for a tokenizer that has none."""
+        self._tokenizer, self._template = tokenizer, tokenizer.chat_template or template
         backend = getattr(tokenizer, "backend_tokenizer", None)
         spec: Any = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
         if spec["model"]["type"] != "BPE":
@@ -40,6 +52,13 @@ class Vocabulary:
         self._merges = spec["model"]["merges"]
         self._is_sentencepiece = spec["model"]["byte_fallback"]
         self._splitter = "default" if self._is_sentencepiece else _splitter(spec["pre_tokenizer"])
+        if self._splitter == "llama-bpe" and not spec["model"]["ignore_merges"]:
+            self._splitter = "dbrx"  # the same, but it merges even a word that is a token, as Granite 4 does
+        self._model = "llama" if self._is_sentencepiece else "gpt2"
+        self._prefixes_space = self._is_sentencepiece and tokenizer.tokenize("a")[0].startswith(SPACE)
+        if architecture == "gemma4" and self._is_sentencepiece and not self._prefixes_space:
+            self._model = self._splitter = "gemma4"
+        self._strips = any(added["rstrip"] for added in spec["added_tokens"])
         for step in _steps(spec["normalizer"], "normalizers"):
             if step["type"] not in (("Prepend", "Replace") if self._is_sentencepiece else ("NFC",)):
                 raise UserError(f"llama.cpp cannot apply this tokenizer's {step['type']} normalizer.")
@@ -49,7 +68,7 @@ class Vocabulary:
             is_byte = self._is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
             self._put(number, token, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL)
         for added in spec["added_tokens"]:
-            if added["special"]:
+            if added["special"] and added["content"] not in PRINTED:
                 is_unknown = self._is_sentencepiece and added["id"] == tokenizer.unk_token_id
                 self._put(
                     added["id"],
@@ -64,15 +83,17 @@ class Vocabulary:
     def describe(self, writer: gguf.GGUFWriter, stops: int | list[int] | None) -> list[str]:
         """`stops` are the tokens at which generation ends. Returns those that the file has no place for."""
         tokenizer, merges = self._tokenizer, self._merges
-        writer.add_tokenizer_model("llama" if self._is_sentencepiece else "gpt2")
+        writer.add_tokenizer_model(self._model)
         writer.add_tokenizer_pre(self._splitter)
         writer.add_token_list(self.tokens)
         writer.add_token_types(self._types)
-        if self._is_sentencepiece:
+        if self._strips and PHI3_TOKENS.issubset(self.tokens):
+            writer.add_name("phi3")  # only by this name does llama.cpp strip the blanks after a special token
+        if self._model == "llama":
             # llama.cpp makes the merge whose result scores highest, where tokenizers makes the earliest.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([-float(ranks[t]) if t in ranks else NEVER_MERGED for t in self.tokens])
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
+            writer.add_add_space_prefix(self._prefixes_space)
         else:
             writer.add_token_merges([" ".join(pair) for pair in merges])
         stops = [stops] if isinstance(stops, int) else stops or []
@@ -91,7 +112,7 @@ class Vocabulary:
         framed = tokenizer("a").input_ids
         writer.add_add_bos_token(framed[0] == tokenizer.bos_token_id)
         writer.add_add_eos_token(framed[-1] == tokenizer.eos_token_id)
-        if isinstance(templates := tokenizer.chat_template, dict):
+        if isinstance(templates := self._template, dict):
             writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
         elif templates:
             writer.add_chat_template(templates)

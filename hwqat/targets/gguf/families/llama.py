@@ -1,0 +1,64 @@
+"""Llama and its kin, in which llama.cpp rotates neighbouring channels."""
+
+from dataclasses import replace
+
+from hwqat.targets.gguf.architecture import Architecture, Settings, expert_settings
+from hwqat.targets.gguf.parts import Part, neighbours_paired
+
+
+class Mistral(Architecture):
+    name = "llama"
+    requires = {}
+    ropes = (*Architecture.ropes, "llama3")
+
+    def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
+        if inner.startswith(("self_attn.q_proj", "self_attn.k_proj")):
+            return [replace(whole, rows=neighbours_paired(whole.shape[0], self.head_size))]
+        return super().arranged(whole, names, inner)
+
+
+class Llama(Mistral):
+    @property
+    def window(self) -> None:
+        """transformers passes over one in the config too."""
+
+
+class Mixtral(Mistral):
+    def settings(self) -> Settings:
+        config = self.config
+        experts = expert_settings(config.num_experts, config.num_experts_per_tok, config.intermediate_size)
+        return super().settings() | experts
+
+
+class Ministral3(Mistral):
+    name = "mistral3"
+    rope_reads = "beta_fast", "beta_slow", "mscale_all_dim", "mscale"
+
+    def check(self) -> None:
+        super().check()
+        if self.rope.get("mscale") not in (None, 1):
+            self.refuse(f"the rotary setting mscale={self.rope['mscale']}")
+
+    def settings(self) -> Settings:
+        rope = self.rope
+        both_scales = rope.get("mscale") and rope.get("mscale_all_dim")  # transformers heeds neither alone
+        return super().settings() | {
+            "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+            "rope.scaling.yarn_beta_fast": float(rope.get("beta_fast") or 32),
+            "rope.scaling.yarn_beta_slow": float(rope.get("beta_slow") or 1),
+            "rope.scaling.yarn_log_multiplier": float(both_scales or 0),
+            "attention.temperature_scale": float(rope.get("llama_4_scaling_beta") or 0),
+        }
+
+
+class Granite(Llama):
+    name = "granite"
+
+    def settings(self) -> Settings:
+        config = self.config
+        return super().settings() | {
+            "attention.scale": float(config.attention_multiplier),
+            "embedding_scale": float(config.embedding_multiplier),
+            "residual_scale": float(config.residual_multiplier),
+            "logit_scale": float(config.logits_scaling),
+        }

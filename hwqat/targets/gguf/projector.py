@@ -1,0 +1,117 @@
+"""`mmproj.gguf`: the vision tower and its projector, which llama.cpp reads from a file of their own."""
+
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from hwqat.errors import RunError, first_few
+from hwqat.models.source import ModelSource
+from hwqat.models.spec import ModelSpec, quiet
+from hwqat.models.weights import Weights
+from hwqat.targets.gguf import runtime, tensors
+from hwqat.targets.gguf.parts import Part
+from hwqat.targets.gguf.towers.table import TOWERS
+from hwqat.targets.gguf.towers.tower import Tower
+
+MOST_ERROR = 0.2  # relative; a tower in bf16 has a few hundredths, and one with a wrong tensor about 1
+
+
+def projector_path(model: Path) -> Path:
+    """Several models may share a folder, so any but a run's gives its name to its projector."""
+    return model.with_name("mmproj.gguf" if model.name == "model.gguf" else f"mmproj-{model.stem}.gguf")
+
+
+class Projector:
+    """All of a model but its language model. What llama.cpp cannot run of that is named in the `notes`."""
+
+    def __init__(self, spec: ModelSpec, tokenizer: object, language_keys: Collection[str]) -> None:
+        self._spec, self._language_keys = spec, language_keys
+        others = [key for key in spec.structure.keys if key not in language_keys]
+        self.processor = spec.processor if others and isinstance(spec, ModelSource) else None
+        self.tower, cause = self._find_tower(tokenizer)
+        self._keys = dict.fromkeys(self.tower.keys if self.tower else ())
+        held = tuple(f"{name}." for name in self.tower.modules) if self.tower else ()
+        left = list(dict.fromkeys(".".join(key.split(".")[:2]) for key in others if not key.startswith(held)))
+        self.notes = [f"The GGUF files leave out {first_few(left, 9)}, since {cause}."] if left else []
+
+    def parts(self) -> Iterator[Part]:
+        yield from (part for key in self._keys for part in self.parts_of(key))
+        yield from self.tower.borrowed_parts() if self.tower else ()
+
+    def parts_of(self, key: str) -> list[Part]:
+        return self.tower.parts(key) if self.tower and key in self._keys else []
+
+    def header_bytes(self, scratch: Path) -> int:
+        """At most what the file holds beside the tower's tensors."""
+        if not self.tower:
+            return 0
+        tensors.finish(self._start(scratch))
+        borrowed = sum(tensors.most_bytes(part, None, torch.float32) for part in self.tower.borrowed_parts())
+        return scratch.stat().st_size + borrowed
+
+    def write(self, weights: Weights, path: Path) -> None:
+        writer = self._start(path)
+        tensors.add_parts(writer, self.parts(), weights, path.parent)
+        tensors.finish(writer)
+
+    def judge(self, weights: Weights, model: Path, path: Path) -> str:
+        """Raises unless llama.cpp makes of an image what transformers does. Returns a line for the user."""
+        from PIL import Image  # only a wrapper's processor needs it
+
+        if not shutil.which(runtime.IMAGE_PROGRAM):
+            return f"{path.name} has not been run, since {runtime.IMAGE_PROGRAM} is not on the PATH."
+        assert self.tower is not None
+        pixels, side = _test_image(self.tower.test_size), self.tower.image_size
+        if (theirs := runtime.first_features(model, path, pixels)) is None:
+            return f"llama.cpp ran {path.name} on an image, but this build prints nothing to compare."
+        ours = weights.assemble(torch.float32, without=self._language_keys)
+        image = Image.fromarray(pixels[:side, :side].numpy())
+        with quiet():
+            error = _error(self.tower.features(ours, image), theirs)
+            fault = None if error <= MOST_ERROR / 10 else self.tower.with_known_fault(ours, image)
+        if fault and _error(fault[0], theirs) <= min(error, MOST_ERROR):
+            return f"llama.cpp ran {path.name} on an image. {fault[1]}"
+        if not error <= MOST_ERROR:
+            raise RunError(
+                f"llama.cpp makes other features of an image from {path.name}, so the export is not kept: "
+                f"their relative error is {error:.2g}."
+            )
+        return f"llama.cpp ran {path.name} on an image, with a relative error of {error:.1g} in its features."
+
+    def _find_tower(self, tokenizer: object) -> tuple[Tower | None, str]:
+        """And why any other part is left out."""
+        config, usual = self._spec.config, "hwqat writes no such part for llama.cpp"
+        kind = TOWERS.get(
+            (config.model_type, getattr(getattr(config, "vision_config", None), "model_type", ""))
+        )
+        if kind is None:
+            return None, usual
+        if (image_processor := getattr(self.processor, "image_processor", None)) is None:
+            return None, "the model has no image processor, whose settings mmproj.gguf needs"
+        tower = kind(self._spec, image_processor, tokenizer)
+        if obstacle := tower.obstacle():
+            return None, f"llama.cpp cannot run a vision tower that has {obstacle}"
+        return tower, usual
+
+    def _start(self, path: Path) -> gguf.GGUFWriter:
+        assert self.tower is not None
+        writer = tensors.start(path, "clip", tensors.FILE_TYPES[self._spec.dtype], self.tower.settings())
+        writer.add_type(gguf.GGUFType.MMPROJ)
+        return writer
+
+
+def _test_image(side: int) -> Tensor:
+    """(side, side, 3) bytes: waves that run another way in each colour, so no mix-up of axes passes."""
+    rows, columns = torch.arange(side)[:, None, None], torch.arange(side)[None, :, None]
+    phases = rows * torch.tensor([0.05, 0.31, -0.13]) + columns * torch.tensor([0.23, 0.02, 0.4])
+    return (127.5 + 127 * phases.sin()).to(torch.uint8)
+
+
+def _error(features: Tensor, theirs: Tensor) -> float:
+    count = runtime.PRINTED_VALUES
+    ours = torch.cat([features[0, :count], features[0, -count:]])[: len(theirs)].float()
+    return float((ours - theirs).norm() / ours.norm().clamp(min=1e-4))
