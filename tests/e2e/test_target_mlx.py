@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hwqat
+from e2e.gguf_families import MODELS
 from e2e.in_runtimes import needs, quantized
 from hwqat.models.source import ModelSource
 from hwqat.targets import own_process, safetensors_files

@@ -36,6 +36,8 @@ class GgufFile(Target):
             self._check_blocks(key, grid_of(self.held_as(scheme)).block_size)
         self._vocabulary  # noqa: B018  # which refuses a tokenizer
         self.notes = [*self._architecture.notes(), *self._projector.notes]
+        if self.spec.extra_bytes:
+            self.notes.append(f"The GGUF file leaves out the further heads ({first_few(list(self.spec.extras))}).")
 
     def held_as(self, scheme: Scheme) -> Scheme:
         """A symmetric integer scheme goes into the smallest plain type that has room for its codes."""
@@ -144,8 +146,7 @@ class GgufFile(Target):
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        template = getattr(self._projector.processor, "chat_template", None)
-        return Vocabulary(self.tokenizer, self.spec.vocabulary, self._architecture.name, template)
+        return Vocabulary(self.tokenizer, self.spec.vocabulary, self._architecture.name)
 
     @cached_property
     def _projector(self) -> Projector:

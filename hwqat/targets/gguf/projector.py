@@ -8,7 +8,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from hwqat.errors import RunError, first_few
+from hwqat.errors import RunError, UserError, first_few
 from hwqat.models.source import ModelSource
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weights
@@ -31,7 +31,6 @@ class Projector:
     def __init__(self, spec: ModelSpec, tokenizer: object, language_keys: Collection[str]) -> None:
         self._spec, self._language_keys = spec, language_keys
         others = [key for key in spec.structure.keys if key not in language_keys]
-        self.processor = spec.processor if others and isinstance(spec, ModelSource) else None
         self.tower, cause = self._find_tower(tokenizer)
         self._keys = dict.fromkeys(self.tower.keys if self.tower else ())
         held = tuple(f"{name}." for name in self.tower.modules) if self.tower else ()
@@ -90,7 +89,11 @@ class Projector:
         )
         if kind is None:
             return None, usual
-        if (image_processor := getattr(self.processor, "image_processor", None)) is None:
+        try:
+            processor = self._spec.processor if isinstance(self._spec, ModelSource) else None
+        except UserError as error:
+            return None, f"mmproj.gguf needs the processor's settings. {str(error).rstrip('.')}"
+        if (image_processor := getattr(processor, "image_processor", None)) is None:
             return None, "the model has no image processor, whose settings mmproj.gguf needs"
         tower = kind(self._spec, image_processor, tokenizer)
         if obstacle := tower.obstacle():

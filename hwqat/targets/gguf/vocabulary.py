@@ -42,9 +42,9 @@ PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int, architecture: str, template: Any = None) -> None:
-        """`size` is the embedding's, which may be padded. `template` is for a tokenizer that has none."""
-        self._tokenizer, self._template = tokenizer, tokenizer.chat_template or template
+    def __init__(self, tokenizer: Any, size: int, architecture: str) -> None:
+        """`size` is the embedding's, which may be padded."""
+        self._tokenizer = tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         spec: Any = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
         if spec["model"]["type"] != "BPE":
@@ -112,7 +112,7 @@ class Vocabulary:
         framed = tokenizer("a").input_ids
         writer.add_add_bos_token(framed[0] == tokenizer.bos_token_id)
         writer.add_add_eos_token(framed[-1] == tokenizer.eos_token_id)
-        if isinstance(templates := self._template, dict):
+        if isinstance(templates := tokenizer.chat_template, dict):
             writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
         elif templates:
             writer.add_chat_template(templates)

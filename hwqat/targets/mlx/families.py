@@ -1,13 +1,10 @@
-"""A model's config and tensors in mlx-lm's terms. What it would compute in another way is refused.
+"""The families that mlx-lm has: which settings it follows in each, and its names for their layers.
 
-mlx-lm has a file for each family, which passes over any setting that it does not know.
+It has a file for each family, which passes over any setting that it does not know.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
-
-from hwqat.errors import UserError
 
 # What mlx-lm takes for granted, in any family whose config has the setting.
 ASSUMED: dict[str, tuple[object, ...]] = {
@@ -18,11 +15,10 @@ ASSUMED: dict[str, tuple[object, ...]] = {
     "clip_qkv": (None,),
     "final_logit_softcapping": (None,),
     "use_bidirectional_attention": (None, False, "vision"),
-    "enable_moe_block": (False,),
 }
 BIASES = "attention_bias", "mlp_bias"
 SCALED = "default", "linear", "llama3", "yarn"
-TIED = {"tie_word_embeddings": (True,)}
+TIED, UNTIED = {"tie_word_embeddings": (True,)}, {"tie_word_embeddings": (False,)}
 
 
 @dataclass(frozen=True)
@@ -31,15 +27,19 @@ class Family:
     reads: tuple[str, ...] = ("head_dim",)
     """Those it honours of `ASSUMED`, `head_dim`, `sliding_window` and `partial_rotary_factor`."""
     assumes: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
-    mixture: str = "mlp"
-    """Its name for the module that transformers calls `mlp`."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Patterns in a layer's name, and what it has in their place."""
+    reads_floats: bool = True
+    """Whether it reads a float model as transformers saves it."""
+    alternates: bool = False
+    """Whether the outputs of an expert's gate and up matrices take turns, and do not come in two runs."""
 
 
 FAMILIES = {
     "llama": Family(reads=("head_dim", *BIASES)),
     "mistral": Family(),
     "ministral3": Family(),
-    "mixtral": Family(("default",), (), mixture="block_sparse_moe"),
+    "mixtral": Family(("default",), (), renames={r"\.mlp\.": ".block_sparse_moe."}),
     "smollm3": Family(reads=("head_dim", "sliding_window", *BIASES)),
     "qwen2": Family(reads=()),
     "qwen2_moe": Family(
@@ -61,101 +61,57 @@ FAMILIES = {
     "gemma4_text": Family(
         ("default", "proportional"),
         ("head_dim", "sliding_window", "final_logit_softcapping", "partial_rotary_factor"),
+        renames={r"\.switch_mlp\.": ".experts.switch_glu."},
     ),
     "phi3": Family(("default", "longrope"), ("partial_rotary_factor",)),
     "granite": Family(reads=BIASES),
     "olmo2": Family(reads=("head_dim", "attention_bias")),
     "olmoe": Family(reads=("head_dim", "attention_bias")),
     "lfm2": Family(("default",), (), TIED),
+    "lfm2_moe": Family(
+        ("default",),
+        (),
+        TIED,
+        {r"\.w1$": ".gate_proj", r"\.w3$": ".up_proj", r"\.w2$": ".down_proj"},
+        reads_floats=False,
+    ),
+    "gpt_oss": Family(
+        reads=("head_dim", "sliding_window", "truncate"),
+        assumes=UNTIED | {"attention_bias": (True,), "swiglu_alpha": (1.702,), "swiglu_limit": (7,)},
+        renames={r"\.switch_mlp\.": ".experts."},
+        reads_floats=False,
+        alternates=True,
+    ),
+    "nemotron_h": Family(
+        reads=("head_dim", *BIASES),
+        assumes=UNTIED | {"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu",), "use_bias": (False,)},
+        renames={"^model": "backbone", r"(?<=switch_mlp\.)up_proj": "fc1", r"(?<=switch_mlp\.)down_proj": "fc2"},
+        reads_floats=False,
+    ),
+    "granitemoehybrid": Family(
+        ("default",),
+        ("attention_bias",),
+        {"mamba_n_groups": (1,)},
+        {r"\.router$": ".router.layer"},
+        reads_floats=False,
+    ),
 }
-
-
-class Architecture:
-    def __init__(self, config: Any) -> None:
-        if config.model_type not in FAMILIES:
-            raise UserError(
-                f"hwqat writes MLX's format for the model types {', '.join(FAMILIES)}, "
-                f"not {config.model_type}."
-            )
-        self.config, self.family = config, FAMILIES[config.model_type]
-        self._rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        self._check_settings()
-        self._check_rope()
-
-    def layers(self, key: str) -> list[str]:
-        """Its layers for one of ours. It keeps the gate and up matrices of a stack of experts apart."""
-        owner, _, attribute = key.replace(".mlp.", f".{self.family.mixture}.").rpartition(".")
-        if not owner.endswith(".experts"):
-            return [owner]
-        kinds = attribute.removesuffix("_proj").split("_")
-        return [f"{owner.removesuffix('experts')}switch_mlp.{kind}_proj" for kind in kinds]
-
-    def entries(self) -> dict[str, Any]:
-        """What it looks for in `config.json`, and transformers may leave out or name otherwise."""
-        config = self.config
-        entries = {"tie_word_embeddings": config.tie_word_embeddings}
-        match config.model_type:
-            case "qwen2_moe" | "qwen3_moe" | "olmoe":
-                entries["num_experts"] = config.num_experts
-            case "gemma3_text":
-                entries["sliding_window_pattern"] = self._window_period()
-            case "gemma4_text":
-                full = config.per_layer_config[config.layer_types.index("full_attention")]
-                entries["global_head_dim"] = full.head_dim
-                entries["num_global_key_value_heads"] = full.num_key_value_heads
-            case "lfm2":
-                entries["block_dim"] = config.hidden_size
-            case "phi3" if self._rope["rope_type"] == "longrope":
-                entries["rope_parameters"] = self._rope | {"type": "longrope"}
-        if config.model_type in ("qwen3", "qwen3_moe"):
-            entries["head_dim"] = getattr(config, "head_dim", None) or self._usual_head
-        return entries
-
-    def notes(self) -> list[str]:
-        config, notes = self.config, []
-        window = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
-        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-        is_lost = slides and "sliding_window" not in self.family.reads
-        if is_lost and window and window < config.max_position_embeddings:
-            notes.append(f"mlx-lm has no sliding window for this family, so it differs past {window} tokens.")
-        if self._rope["rope_type"] == "longrope":
-            notes.append("mlx-lm takes longrope's long factors at any length, so it differs in short texts.")
-        return notes
-
-    @property
-    def _usual_head(self) -> int:
-        return int(self.config.hidden_size // self.config.num_attention_heads)
-
-    def _window_period(self) -> int:
-        """It slides the window in all layers but the last of every so many, and needs one such."""
-        kinds = self.config.layer_types
-        full = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
-        if not full or full != list(range(full[0], len(kinds) + 1, full[0])):
-            self._refuse("layer_types", kinds)
-        return full[0]
-
-    def _check_settings(self) -> None:
-        assumed = ASSUMED | {"head_dim": (None, self._usual_head)} | dict(self.family.assumes)
-        for name, values in assumed.items():
-            if name not in self.family.reads and getattr(self.config, name, values[0]) not in values:
-                self._refuse(name, getattr(self.config, name))
-        if self.config.model_type == "gemma2":
-            for name in "attn_logit_softcapping", "final_logit_softcapping":
-                if getattr(self.config, name) is None:
-                    self._refuse(name, None)
-        self.entries()
-
-    def _check_rope(self) -> None:
-        rope, local = self._rope, self.config.rope_parameters.get("sliding_attention") or {}
-        assumed = {"rope_type": self.family.ropes, "attention_factor": (None,), "truncate": (True,)}
-        for name, values in (assumed | {"partial_rotary_factor": (1.0,)}).items():
-            if name not in self.family.reads and rope.get(name, values[0]) not in values:
-                self._refuse(name, rope[name])
-        if local.get("rope_type", "default") != "default":
-            self._refuse("the sliding layers' rope_type", local["rope_type"])
-
-    def _refuse(self, name: str, value: object) -> NoReturn:
-        raise UserError(
-            f"mlx-lm's {self.config.model_type} does not take {name}={value}, which this model has, "
-            "so it would compute another model. Choose another target and scheme."
-        )
+_QWEN35 = Family(("default", "yarn"), ("head_dim", "partial_rotary_factor"))
+# The language models of each wrapper. mlx-lm runs those alone, and knows some under no other type.
+WRAPPERS = {
+    "gemma3": {"gemma3_text": FAMILIES["gemma3_text"]},
+    "gemma4": {"gemma4_text": FAMILIES["gemma4_text"]},
+    "mistral3": {name: FAMILIES[name] for name in ("mistral", "ministral3")},
+    "qwen2_vl": {"qwen2_vl_text": Family(("default",), ())},
+    "qwen2_5_vl": {"qwen2_5_vl_text": Family(("default",), ())},
+    "qwen3_vl": {"qwen3_vl_text": Family(("default",))},
+    "qwen3_vl_moe": {"qwen3_vl_moe_text": Family(("default",), assumes=UNTIED)},
+    "qwen3_5": {"qwen3_5_text": _QWEN35},
+    "qwen3_5_moe": {"qwen3_5_moe_text": _QWEN35},
+}
+IN_WRAPPERS = {
+    r"^model\.language_model": "language_model.model",
+    "^lm_head": "language_model.lm_head",
+    r"^model\.visual": "vision_tower",
+    r"^model\.": "",
+}

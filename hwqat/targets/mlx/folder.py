@@ -1,10 +1,11 @@
 """A folder for mlx-lm, on MLX's affine grid. It is also a run's `model/` for the mlx schemes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,10 +25,10 @@ from hwqat.targets import own_process
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
 from hwqat.targets.mlx import runtime
-from hwqat.targets.mlx.families import Architecture
+from hwqat.targets.mlx.architecture import Architecture
 from hwqat.targets.mlx.packing import pack, unpack
 from hwqat.targets.safetensors_files import WeightFiles
-from hwqat.targets.target import Predicted, Store
+from hwqat.targets.target import Predicted, Store, differing_keys
 
 PARTS = "weight", "scales", "biases"
 
@@ -82,10 +83,11 @@ class MlxFolder(Store):
         return entries | {"quantization": _description(main) | others} | super().config_entries(own)
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        """A float model keeps transformers' names, which mlx-lm reads too."""
-        files, sizes = WeightFiles(None if weights.assignment else self.spec.skeleton(), folder), {}
+        """A float model keeps transformers' names where mlx-lm reads those too."""
+        is_plain = not weights.assignment and self._architecture.reads_floats
+        files, sizes = WeightFiles(self.spec.skeleton() if is_plain else None, folder), {}
         for key, weight in weights.items():
-            tensors = self._stored(key, weight, weights.assignment)
+            tensors = {key: cast(Tensor, weight)} if is_plain else self._stored(key, weight, weights.assignment)
             files.add({name: tensor.contiguous() for name, tensor in tensors.items()})
             sizes[key] = sum(tensor.nbytes for tensor in tensors.values())
         files.close()
@@ -93,33 +95,35 @@ class MlxFolder(Store):
 
     def read(self, source: ModelSource) -> Weights:
         assert source.assignment is not None
-        stored, structure = stored_tensors(source.folders[0]), source.structure
-        schemes = source.assignment.schemes
+        load = self._loader(source.name, source.folders[0], source.assignment.schemes)
+        settings = GenerationConfig.from_pretrained(source.name, revision=source.revision)
+        return Weights(source, source.assignment, settings, load)
+
+    def _loader(self, name: str, folder: Path, schemes: Mapping[str, Scheme]) -> Callable[[str], Weight]:
+        stored, structure = stored_tensors(folder), self.spec.structure
         names = {key: self._names(key, key in schemes) for key in structure.keys}
-        wanted = {name for parts in names.values() for part in parts for name in part}
-        check_none_missing(source.name, wanted - stored.keys())
+        wanted = {one for parts in names.values() for part in parts for one in part}
+        check_none_missing(name, wanted - stored.keys())
 
         def load(key: str) -> Weight:
             key = structure.ties.get(key, key)
-            parts = [
-                torch.cat([stored[name] for name in part], 1) if part[1:] else stored[part[0]]
-                for part in names[key]
-            ]
+            parts = [self._architecture.join([stored[one] for one in part]) for part in names[key]]
             if key not in schemes:
                 return parts[0]
             words, scales, offsets = (part.flatten(0, -2) for part in parts)
             codes = unpack(words, schemes[key].weight_bits)
             if codes.shape[1] != structure.shapes[key][-1]:
-                raise UserError(f"{source.name} does not hold {key} in {schemes[key]}, as its config says.")
+                raise UserError(f"{name} does not hold {key} in {schemes[key]}, as its config says.")
             return QuantizedWeight(codes, scales, offsets=offsets)
 
-        settings = GenerationConfig.from_pretrained(source.name, revision=source.revision)
-        return Weights(source, source.assignment, settings, load)
+        return load
 
     def differences(self, weights: Weights, path: Path) -> list[str]:
         if weights.assignment:
             return super().differences(weights, path)
-        return FloatFolder(self.spec).differences(weights, path)
+        if self._architecture.reads_floats:
+            return FloatFolder(self.spec).differences(weights, path)
+        return differing_keys(weights, replace(weights, load=self._loader(str(path), path, {})))
 
     def missing_runtime(self) -> str | None:
         if not own_process.not_installed(["mlx", "mlx-lm"]):
@@ -142,15 +146,12 @@ class MlxFolder(Store):
 
     def _names(self, key: str, is_quantized: bool) -> list[list[str]]:
         """For each part of a weight, the tensors that hold it."""
-        own = "weight" if key in self.spec.structure.experts else key.rpartition(".")[2]
-        layers = self._architecture.layers(key)
+        own, layers = self._architecture.attribute(key), self._architecture.layers(key)
         return [[f"{layer}.{part}" for layer in layers] for part in (PARTS if is_quantized else [own])]
 
     def _stored(self, key: str, weight: Weight, assignment: Assignment | None) -> dict[str, Tensor]:
         if isinstance(weight, Tensor):
-            if assignment is None:
-                return {key: weight}
-            parts = [weight if assignment.target == "mlx" else narrowed(weight)]
+            parts = [narrowed(weight) if assignment and assignment.target != "mlx" else weight]
         else:
             assert assignment is not None
             assert weight.offsets is not None
@@ -160,8 +161,8 @@ class MlxFolder(Store):
             )
             parts = [part.view(*rows[:-1], -1) for part in (words, weight.scales, weight.offsets)]
         tensors: dict[str, Tensor] = {}
-        for names, part in zip(self._names(key, key in assignment.schemes), parts, strict=True):
-            tensors |= zip(names, part.chunk(len(names), 1) if names[1:] else [part], strict=True)
+        for names, part in zip(self._names(key, len(parts) > 1), parts, strict=True):
+            tensors |= zip(names, self._architecture.split(key, part), strict=True)
         return tensors
 
 

@@ -132,7 +132,7 @@ class NemotronH(Architecture):
 
 
 class GraniteHybrid(Granite):
-    """Without a Mamba block it is llama.cpp's plain Granite, and without experts its shared MLP is the MLP."""
+    """Without a Mamba block it is llama.cpp's plain Granite. Without experts its shared MLP is the MLP."""
 
     requires = {
         "attention_bias": (False,),

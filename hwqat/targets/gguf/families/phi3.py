@@ -21,8 +21,10 @@ class Phi3(Architecture):
         if not self._is_long:
             return super().notes()
         length = self.rope["original_max_position_embeddings"]
-        choice = f"With a context (-c) of more than {length}, llama.cpp takes LongRoPE's long factors for any text."
-        return [*super().notes(), choice]
+        return [
+            *super().notes(),
+            f"With a context (-c) over {length}, llama.cpp takes LongRoPE's long factors for any text.",
+        ]
 
     def settings(self) -> Settings:
         if not self._is_long:
