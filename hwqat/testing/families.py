@@ -33,6 +33,7 @@ _BY_TYPES: dict[str, dict[str, Any]] = {
         "head_dim": 32,
         "global_head_dim": 64,
     },
+    "gemma4_vision": {"head_dim": 16, "num_key_value_heads": 4},
     "glm4v_moe_text": _positions(2, 1, 1, partial_rotary_factor=0.5),
     "glm4v_text glm_ocr_text qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text": _positions(2, 3, 3),
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
