@@ -137,7 +137,7 @@ def _rounded(
 
 
 def _switch_on(layer: QatLinear, weight: Tensor, fit: Fit) -> None:
-    layer.weight.copy_(weight)
+    layer.weight.copy_(layer.turn(weight))
     layer.set_fit(fit)
     layer.enabled = True
 

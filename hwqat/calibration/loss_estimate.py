@@ -37,7 +37,7 @@ def estimate_losses(
             )
         elif key in by_input:
             by_row, by_column = evened(found.outputs[key]), by_input[key]
-            if original.structure.is_transposed(key.removesuffix(".weight")):
+            if original.structure.groups_outputs(key.removesuffix(".weight")):
                 by_row, by_column = by_column, by_row / len(by_row) * len(by_column)
         elif key in found.experts:
             by_column += found.experts[key].mean()

@@ -170,7 +170,7 @@ def _working_copy(block: nn.Module, target: nn.Module, device: torch.device) -> 
     work = fp32_copy(block, device)
     for name, module in list(work.named_modules()):
         if isinstance(wanted := base_layer(target.get_submodule(name)), QatLinear):
-            layer = QatLinear(module, wanted.kernels)
+            layer = QatLinear(module, wanted.kernels, wanted.turned)
             layer.add_fit(wanted.positive_scales)
             layer.enabled = False
             work.set_submodule(name, layer)
@@ -195,7 +195,7 @@ def _values(work: nn.Module, target: nn.Module) -> Tensors:
                 continue
             dtype = getattr(layer, attribute).dtype
             if attribute == "weight" and isinstance(module, QatLinear):
-                value = in_own_cells(value, dtype, module.quantized)
+                value = in_own_cells(value, dtype, module.quantized, module.turn)
             elif (rounding := weight_rounding(module)) and attribute in rounding.kernels:
                 value = _stack_in_own_cells(rounding, attribute, value, dtype)
             values[attribute] = value.to(dtype)

@@ -72,9 +72,17 @@ def _uses(model: Any, original: LanguageModel) -> dict[str, list[str]]:
     return uses
 
 
-def in_own_cells(weight: Tensor, dtype: torch.dtype, encode: Callable[[Tensor], QuantizedWeight]) -> Tensor:
-    """A narrower dtype may push a weight into the next code's cell. Then it takes its own cell's centre."""
+def in_own_cells(
+    weight: Tensor,
+    dtype: torch.dtype,
+    encode: Callable[[Tensor], QuantizedWeight],
+    turn: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Tensor:
+    """A narrower dtype may push a weight into the next code's cell. Then it takes its own cell's centre.
+
+    `turn` lays codes out as the weight is.
+    """
     if dtype == weight.dtype:
         return weight
     narrow, wanted = weight.to(dtype), encode(weight)
-    return torch.where(encode(narrow).codes == wanted.codes, narrow, wanted.dequantize(dtype))
+    return torch.where(turn(encode(narrow).codes == wanted.codes), narrow, turn(wanted.dequantize(dtype)))

@@ -35,7 +35,7 @@ class LayerKernels:
     from_codes: bool
     """Whether operands are codes. They are not where the backend has only kernels that round to floats."""
     transposed: bool = False
-    """Whether the weight is (in, out)."""
+    """Whether the weight is (in, out), and is quantized as that."""
     input_block: int = 0
     """If not 0, the runtime rounds the input to int8 in blocks of so many, and so does training."""
 

@@ -22,7 +22,11 @@ class FixedCodesLinear(RelativeScalesLinear):
     @classmethod
     def of(cls, layer: RelativeScalesLinear) -> "FixedCodesLinear":
         """`layer` has a fit, and is used up."""
-        (height, width), grid, device = layer.weight.shape, layer.kernels.grid, layer.weight.device
+        (height, width), grid, device = (
+            layer.turn(layer.weight).shape,
+            layer.kernels.grid,
+            layer.weight.device,
+        )
         row = grid.pack(grid.encode(torch.zeros(1, width, device="cpu")).codes)
         del layer.weight
         fixed = as_subclass(layer, cls)
@@ -33,11 +37,11 @@ class FixedCodesLinear(RelativeScalesLinear):
 
     def packed(self, weight: Tensor, fit: Fit | None) -> Tensor:
         """The `codes` for that weight."""
-        return as_floats(self.kernels.grid.pack(self.kernels.grid.encode(weight, fit).codes))
+        return as_floats(self.kernels.grid.pack(self.kernels.grid.encode(self.turn(weight), fit).codes))
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":  # for saving, and for the few models whose own code looks at it
-            return self.quantized(self.codes).dequantize(torch.float32)
+            return self.turn(self.quantized(self.codes).dequantize(torch.float32))
         return super().__getattr__(name)
 
     @property

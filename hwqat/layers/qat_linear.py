@@ -44,6 +44,7 @@ class _QuantizedProduct(torch.autograd.Function):
         if for_weight or for_scales:
             grad_weight = kernels.weight_gradient(grad, inputs)
             grad_scales = kernels.scale_gradient(grad_weight, encoded) if for_scales else None
+            grad_weight = layer.turn(grad_weight)
         if for_a or for_b:
             x = kernels.decode(inputs)
             grad_a = (grad @ b.to(grad.dtype)).T @ x * scaling
@@ -63,8 +64,10 @@ class QatLinear(KeepsCodes):
     scales: nn.Parameter
     zero_points: nn.Parameter | None
 
-    def __init__(self, layer: Any, kernels: LayerKernels) -> None:
+    def __init__(self, layer: Any, kernels: LayerKernels, turned: bool = False) -> None:
+        """`turned`: the weight is (in, out), and is quantized as (out, in)."""
         super().__init__()
+        self.turned = turned
         self.weight: nn.Parameter = layer.weight
         self.register_parameter("bias", layer.bias)
         for name in ("spacing", "scales", "zero_points"):
@@ -80,7 +83,11 @@ class QatLinear(KeepsCodes):
     @property
     def matrix(self) -> Tensor:
         """The weight, seen as (out, in)."""
-        return self.weight.T if self.kernels.transposed else self.weight
+        return self.weight.T if self.kernels.transposed or self.turned else self.weight
+
+    def turn(self, weight: Tensor) -> Tensor:
+        """From how the weight lies to how it is quantized, or back."""
+        return weight.T if self.turned else weight
 
     @property
     def stored(self) -> Tensor:
@@ -88,9 +95,9 @@ class QatLinear(KeepsCodes):
         return self.weight
 
     def add_fit(self, positive_scales: bool = False, device: str | None = None) -> None:
-        grid = self.kernels.grid
-        for name, part in grid.fit(torch.zeros(1, self.weight.shape[1], device="cpu")).parts().items():
-            ones = torch.ones(len(self.weight), part.shape[1], device=device or self.weight.device)
+        grid, (height, width) = self.kernels.grid, self.turn(self.weight).shape
+        for name, part in grid.fit(torch.zeros(1, width, device="cpu")).parts().items():
+            ones = torch.ones(height, part.shape[1], device=device or self.weight.device)
             is_learnt = name == "scales" and grid.learns_scales and self.weight.requires_grad
             setattr(self, name, nn.Parameter(ones, is_learnt))
         self.positive_scales = positive_scales
@@ -113,14 +120,15 @@ class QatLinear(KeepsCodes):
 
     def quantized(self, weight: Tensor) -> QuantizedWeight:
         """The codes and scales that a pass over `weight`, with any adapter merged, stands for."""
-        return self.kernels.grid.encode_by_rows(weight, self.fit())
+        return self.kernels.grid.encode_by_rows(self.turn(weight), self.fit())
 
     def encoded(self, weight: Tensor, adapter: Adapter | None, kernels: LayerKernels, again: bool) -> Operand:
         """Q(W + BA), by the kernels. `again`: the backward pass will ask too."""
         kept, key = self.kept if kernels.from_codes else None, (self, adapter is not None)
         found = kept.codes.pop(key, None) if kept else None
         if found is None:
-            found = kernels.encode(merge(weight, adapter, kernels.transposed), self.fit())
+            merged = merge(weight, adapter, kernels.transposed or self.turned)
+            found = kernels.encode(self.turn(merged), self.fit())
         if kept and (again or not kept.last_pass):
             kept.codes[key] = found
         return found

@@ -69,6 +69,7 @@ class Assignment:
         exceptions = [_scheme_record(scheme) | {"layers": names} for scheme, _, names in others]
         record = {"format_version": FORMAT_VERSION, **_scheme_record(main), "exceptions": exceptions}
         floats = [name for name in self.structure.linear if f"{name}.weight" not in self.schemes]
+        record |= {"along_inputs": True} if self.structure.turned else {}
         record |= {"asked": self.asked} if self.asked else {}
         # The default target lists its float layers in an entry of its own.
         return record if self.target == DEFAULT_TARGET else record | {"target": self.target, "float": floats}

@@ -57,7 +57,7 @@ def inference_model(
             model.set_submodule(name, PackedEmbedding(weight, dtype))
             continue
         kind, shape = PackedHead if name == structure.head else PackedLinear, weight.codes.shape
-        kernels = context.kernels.for_layer(packed[name], shape, "inference", structure.is_transposed(name))
+        kernels = context.kernels.for_layer(packed[name], shape, "inference", structure.groups_outputs(name))
         layer = kind(weight, model.get_submodule(name).bias, kernels, shardable)
         spill_module(layer, spill)
         model.set_submodule(name, layer)

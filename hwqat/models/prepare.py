@@ -49,12 +49,13 @@ def prepare_model(
     for key, scheme in plan.assignment.schemes.items():
         name, _, attribute = key.rpartition(".")
         shape = torch.Size([structure.shapes[key].numel() // structure.width(key), structure.width(key)])
-        kernels = chooser.for_layer(scheme, shape, plan.use, structure.is_transposed(name))
+        kernels = chooser.for_layer(scheme, shape, plan.use, structure.groups_outputs(name))
         if structure.role(key) != "linear":
             others.setdefault(name, {})[attribute] = kernels
             continue
         module = model.get_submodule(name)
-        layer = kind(base_layer(module), replace(kernels, input_block=plan.input_blocks.get(scheme, 0)))
+        kernels = replace(kernels, input_block=plan.input_blocks.get(scheme, 0))
+        layer = kind(base_layer(module), kernels, key in structure.turned)
         if plan.calibration_tokens and structure.is_in_block(name):
             layer.add_fit(plan.positive_scales, fits_on)
         if base_layer(module) is module:

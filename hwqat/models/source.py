@@ -244,6 +244,8 @@ def _open(location: Location, trust: bool) -> ModelSpec:
         spec = ModelSpec(name, config, trust, location.revision)
         check_class(name, spec.outline)
         spec.structure  # noqa: B018  # what is no language model shows here
+        if getattr(config, "hwqat", {}).get("along_inputs"):
+            spec.structure = spec.structure.along_inputs()
     if settings := location.file(GENERATION):
         with reading(GENERATION, name):  # transformers would take defaults in its place
             json.loads(settings.read_bytes())

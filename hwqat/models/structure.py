@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -55,6 +55,8 @@ class ModelStructure:
     """Thin linear layers that steer a recurrence or gate a whole branch. Rounding them saves little."""
     is_recurrent: bool
     """Whether some blocks carry a state from token to token, by a scan or a convolution."""
+    turned: frozenset[str] = frozenset()
+    """The keys of the (in, out) linear layers whose groups run along their inputs, and not as they lie."""
 
     @classmethod
     def of(cls, model: Any) -> "ModelStructure":
@@ -113,16 +115,28 @@ class ModelStructure:
 
     def width(self, key: str) -> int:
         """Of a weight's rows as it is quantized, along which its groups run."""
-        return self.shapes[key][-2 if key in self.transposed_experts else -1]
+        return self.shapes[key][-2 if self._is_turned(key) else -1]
 
     def as_rows(self, key: str, weight: Tensor) -> Tensor:
         """A weight as it is quantized: the (out, in) matrices of a stack lie one below the other."""
-        return (weight.mT if key in self.transposed_experts else weight).flatten(0, -2)
+        return (weight.mT if self._is_turned(key) else weight).flatten(0, -2)
 
     def from_rows(self, key: str, rows: Tensor) -> Tensor:
-        if key in self.transposed_experts:
-            return rows.view(self.shapes[key][0], -1, rows.shape[1]).mT.contiguous()
+        if self._is_turned(key):
+            return rows.view(*self.shapes[key][:-2], -1, rows.shape[1]).mT.contiguous()
         return rows.view(self.shapes[key])
+
+    def along_inputs(self) -> "ModelStructure":
+        """llama.cpp's blocks run along a layer's inputs. transformers' run along a weight as it lies."""
+        return replace(
+            self, turned=frozenset(f"{name}.weight" for name in self.linear if self.is_transposed(name))
+        )
+
+    def groups_outputs(self, layer: str) -> bool:
+        return self.is_transposed(layer) and f"{layer}.weight" not in self.turned
+
+    def _is_turned(self, key: str) -> bool:
+        return key in self.transposed_experts or key in self.turned
 
     def role(self, key: str) -> Role:
         """Of a weight that can be quantized."""

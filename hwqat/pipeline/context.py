@@ -33,6 +33,8 @@ class RunContext:
             config.model, config.trust_remote_code, adapter, base=config.base, revision=config.revision
         )
         source.check_folder()
+        if getattr(config, "target", None) == "llama.cpp" and not source.assignment:
+            source.structure = source.structure.along_inputs()
         if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
             source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))

@@ -86,9 +86,16 @@ def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str
     for name in TARGETS:
         with suppress(UserError):  # its package is not installed
             if issubclass(kind := find_target(name), Store) and names <= set(kind.schemes):
+                if spec.structure.turned and not kind.holds_turned:
+                    continue
                 found.append((name, store := kind(spec)))
                 if all(map(store.packs_experts, stacks)):
                     return name, store
+    if not found and spec.structure.turned:
+        raise UserError(
+            f"For llama.cpp, this model's Conv1D layers take only its grids, and not "
+            f"{' and '.join(sorted(names))}. For another scheme, start from the float model, with another target."
+        )
     if not found:
         raise UserError(f"No format holds {' and '.join(sorted(names))} in one model.")
     return found[0]

@@ -168,6 +168,9 @@ class Store(Target):
     It has the last word on the assignment, since what is trained must be what is saved.
     """
 
+    holds_turned: ClassVar[bool] = False
+    """Whether it holds the layers of `ModelStructure.turned`."""
+
     @abstractmethod
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
         """Go through `weights.items()` once, as all ranks do. Returns the bytes stored for each key."""
