@@ -13,32 +13,52 @@ QWEN35 = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 64,
     "rope_parameters": SECTIONS | {"partial_rotary_factor": 0.5},
-    "linear_num_key_heads": 2, "linear_num_value_heads": 6,
-    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
 }
 GEMMA4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "head_dim": 16, "global_head_dim": 32, "sliding_window": 16, "final_logit_softcapping": 8.0,
-    "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 16,
+    "final_logit_softcapping": 8.0,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
 }
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 NEMOTRON = {
-    "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2,
-    "ssm_state_size": 16, "chunk_size": 16,
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 16,
 }
 GRANITE = {
-    "attention_multiplier": 0.3, "embedding_multiplier": 2.0,
-    "residual_multiplier": 0.7, "logits_scaling": 1.5,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 2.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
 }
 GRANITE4 = GRANITE | {
     "layer_types": ["linear_attention", "full_attention"],
-    "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 16,
-    "mamba_chunk_size": 16, "shared_intermediate_size": 96, "num_local_experts": 4,
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 96,
+    "num_local_experts": 4,
 }
 LONGROPE = {
-    "rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5,
-    "long_factor": [1.0, 2.0, 3.0, 5.0], "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.5,
+    "long_factor": [1.0, 2.0, 3.0, 5.0],
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
 }
 # By the model type, and after a space what tells its variants apart.
 MODELS = {
@@ -51,8 +71,12 @@ MODELS = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "gpt_oss": {
-        "head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16,
-        "tie_word_embeddings": False, "rope_parameters": YARN,
+        "head_dim": 32,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+        "tie_word_embeddings": False,
+        "rope_parameters": YARN,
     },
     "lfm2": LFM2 | {"block_auto_adjust_ff_dim": True, "block_multiple_of": 32},
     "lfm2_moe": LFM2 | EXPERTS | {"num_dense_layers": 1},

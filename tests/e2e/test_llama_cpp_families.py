@@ -9,7 +9,9 @@ import torch
 
 import hwqat
 from e2e.gguf_families import MODELS, QWEN35, make_family
+from e2e.in_runtimes import quantized
 from e2e.test_llama_cpp import CHUNKS, CONTEXT, llama, their_predictions
+from e2e.test_target_llama_cpp import SHORT
 from hwqat.config.schema import Quantization
 from hwqat.grids.schemes import MIXES, grid_of
 from hwqat.models.source import ModelSource
@@ -26,6 +28,7 @@ WIDE_HEADS = {"hidden_size": 256, "linear_num_value_heads": 8}
 
 def written(source, path, **settings):
     """The weights that the file holds, rounded to nearest under any `settings`."""
+    source.structure = source.structure.along_inputs()
     assignment = assign(source, Quantization(**settings)) if settings else None
     weights = Weights.of(source.load_with_transformers(), source, assignment)
     target = GgufFile(source, source.tokenizer)
@@ -117,3 +120,24 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(tmp_path, nam
     source = ModelSource(make_model(tmp_path / "source", name.split()[0], **MODELS[name] | changes))
     with pytest.raises(hwqat.UserError, match=message):
         GgufFile(source, source.tokenizer).check(None)
+
+
+@in_llama_cpp
+@pytest.mark.parametrize(
+    ("recipe", "setting"),
+    [("qat", "quant.scheme=q4_0"), ("qat", "quant.learn=scales"), ("qat-lora", "quant.bits=10")],
+)
+def test_gpt2_is_trained_in_the_blocks_that_llama_cpp_has(run, trained, assets, tmp_path, recipe, setting):
+    source = make_model(tmp_path / "source", "gpt2", torch.bfloat16)
+    made = run(recipe, f"model={source}", *SHORT, setting)
+    ids, theirs = their_predictions(made.folder / "model.gguf", assets.text)
+    ours = trained()(ids).logits[:, CONTEXT // 2 : -1].detach().log_softmax(-1)
+    assert (ours - theirs).abs().mean() < 0.01
+    assert made.report.quality.calibrated.kl < made.report.quality.ptq.kl
+    hwqat.export(made.model, "float", tmp_path / "float")
+
+
+def test_a_gpt2_whose_groups_run_the_other_way_is_refused_with_the_way_out(tmp_path):
+    model = quantized(make_model(tmp_path / "source", "gpt2"), tmp_path / "model", scheme="q4_0")
+    with pytest.raises(hwqat.UserError, match=r"along their outputs.*target=llama\.cpp"):
+        hwqat.export(model, "gguf", tmp_path / "model.gguf")

@@ -12,14 +12,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
-from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, Siglip2ImageProcessorPil
+from transformers import AutoTokenizer
 
 import hwqat
 from e2e.gguf_families import EXPERTS, GEMMA4, LFM2, MODELS, QWEN35, SECTIONS, enliven
@@ -59,6 +58,8 @@ OLDER_QWEN = {"image_processor_type": "Qwen2VLImageProcessor"}
 IMAGE_PROCESSORS = {
     "smolvlm": PROCESSORS["idefics3"].images | {"image_processor_type": "SmolVLMImageProcessor"},
     "mistral3": {"image_processor_type": "PixtralImageProcessor", "patch_size": 14},
+    # Its own needs torchvision, and cuts an image of this size in the same way.
+    "lfm2_vl": {"image_processor_type": "Siglip2ImageProcessor", "max_num_patches": 16},
     "qwen2_vl": OLDER_QWEN,
     "qwen2_5_vl": OLDER_QWEN,
 }
@@ -75,10 +76,7 @@ def make_wrapper(folder, family, **changes):
         tokenizer.save_pretrained(folder)
     if family in IMAGE_PROCESSORS:
         (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSORS[family]))
-    source = ModelSource(str(folder))
-    if family == "lfm2_vl":  # its own needs torchvision, and cuts an image of this size in the same way
-        source.processor = SimpleNamespace(image_processor=Siglip2ImageProcessorPil(max_num_patches=16))
-    return source
+    return ModelSource(str(folder))
 
 
 @contextmanager
@@ -94,7 +92,9 @@ def serving(model):
         for _ in range(600):
             assert server.poll() is None
             try:
-                (connection := HTTPConnection("127.0.0.1", port)).request("POST", "/completion", json.dumps(body))
+                (connection := HTTPConnection("127.0.0.1", port)).request(
+                    "POST", "/completion", json.dumps(body)
+                )
                 if (answer := connection.getresponse()).status != 503:
                     return json.load(answer)
             except ConnectionError:
@@ -102,7 +102,9 @@ def serving(model):
             time.sleep(0.05)
         raise TimeoutError
 
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | {"LLAMA_MEDIA_MARKER": "@"}) as server:
+    with subprocess.Popen(
+        command, stderr=subprocess.DEVNULL, env=os.environ | {"LLAMA_MEDIA_MARKER": "@"}
+    ) as server:
         try:
             yield post
         finally:
@@ -118,8 +120,7 @@ def test_llama_cpp_computes_each_wrappers_text_and_image_features(assets, tmp_pa
     weights = written(source, file)
     assert gaps(weights, file, assets.text).max() < 0.02
     (line,) = GgufFile(source, source.tokenizer).judge_companions(weights, file)
-    print(line)
-    assert float(line.split("error of ")[1].split()[0]) < 0.01
+    assert float(line.split("error of ")[1].split()[0].rstrip(".")) < 0.01
 
 
 @pytest.mark.runtimes
@@ -136,15 +137,26 @@ def test_llama_cpp_computes_each_wrappers_text_and_image_features(assets, tmp_pa
 def test_llama_cpp_predicts_after_an_image_what_transformers_does(tmp_path, family, start, end, count):
     source, file = make_wrapper(tmp_path / "source", family), tmp_path / "model.gguf"
     model, token = written(source, file).assemble(torch.float32), source.config.image_token_id
-    ids = source.tokenizer(f"the cat{start}").input_ids + [token] * count + source.tokenizer(f"{end}a").input_ids
+    ids = (
+        source.tokenizer(f"the cat{start}").input_ids
+        + [token] * count
+        + source.tokenizer(f"{end}a").input_ids
+    )
     ids, kinds = torch.tensor([ids]), "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
     found = []
     with serving(file) as post:
         for seed in 0, 1:
-            image = Image.fromarray(np.random.default_rng(seed).integers(256, size=(64, 64, 3), dtype=np.uint8))
+            image = Image.fromarray(
+                np.random.default_rng(seed).integers(256, size=(64, 64, 3), dtype=np.uint8)
+            )
             image.save(png := io.BytesIO(), "png")
-            prompt = {"prompt_string": "the cat@a", "multimodal_data": [base64.b64encode(png.getvalue()).decode()]}
-            answer = post({"prompt": prompt, "n_predict": 1, "n_probs": 50, "temperature": 0})
+            prompt = {
+                "prompt_string": "the cat@a",
+                "multimodal_data": [base64.b64encode(png.getvalue()).decode()],
+            }
+            answer = post(
+                {"prompt": prompt, "n_predict": 1, "n_probs": 50, "logit_bias": [["a", 99]]}
+            )  # it is silent on half a character
             top = answer["completion_probabilities"][0]["top_logprobs"]
             pixels = source.processor.image_processor([image], do_resize=False, return_tensors="pt")
             pixels.pop("num_crops", None)
@@ -157,15 +169,15 @@ def test_llama_cpp_predicts_after_an_image_what_transformers_does(tmp_path, fami
 @in_llama_cpp
 def test_a_run_leaves_the_projector_within_its_budget_and_a_text_model_takes_it_away(run, assets, tmp_path):
     source = make_wrapper(tmp_path / "source", "idefics3")
-    settings = "target=llama.cpp", "quant.init=rtn", "data.eval=null"
-    made = run("quantize", f"model={source.name}", *settings, "quant.size=0.72MB")
+    settings = "target=llama.cpp", "quant.scheme=q4_0", "quant.calibration_tokens=128", "data.eval=null"
+    made = run("quantize", f"model={source.name}", *settings, "quant.size=0.62MB")
     sizes = [(made.folder / name).stat().st_size for name in ("model.gguf", "mmproj.gguf")]
-    assert 0.7e6 < made.report.target.bytes == sum(sizes) <= 0.72e6
+    assert 0.6e6 < made.report.target.bytes == sum(sizes) <= 0.62e6
     assert (made.folder / "Modelfile").read_text().endswith("FROM ./model.gguf\nFROM ./mmproj.gguf\n")
     assert any("ran mmproj.gguf on an image" in note for note in made.report.target.notes)
     read = GgufFile(source).reader(made.folder / "model.gguf")()
     assert read.keys() == set(source.structure.keys)
-    run("quantize", *settings, f"output_dir={made.folder}", overwrite=True)
+    run("quantize", *settings, "quant.init=rtn", f"output_dir={made.folder}", overwrite=True)
     assert not (made.folder / "mmproj.gguf").exists()
 
 

@@ -155,12 +155,14 @@ def test_what_llama_cpp_cannot_run_is_refused_in_the_plan(run, setting, message)
 
 
 def test_a_family_without_a_gguf_form_is_refused_as_a_target_but_can_have_the_grids(run, tmp_path):
-    source = make_model(tmp_path / "source", "gpt2")
-    with pytest.raises(hwqat.UserError, match="not gpt2"):
+    source = make_model(tmp_path / "source", "opt")
+    with pytest.raises(hwqat.UserError, match="not opt"):
         run("qat", f"model={source}", *SHORT, dry_run=True)
     made = run("quantize", f"model={source}", "quant.scheme=q5_1", "quant.calibration_tokens=256")
     assert made.report.quality.result.kl < 0.05
-    assert load_for_inference(made.model).module.transformer.h[0].mlp.c_fc.kernels.grid.scheme.name == "q5_1"
+    assert (
+        load_for_inference(made.model).module.model.decoder.layers[0].fc1.kernels.grid.scheme.name == "q5_1"
+    )
 
 
 @needs_llama_cpp

@@ -145,7 +145,10 @@ class Architecture:
             raise UserError(f"llama.cpp's {self.name} architecture has no place for {key}.")
         start, end = "" if block is None else f"blk.{block}.", "" if inner in known_names else f".{attribute}"
         names = tuple(f"{start}{name}{end}" for name in ((found,) if isinstance(found, str) else found))
-        shape, is_transposed = tuple(self.structure.shapes[key]), self.is_transposed(key)
+        structure, shape = self.structure, tuple(self.structure.shapes[key])
+        is_transposed = key in structure.transposed_experts or structure.is_transposed(
+            key.removesuffix(".weight")
+        )
         shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
         is_wide = len(shape) == 1 or inner.endswith("bias") or any(one in names[0] for one in ONLY_FP32)
         whole = Part(names[0], key, shape, is_transposed=is_transposed, is_wide=is_wide)
@@ -154,9 +157,6 @@ class Architecture:
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
         """Where llama.cpp has a tensor in another shape or order. `inner` is its key within its block."""
         return split(whole, names)
-
-    def is_transposed(self, key: str) -> bool:
-        return key.endswith(".weight") and self.structure.is_transposed(key.removesuffix(".weight"))
 
     def unbroken_width(self, key: str) -> int | None:
         """If the file has that matrix's columns in another order, how many stay together."""

@@ -37,7 +37,9 @@ class GgufFile(Target):
         self._vocabulary  # noqa: B018  # which refuses a tokenizer
         self.notes = [*self._architecture.notes(), *self._projector.notes]
         if self.spec.extra_bytes:
-            self.notes.append(f"The GGUF file leaves out the further heads ({first_few(list(self.spec.extras))}).")
+            self.notes.append(
+                f"The GGUF file leaves out the further heads ({first_few(list(self.spec.extras))})."
+            )
 
     def held_as(self, scheme: Scheme) -> Scheme:
         """A symmetric integer scheme goes into the smallest plain type that has room for its codes."""
@@ -156,7 +158,11 @@ class GgufFile(Target):
         return (part for key in self._keys for part in self._architecture.parts(key))
 
     def _check_blocks(self, key: str, block: int) -> None:
-        layer = key.removesuffix(".weight")
+        if self.spec.structure.groups_outputs(layer := key.removesuffix(".weight")):
+            raise UserError(
+                f"The groups of {layer} and its like run along their outputs, and llama.cpp's along the "
+                "inputs. Make the model from the float one, with target=llama.cpp."
+            )
         if (width := self.unbroken_width(key)) % block == 0:
             return
         if not self._architecture.unbroken_width(key):

@@ -7,9 +7,10 @@ from pathlib import Path
 import gguf
 import torch
 from torch import Tensor
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hwqat.errors import RunError, UserError, first_few
-from hwqat.models.source import ModelSource
+from hwqat.models.reading import reading
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weights
 from hwqat.targets.gguf import runtime, tensors
@@ -72,30 +73,39 @@ class Projector:
         with quiet():
             error = _error(self.tower.features(ours, image), theirs)
             fault = None if error <= MOST_ERROR / 10 else self.tower.with_known_fault(ours, image)
-        if fault and _error(fault[0], theirs) <= min(error, MOST_ERROR):
-            return f"llama.cpp ran {path.name} on an image. {fault[1]}"
+        warning = ""
+        if fault and (rest := _error(fault[0], theirs)) < error:
+            error, warning = rest, f" That allows for a fault of its own. {fault[1]}"
         if not error <= MOST_ERROR:
             raise RunError(
                 f"llama.cpp makes other features of an image from {path.name}, so the export is not kept: "
                 f"their relative error is {error:.2g}."
             )
-        return f"llama.cpp ran {path.name} on an image, with a relative error of {error:.1g} in its features."
+        return f"llama.cpp ran {path.name} on an image, at a relative error of {error:.1g}.{warning}"
 
     def _find_tower(self, tokenizer: object) -> tuple[Tower | None, str]:
         """And why any other part is left out."""
-        config, usual = self._spec.config, "hwqat writes no such part for llama.cpp"
+        spec, config, usual = self._spec, self._spec.config, "hwqat writes no such part for llama.cpp"
         kind = TOWERS.get(
             (config.model_type, getattr(getattr(config, "vision_config", None), "model_type", ""))
         )
         if kind is None:
             return None, usual
-        try:
-            processor = self._spec.processor if isinstance(self._spec, ModelSource) else None
-        except UserError as error:
-            return None, f"mmproj.gguf needs the processor's settings. {str(error).rstrip('.')}"
-        if (image_processor := getattr(processor, "image_processor", None)) is None:
+        if not spec.processor_files:
             return None, "the model has no image processor, whose settings mmproj.gguf needs"
-        tower = kind(self._spec, image_processor, tokenizer)
+        try:  # the whole processor of some families needs packages that their images do not
+            with reading("image processor", spec.name), quiet():
+                image_processor = AutoImageProcessor.from_pretrained(
+                    spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code
+                )
+        except UserError as error:
+            return (
+                None,
+                f"mmproj.gguf needs the image processor's settings. {' '.join(str(error).split())}".rstrip(
+                    "."
+                ),
+            )
+        tower = kind(spec, image_processor, tokenizer)
         if obstacle := tower.obstacle():
             return None, f"llama.cpp cannot run a vision tower that has {obstacle}"
         return tower, usual

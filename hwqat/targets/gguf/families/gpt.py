@@ -70,9 +70,6 @@ class GptOss(Architecture):
         experts = expert_settings(config.num_experts, config.num_experts_per_tok, config.intermediate_size)
         return super().settings() | experts | {"attention.sliding_window": config.sliding_window}
 
-    def is_transposed(self, key: str) -> bool:
-        return key in self.structure.experts
-
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
         """The outputs of the gate and up matrices alternate."""
         if len(names) == 1:
