@@ -1,6 +1,7 @@
 """`target=mlx`: MLX's grid from training to the folder, with mlx-lm as the judge."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from e2e.gguf_families import MODELS
+from e2e.gguf_families import MODELS, QWEN35, SECTIONS, enliven
 from e2e.in_runtimes import needs, quantized
+from hwqat.config.schema import Quantization
 from hwqat.models.source import ModelSource
+from hwqat.models.weights import Weights
 from hwqat.targets import own_process, safetensors_files
+from hwqat.targets.assigning import assign
 from hwqat.targets.mlx import runtime
-from hwqat.targets.mlx.families import FAMILIES
+from hwqat.targets.mlx.families import FAMILIES, WRAPPERS
 from hwqat.targets.mlx.folder import MlxFolder
 from hwqat.targets.mlx.packing import pack, unpack
 from hwqat.targets.saving import read_weights
@@ -56,6 +60,25 @@ SETTINGS = {
     "granite": {"logits_scaling": 2.0, "residual_multiplier": 0.5},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+UNTIED = {"tie_word_embeddings": False}
+IN_WRAPPERS = {
+    "gemma3": SLIDING,
+    "gemma4": MODELS["gemma4_text experts"],
+    "mistral3": SETTINGS["ministral3"] | {"model_type": "ministral3"},
+    "qwen3_vl": {"head_dim": 32, "rope_parameters": SECTIONS},
+    "qwen3_vl_moe": {"head_dim": 32, "rope_parameters": SECTIONS},
+    "qwen3_5": QWEN35,
+    "qwen3_5_moe": MODELS["qwen3_5_moe_text"],
+}
+NEWER = {
+    "gpt_oss": MODELS["gpt_oss"],
+    "lfm2_moe": MODELS["lfm2_moe"],
+    "nemotron_h": MODELS["nemotron_h experts"] | UNTIED,
+    "granitemoehybrid": MODELS["granitemoehybrid"] | {"mamba_n_groups": 1},
+    "granitemoehybrid dense": MODELS["granitemoehybrid dense"] | {"mamba_n_groups": 1},
+    **{name: {"text_config": IN_WRAPPERS.get(name, {})} for name in WRAPPERS},
+    "qwen3_vl_moe": {"text_config": IN_WRAPPERS["qwen3_vl_moe"]} | UNTIED,
 }
 
 
@@ -174,7 +197,7 @@ def test_mlx_lm_computes_the_trained_models_logits(run, trained, scheme):
 
 
 @needs_mlx
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in NEWER])
 def test_mlx_lm_computes_each_family_in_float_and_quantized(tmp_path, family):
     source = make_model(tmp_path / "source", family, **SETTINGS.get(family, {}))
     hwqat.export(source, "mlx", tmp_path / "float")
@@ -182,6 +205,19 @@ def test_mlx_lm_computes_each_family_in_float_and_quantized(tmp_path, family):
     layers = ["w2=mlx5" if family == "lfm2" else "down_proj=mlx5"]
     model = quantized(source, tmp_path / "model", scheme="mlx4", layers=layers)
     assert_agrees(model, load_for_inference(model, native=False).module)
+
+
+@needs_mlx
+@pytest.mark.parametrize("name", NEWER)
+def test_mlx_lm_computes_each_hybrid_and_wrapper(tmp_path, name):
+    source = ModelSource(enliven(make_model(tmp_path / "source", name.split()[0], **NEWER[name])))
+    model, target = source.load_with_transformers(), MlxFolder(source, source.tokenizer)
+    for assignment in None, assign(source, Quantization(scheme="mlx4", group_size=32)):
+        (folder := tmp_path / str(bool(assignment))).mkdir()
+        target.check(assignment)
+        target.write(weights := Weights.of(model, source, assignment), folder)
+        assert target.differences(weights, folder) == []
+        assert_agrees(folder, partial(weights.assemble(torch.float32), use_cache=False))
 
 
 @needs_mlx

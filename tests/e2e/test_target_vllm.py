@@ -11,8 +11,10 @@ from safetensors.torch import load_file
 
 import hwqat
 from e2e.in_runtimes import needs, quantized
+from hwqat.config.schema import Quantization
 from hwqat.models.source import ModelSource
 from hwqat.targets import own_process
+from hwqat.targets.assigning import assign
 from hwqat.targets.saving import read_weights
 from hwqat.targets.vllm import selector
 from hwqat.targets.vllm.files import VllmFiles
@@ -44,6 +46,7 @@ MODELS = {
     "mxfp4": ("llama", {}, {"scheme": "mxfp4"}),
     "mixtral": ("mixtral", {"num_local_experts": 4}, {"scheme": "w4a8"}),
     "qwen3_moe": ("qwen3_moe", EXPERTS, {"scheme": "w8a8"}),
+    **{name: (name, {}, {"scheme": "w4a16"}) for name in ("qwen3_5_moe", "gemma4", "lfm2_moe", "nemotron_h")},
 }
 
 
@@ -140,6 +143,30 @@ def test_the_selector_takes_each_scheme_that_a_run_may_have(run, scheme):
 def test_the_selector_takes_every_layer_of_an_export(tmp_path, capsys, name):
     exported(tmp_path, *MODELS[name])
     assert "selector (no kernel ran) takes it" in capsys.readouterr().err
+
+
+@needs_vllm
+def test_a_tower_stays_in_float_under_the_names_that_vllm_gives_it(tmp_path):
+    folder = exported(tmp_path, "gemma3", {}, {"scheme": "w4a16"})[1]
+    layer = selector.Layer(
+        "vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj", "LinearBase", None
+    )
+    assert own_process.call(selector.ask, folder, [layer], False) == set()
+    assert (folder / "preprocessor_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("qwen3_5", {"layers": ["in_proj_z=w8a16"]}, "in_proj_z is w8a16.* as one layer"),
+        ("qwen3_5", {"layers": ["visual=w8a16"]}, "its own names for a tower's layers"),
+        ("gpt_oss", {}, "cannot hold packed"),
+    ],
+)
+def test_what_vllm_would_not_find_in_a_hybrid_or_a_wrapper_is_refused(tmp_path, family, settings, message):
+    source = ModelSource(make_model(tmp_path, family))
+    with pytest.raises(hwqat.UserError, match=message):
+        VllmFolder(source).check(assign(source, Quantization(scheme="w4a16", **settings)))
 
 
 @needs_vllm

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwqat.config.schema import Quantization
-from hwqat.errors import UserError
+from hwqat.errors import UserError, first_few
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import make_scheme
 from hwqat.models.assignment import Assignment
@@ -73,6 +73,10 @@ class PteFile(Target):
             if getattr(config, setting, None):
                 raise UserError(f"ExecuTorch's attention cannot follow this model's {setting}.")
         super().check(assignment)
+        if self.spec.extra_bytes:
+            self.notes = [
+                f"The .pte file leaves out the further heads ({first_few(list(self.spec.extras))})."
+            ]
         for scheme, _, _ in assignment.groups() if assignment else ():
             if scheme.group_size and (scheme.name not in FOUR_BITS or scheme.group_size % BLOCK):
                 raise UserError(

@@ -70,7 +70,10 @@ class Architecture:
         if not self._is_wrapper:
             return self._text_entries()
         stated = json.loads(self.config.to_json_string(use_diff=False)) | self._text_entries()
-        return {"vocab_size": self.config.vocab_size, "text_config": model_config(stated, type(self.config), None)}
+        return {
+            "vocab_size": self.config.vocab_size,
+            "text_config": model_config(stated, type(self.config), None),
+        }
 
     def _text_entries(self) -> dict[str, Any]:
         config = self.config
@@ -91,7 +94,7 @@ class Architecture:
                 entries["position_embedding_type"] = config.position_embedding_type or "nope"
                 if not config.num_local_experts:
                     entries["intermediate_size"] = config.shared_intermediate_size
-            case "gpt_oss" if "sliding_attention" not in config.layer_types or config.layer_types[-1] != "full_attention":
+            case "gpt_oss" if len(set(config.layer_types)) == 1:
                 self._refuse("layer_types", config.layer_types)
             case "lfm2":
                 entries["block_dim"] = config.hidden_size
@@ -111,9 +114,13 @@ class Architecture:
         if self._rope["rope_type"] == "longrope":
             notes.append("mlx-lm takes longrope's long factors at any length, so it differs in short texts.")
         if not self._rope.get("truncate", True):
-            notes.append("mlx-lm rounds the ends of YaRN's ramp to whole channels, which truncate=False does not.")
+            notes.append(
+                "mlx-lm rounds the ends of YaRN's ramp to whole channels, which truncate=False does not."
+            )
         if self._is_wrapper:
-            notes.append("mlx-lm runs only the language model. The towers are in the folder, and it skips them.")
+            notes.append(
+                "mlx-lm runs only the language model. The towers are in the folder, and it skips them."
+            )
         return notes
 
     @property

@@ -85,7 +85,11 @@ FAMILIES = {
     "nemotron_h": Family(
         reads=("head_dim", *BIASES),
         assumes=UNTIED | {"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu",), "use_bias": (False,)},
-        renames={"^model": "backbone", r"(?<=switch_mlp\.)up_proj": "fc1", r"(?<=switch_mlp\.)down_proj": "fc2"},
+        renames={
+            "^model": "backbone",
+            r"(?<=switch_mlp\.)up_proj": "fc1",
+            r"(?<=switch_mlp\.)down_proj": "fc2",
+        },
         reads_floats=False,
     ),
     "granitemoehybrid": Family(

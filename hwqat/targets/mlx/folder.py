@@ -57,9 +57,7 @@ class MlxFolder(Store):
             self.notes.append("Its scales have another dtype than its floats, so mlx-lm computes in fp32.")
 
     def bits(self, assignment: Assignment, key: str) -> float:
-        return grid_of(self.held_as(assignment.schemes[key])).bits_per_weight(
-            self.spec.structure.shapes[key][-1]
-        )
+        return grid_of(self.held_as(assignment.schemes[key])).bits_per_weight(self.spec.structure.width(key))
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
         where = f" in {layer} and its like" if layer else ""
@@ -87,7 +85,9 @@ class MlxFolder(Store):
         is_plain = not weights.assignment and self._architecture.reads_floats
         files, sizes = WeightFiles(self.spec.skeleton() if is_plain else None, folder), {}
         for key, weight in weights.items():
-            tensors = {key: cast(Tensor, weight)} if is_plain else self._stored(key, weight, weights.assignment)
+            tensors = (
+                {key: cast(Tensor, weight)} if is_plain else self._stored(key, weight, weights.assignment)
+            )
             files.add({name: tensor.contiguous() for name, tensor in tensors.items()})
             sizes[key] = sum(tensor.nbytes for tensor in tensors.values())
         files.close()
@@ -109,10 +109,10 @@ class MlxFolder(Store):
             key = structure.ties.get(key, key)
             parts = [self._architecture.join([stored[one] for one in part]) for part in names[key]]
             if key not in schemes:
-                return parts[0]
+                return parts[0].mT if key in structure.transposed_experts else parts[0]
             words, scales, offsets = (part.flatten(0, -2) for part in parts)
             codes = unpack(words, schemes[key].weight_bits)
-            if codes.shape[1] != structure.shapes[key][-1]:
+            if codes.shape[1] != structure.width(key):
                 raise UserError(f"{name} does not hold {key} in {schemes[key]}, as its config says.")
             return QuantizedWeight(codes, scales, offsets=offsets)
 
@@ -141,8 +141,9 @@ class MlxFolder(Store):
     @cached_property
     def _widths(self) -> list[int]:
         structure = self.spec.structure
-        keys = [*(f"{name}.weight" for name in (*structure.linear, *structure.tables)), *structure.experts]
-        return [structure.shapes[key][-1] for key in keys]
+        layers = [name for name in (*structure.linear, *structure.tables) if not structure.is_in_tower(name)]
+        keys = [*(f"{name}.weight" for name in layers), *structure.experts]
+        return [structure.width(key) for key in keys]
 
     def _names(self, key: str, is_quantized: bool) -> list[list[str]]:
         """For each part of a weight, the tensors that hold it."""
@@ -150,16 +151,15 @@ class MlxFolder(Store):
         return [[f"{layer}.{part}" for layer in layers] for part in (PARTS if is_quantized else [own])]
 
     def _stored(self, key: str, weight: Weight, assignment: Assignment | None) -> dict[str, Tensor]:
+        structure = self.spec.structure
         if isinstance(weight, Tensor):
+            weight = weight.mT if key in structure.transposed_experts else weight
             parts = [narrowed(weight) if assignment and assignment.target != "mlx" else weight]
         else:
             assert assignment is not None
             assert weight.offsets is not None
-            words, rows = (
-                pack(weight.codes, assignment.schemes[key].weight_bits),
-                self.spec.structure.shapes[key],
-            )
-            parts = [part.view(*rows[:-1], -1) for part in (words, weight.scales, weight.offsets)]
+            words, stack = pack(weight.codes, assignment.schemes[key].weight_bits), structure.shapes[key][:-2]
+            parts = [part.view(*stack, -1, part.shape[1]) for part in (words, weight.scales, weight.offsets)]
         tensors: dict[str, Tensor] = {}
         for names, part in zip(self._names(key, len(parts) > 1), parts, strict=True):
             tensors |= zip(names, self._architecture.split(key, part), strict=True)

@@ -28,6 +28,9 @@ class VllmFiles(CompressedTensors):
                 stated["format"] = formats.pop()
             # transformers' routers are mostly not linear layers, and vLLM's are.
             stated["ignore"] = self._with_its_names([*stated["ignore"], *self.spec.structure.routers])
+            # vLLM has towers of its own making, whose layers it names and fuses in other ways.
+            towers = (tower.rpartition(".")[2] for tower in self.spec.structure.towers)
+            stated["ignore"] += [rf"re:(.*\.)?{tower}(\..*)?$" for tower in towers]
         return entries
 
     def layers(self, assignment: Assignment) -> list[Layer]:

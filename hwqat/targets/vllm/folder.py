@@ -63,6 +63,16 @@ class VllmFolder(Target):
         structure, schemes = self.spec.structure, assignment.schemes
         if transposed := [name for name in structure.linear if structure.is_transposed(name)]:
             raise UserError(f"vLLM cannot load transposed layers, such as {transposed[0]}, quantized.")
+        if in_towers := [key for key in schemes if structure.is_in_tower(key)]:
+            raise UserError(
+                f"vLLM has its own names for a tower's layers, so it would not find the scheme of "
+                f"{in_towers[0]}. Leave the towers out of quant.layers."
+            )
+        if unpacked := [key for key in structure.experts if not self._files.packs_experts(key)]:
+            raise UserError(
+                f"This family stores its experts ({unpacked[0]}) in a form that a compressed-tensors "
+                "folder cannot hold packed. Use target=llama.cpp or target=mlx."
+            )
         held = replace(assignment, schemes={key: self.held_as(scheme) for key, scheme in schemes.items()})
         for names in siblings(structure.linear):
             found = {held.schemes.get(f"{name}.weight"): name for name in reversed(names)}
