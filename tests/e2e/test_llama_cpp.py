@@ -15,6 +15,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from hwqat import export
 from hwqat.targets.gguf.vocabulary import SPLITTERS
@@ -142,11 +143,13 @@ def byte_level(folder, kind):
     patterns = {
         "qwen2": PRETOKENIZE_REGEX,
         "llama-bpe": TikTokenConverter().pattern,
-        "tekken": next(steps[0] for steps, name in SPLITTERS.items() if name == "tekken"),
+        "dbrx": TikTokenConverter().pattern,
+        "qwen35": tokenization_qwen3_5.PRETOKENIZE_REGEX,
+        **{name: steps[0] for steps, name in SPLITTERS.items() if name in ("tekken", "gpt-4o")},
     }
     steps = [pre_tokenizers.Split(Regex(patterns[kind]), "isolated")] if kind in patterns else []
     steps += [pre_tokenizers.Digits(individual_digits=True)] if kind == "smollm" else []
-    tokenizer = Tokenizer(models.BPE())
+    tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in patterns)]
     )
@@ -183,15 +186,20 @@ def sentence_pieces(folder, kind):
             minloglevel=2,
         )
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "add_bos_token": True}
-    name = GemmaTokenizer.__name__ if kind == "gemma" else "LlamaTokenizer"
+    name = GemmaTokenizer.__name__ if kind.startswith("gemma") else "LlamaTokenizer"
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name} | special))
 
 
-@pytest.mark.parametrize("kind", [*SPLITTERS.values(), "llama", "gemma"])
+@pytest.mark.parametrize("kind", [*SPLITTERS.values(), "dbrx", "llama", "gemma", "gemma4"])
 def test_llama_cpp_finds_our_tokens(tmp_path, kind):
-    source = Path(make_model(tmp_path / "source", vocab_size=416))
-    (byte_level if kind in SPLITTERS.values() else sentence_pieces)(source, kind)
+    family, changes = (
+        ("gemma4_text", {"hidden_size_per_layer_input": 0}) if kind == "gemma4" else ("llama", {})
+    )
+    source = Path(make_model(tmp_path / "source", family, vocab_size=416, **changes))
+    (sentence_pieces if kind in ("llama", "gemma", "gemma4") else byte_level)(source, kind)
     export(str(source), "gguf", tmp_path / "m.gguf")
+    named = gguf.GGUFReader(tmp_path / "m.gguf").fields["tokenizer.ggml.pre"].contents()
+    assert named == ("default" if kind in ("llama", "gemma") else kind)
     tokenizer = AutoTokenizer.from_pretrained(source)
     (tmp_path / "text").write_text(text := AWKWARD + tokenizer.eos_token, encoding="utf-8")
     theirs = llama("tokenize", "-m", tmp_path / "m.gguf", "-f", tmp_path / "text", "--ids", "--log-disable")

@@ -2,10 +2,12 @@
 
 import shutil
 from math import inf
+from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hwqat
 from e2e.gguf_families import MODELS, QWEN35, make_family
@@ -122,6 +124,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(tmp_path, nam
         GgufFile(source, source.tokenizer).check(None)
 
 
+@pytest.mark.runtimes
 @in_llama_cpp
 @pytest.mark.parametrize(
     ("recipe", "setting"),
@@ -141,3 +144,10 @@ def test_a_gpt2_whose_groups_run_the_other_way_is_refused_with_the_way_out(tmp_p
     model = quantized(make_model(tmp_path / "source", "gpt2"), tmp_path / "model", scheme="q4_0")
     with pytest.raises(hwqat.UserError, match=r"along their outputs.*target=llama\.cpp"):
         hwqat.export(model, "gguf", tmp_path / "model.gguf")
+
+
+def test_further_heads_that_the_file_leaves_out_are_named(tmp_path):
+    file = Path(make_model(tmp_path, "qwen3_5_text"), "model.safetensors")
+    save_file(load_file(file) | {"mtp.fc.weight": torch.ones(64, 128)}, file, {"format": "pt"})
+    (target := GgufFile(source := ModelSource(str(tmp_path)), source.tokenizer)).check(None)
+    assert "leaves out the further heads (mtp.fc.weight)" in " ".join(target.notes)

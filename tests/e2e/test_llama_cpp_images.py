@@ -24,6 +24,7 @@ import hwqat
 from e2e.gguf_families import EXPERTS, GEMMA4, LFM2, MODELS, QWEN35, SECTIONS, enliven
 from e2e.test_llama_cpp_families import gaps, written
 from hwqat.models.source import ModelSource
+from hwqat.targets.gguf import runtime
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.targets.gguf.towers import siglip
 from hwqat.targets.gguf.towers.table import TOWERS
@@ -74,6 +75,10 @@ def make_wrapper(folder, family, **changes):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
         tokenizer.save_pretrained(folder)
+    if family == "idefics3":  # as SmolVLM-256M has it
+        config = json.loads((folder / "config.json").read_text())
+        config["vision_config"]["model_type"] = family
+        (folder / "config.json").write_text(json.dumps(config))
     if family in IMAGE_PROCESSORS:
         (folder / "preprocessor_config.json").write_text(json.dumps(IMAGE_PROCESSORS[family]))
     return ModelSource(str(folder))
@@ -166,6 +171,7 @@ def test_llama_cpp_predicts_after_an_image_what_transformers_does(tmp_path, fami
     assert (found[0] - found[1]).abs().max() > 0.2
 
 
+@pytest.mark.runtimes
 @in_llama_cpp
 def test_a_run_leaves_the_projector_within_its_budget_and_a_text_model_takes_it_away(run, assets, tmp_path):
     source = make_wrapper(tmp_path / "source", "idefics3")
@@ -181,6 +187,7 @@ def test_a_run_leaves_the_projector_within_its_budget_and_a_text_model_takes_it_
     assert not (made.folder / "mmproj.gguf").exists()
 
 
+@pytest.mark.runtimes
 @in_llama_cpp
 def test_an_export_keeps_neither_file_if_llama_cpp_sees_another_image(tmp_path, monkeypatch):
     source, folder = make_wrapper(tmp_path / "source", "gemma3").name, tmp_path / "out"
@@ -194,6 +201,14 @@ def test_an_export_keeps_neither_file_if_llama_cpp_sees_another_image(tmp_path, 
         hwqat.export(source, "gguf", folder / "small.gguf")
     hwqat.export(source, "gguf", folder / "small.gguf", overwrite=True)
     assert gguf.GGUFReader(folder / "mmproj-small.gguf").fields["clip.projector_type"].contents() == "gemma3"
+
+
+@in_llama_cpp
+def test_a_tower_that_takes_too_long_is_kept_unchecked(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "IMAGE_SECONDS", 0)
+    source, file = ModelSource(make_model(tmp_path / "source", "idefics3")), tmp_path / "model.gguf"
+    (line,) = GgufFile(source, source.tokenizer).judge_companions(written(source, file), file)
+    assert "mmproj.gguf is not checked" in line
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ class Projector:
         assert self.tower is not None
         pixels, side = _test_image(self.tower.test_size), self.tower.image_size
         if (theirs := runtime.first_features(model, path, pixels)) is None:
-            return f"llama.cpp ran {path.name} on an image, but this build prints nothing to compare."
+            return f"{path.name} is not checked: llama.cpp printed no features within {runtime.IMAGE_SECONDS} seconds."
         ours = weights.assemble(torch.float32, without=self._language_keys)
         image = Image.fromarray(pixels[:side, :side].numpy())
         with quiet():
@@ -86,10 +86,9 @@ class Projector:
     def _find_tower(self, tokenizer: object) -> tuple[Tower | None, str]:
         """And why any other part is left out."""
         spec, config, usual = self._spec, self._spec.config, "hwqat writes no such part for llama.cpp"
-        kind = TOWERS.get(
-            (config.model_type, getattr(getattr(config, "vision_config", None), "model_type", ""))
-        )
-        if kind is None:
+        # By the class, since published configs give their towers all kinds of model types.
+        inner = getattr(type(getattr(config, "vision_config", None)), "model_type", "")
+        if (kind := TOWERS.get((config.model_type, inner))) is None:
             return None, usual
         if not spec.processor_files:
             return None, "the model has no image processor, whose settings mmproj.gguf needs"

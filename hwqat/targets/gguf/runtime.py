@@ -4,8 +4,10 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Timer
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from hwqat.targets.target import Predicted
 PROGRAM = "llama-perplexity"
 IMAGE_PROGRAM = "llama-mtmd-cli"
 PRINTED_VALUES = 16
+IMAGE_SECONDS = 600  # a large tower can take far longer in a build without vector instructions
 
 
 def missing_program() -> str | None:
@@ -52,14 +55,27 @@ def predict(path: Path, text: str, length: int) -> Predicted:
 def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | None:
     """The first, then the last, values of the first token that llama.cpp makes of the (side, side, 3) bytes.
 
-    They come from its log, so they are None if a build runs the image and does not print them.
+    They come from its log, so they are None if a build does not print them, or not in time.
     """
     with TemporaryDirectory() as folder:
         header = f"P6 {len(pixels)} {len(pixels)} 255\n".encode()
         (image := Path(folder, "image.ppm")).write_bytes(header + pixels.numpy().tobytes())
         files = "-m", model.absolute(), "--mmproj", projector.absolute(), "--image", image
         sizes = "-c", 4096, "-n", 1, "-t", torch.get_num_threads(), "--image-min-tokens", 1
-        rest = "-p", "Describe it.", "--chat-template", "chatml", "--no-warmup", "-fit", "off", "--verbose"
+        rest = (
+            "-p",
+            "Describe it.",
+            "--chat-template",
+            "chatml",
+            "--no-warmup",
+            "-fit",
+            "off",
+            "-fa",
+            "off",
+            "-v",
+        )
+        # Unasked, llama.cpp uses no BLAS for a tower, which in conda-forge's build takes several times as long.
+        environment = {"MTMD_BACKEND_DEVICE": "BLAS", **os.environ, "MTMD_DEBUG_EMBEDDINGS": "1"}
         log: list[str] = []
         with subprocess.Popen(
             [IMAGE_PROGRAM, *map(str, (*files, *sizes, *rest))],
@@ -67,8 +83,10 @@ def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | Non
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            env=os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"},
+            env=environment,
         ) as process:
+            (timer := Timer(IMAGE_SECONDS, process.kill)).start()
+            deadline = time.monotonic() + IMAGE_SECONDS - 1
             try:
                 for line in process.stdout or ():
                     if "Stats: mean" in line:  # the other tiles and the answer would only cost time
@@ -76,8 +94,9 @@ def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | Non
                         values = re.findall(r"(?<![\d.])-?\d+\.\d{6}(?= )|nan|inf", printed)
                         return torch.tensor([float(value) for value in values])
                     log.append(line)
-                if process.wait():
+                if process.wait() and time.monotonic() < deadline:
                     raise RunError(f"{IMAGE_PROGRAM} says:\n{''.join(log[-8:]).rstrip()}")
             finally:
+                timer.cancel()
                 process.kill()
     return None

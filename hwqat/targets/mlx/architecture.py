@@ -81,6 +81,7 @@ class Architecture:
         match config.model_type:
             case "qwen2_moe" | "qwen3_moe" | "qwen3_vl_moe_text" | "olmoe":
                 entries["num_experts"] = config.num_experts
+                entries["norm_topk_prob"] = getattr(config, "norm_topk_prob", True)
             case "gemma3_text":
                 entries["sliding_window_pattern"] = self._period()
             case "gemma4_text":

@@ -52,7 +52,7 @@ class VllmFiles(CompressedTensors):
     def _in_files(self) -> dict[str, str]:
         structure = self.spec.structure
         layers = [*structure.linear, *structure.own_code, *structure.routers, *structure.tables]
-        return stored_names(self._skeleton, dict.fromkeys(layers))
+        return stored_names(self.spec.outline, dict.fromkeys(layers))
 
     @cached_property
     def _names(self) -> dict[str, str]:
