@@ -94,7 +94,7 @@ def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str
     if not found and spec.structure.turned:
         raise UserError(
             f"For llama.cpp, this model's Conv1D layers take only its grids, and not "
-            f"{' and '.join(sorted(names))}. For another scheme, start from the float model, with another target."
+            f"{' and '.join(sorted(names))}. For another scheme, use the float model and another target."
         )
     if not found:
         raise UserError(f"No format holds {' and '.join(sorted(names))} in one model.")

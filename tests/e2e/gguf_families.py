@@ -75,7 +75,6 @@ MODELS = {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "sliding_window": 16,
-        "tie_word_embeddings": False,
         "rope_parameters": YARN,
     },
     "lfm2": LFM2 | {"block_auto_adjust_ff_dim": True, "block_multiple_of": 32},

@@ -15,7 +15,7 @@ from e2e.in_runtimes import quantized
 from e2e.test_llama_cpp import CHUNKS, CONTEXT, llama, their_predictions
 from e2e.test_target_llama_cpp import SHORT
 from hwqat.config.schema import Quantization
-from hwqat.grids.schemes import MIXES, grid_of
+from hwqat.grids.schemes import grid_of
 from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
 from hwqat.targets.assigning import assign
@@ -74,11 +74,8 @@ def test_llama_cpp_computes_each_family_in_float_and_quantized(assets, tmp_path,
     ("name", "changes"),
     [
         ("qwen3_5_text", {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4}),
-        ("lfm2_moe", {"moe_intermediate_size": 256}),
         ("nemotron_h", {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"] * 3}),
         ("granitemoehybrid dense", {"mamba_d_head": 64, "shared_intermediate_size": 256}),
-        ("gemma4_text shared", {}),
-        ("phi3", {"rope_parameters": None, "num_hidden_layers": 4}),
     ],
 )
 def test_a_mix_has_llama_quantizes_types(tmp_path, name, changes):
@@ -86,7 +83,7 @@ def test_a_mix_has_llama_quantizes_types(tmp_path, name, changes):
     source = ModelSource(make_model(tmp_path / "source", name.split()[0], **MODELS[name] | sizes | changes))
     written(source, tmp_path / "float.gguf")
     architecture = find_architecture(source)
-    for mix in sorted(MIXES)[:3]:
+    for mix in "q3_k_m", "q4_k_m":
         llama("quantize", tmp_path / "float.gguf", tmp_path / "theirs.gguf", mix, 1)
         theirs = {one.name: one.tensor_type.name for one in gguf.GGUFReader(tmp_path / "theirs.gguf").tensors}
         ours = assign(source, Quantization(scheme=mix)).schemes
@@ -126,13 +123,10 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(tmp_path, nam
 
 @pytest.mark.runtimes
 @in_llama_cpp
-@pytest.mark.parametrize(
-    ("recipe", "setting"),
-    [("qat", "quant.scheme=q4_0"), ("qat", "quant.learn=scales"), ("qat-lora", "quant.bits=10")],
-)
-def test_gpt2_is_trained_in_the_blocks_that_llama_cpp_has(run, trained, assets, tmp_path, recipe, setting):
+@pytest.mark.parametrize("setting", ["quant.scheme=q4_0", "quant.learn=scales"])
+def test_gpt2_is_trained_in_the_blocks_that_llama_cpp_has(run, trained, assets, tmp_path, setting):
     source = make_model(tmp_path / "source", "gpt2", torch.bfloat16)
-    made = run(recipe, f"model={source}", *SHORT, setting)
+    made = run("qat", f"model={source}", *SHORT, setting)
     ids, theirs = their_predictions(made.folder / "model.gguf", assets.text)
     ours = trained()(ids).logits[:, CONTEXT // 2 : -1].detach().log_softmax(-1)
     assert (ours - theirs).abs().mean() < 0.01

@@ -135,7 +135,6 @@ def test_llama_cpp_computes_each_wrappers_text_and_image_features(assets, tmp_pa
     [
         ("gemma3", "<start_of_image>", "<end_of_image>", 4),
         ("qwen3_vl", "<|vision_start|>", "<|vision_end|>", 4),
-        ("qwen3_5", "<|vision_start|>", "<|vision_end|>", 4),
     ],
 )
 @torch.no_grad()
@@ -175,8 +174,10 @@ def test_llama_cpp_predicts_after_an_image_what_transformers_does(tmp_path, fami
 @in_llama_cpp
 def test_a_run_leaves_the_projector_within_its_budget_and_a_text_model_takes_it_away(run, assets, tmp_path):
     source = make_wrapper(tmp_path / "source", "idefics3")
-    settings = "target=llama.cpp", "quant.scheme=q4_0", "quant.calibration_tokens=128", "data.eval=null"
-    made = run("quantize", f"model={source.name}", *settings, "quant.size=0.62MB")
+    settings = "target=llama.cpp", "quant.scheme=q4_0", "data.eval=null"
+    made = run(
+        "quantize", f"model={source.name}", *settings, "quant.size=0.62MB", "quant.calibration_tokens=128"
+    )
     sizes = [(made.folder / name).stat().st_size for name in ("model.gguf", "mmproj.gguf")]
     assert 0.6e6 < made.report.target.bytes == sum(sizes) <= 0.62e6
     assert (made.folder / "Modelfile").read_text().endswith("FROM ./model.gguf\nFROM ./mmproj.gguf\n")

@@ -72,7 +72,7 @@ IN_WRAPPERS = {
     "qwen3_5_moe": MODELS["qwen3_5_moe_text"],
 }
 NEWER = {
-    "gpt_oss": MODELS["gpt_oss"],
+    "gpt_oss": MODELS["gpt_oss"] | UNTIED,
     "lfm2_moe": MODELS["lfm2_moe"],
     "nemotron_h": MODELS["nemotron_h experts"] | UNTIED,
     "granitemoehybrid": MODELS["granitemoehybrid"] | {"mamba_n_groups": 1},

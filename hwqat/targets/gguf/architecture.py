@@ -53,8 +53,8 @@ class Architecture:
     """Empty if it has no rotary embedding."""
     rope_reads: ClassVar[tuple[str, ...]] = ()
     """The further rotary settings that may have any value."""
-    is_tied: ClassVar[bool | None] = None
-    """Whether the head must be the embedding, or must not."""
+    is_tied: ClassVar[bool] = False
+    """Whether the head must be the embedding."""
     norm_epsilon: ClassVar[str] = "rms_norm_eps"
     """The config's name for it."""
 
@@ -92,10 +92,8 @@ class Architecture:
     def check(self) -> None:
         """Refuse what llama.cpp would compute in another way."""
         self.require({"hidden_act": self.activations, **self.requires})
-        if self.is_tied is not None and self.is_tied != (
-            f"{self.structure.head}.weight" in self.structure.ties
-        ):
-            self.refuse(f"tie_word_embeddings={not self.is_tied}")
+        if self.is_tied and f"{self.structure.head}.weight" not in self.structure.ties:
+            self.refuse("tie_word_embeddings=False")
         if self.ropes:
             self._check_rope()
 

@@ -67,7 +67,7 @@ class Projector:
         assert self.tower is not None
         pixels, side = _test_image(self.tower.test_size), self.tower.image_size
         if (theirs := runtime.first_features(model, path, pixels)) is None:
-            return f"{path.name} is not checked: llama.cpp printed no features within {runtime.IMAGE_SECONDS} seconds."
+            return f"{path.name} is not checked: llama.cpp printed no features in time."
         ours = weights.assemble(torch.float32, without=self._language_keys)
         image = Image.fromarray(pixels[:side, :side].numpy())
         with quiet():

@@ -74,7 +74,7 @@ def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | Non
             "off",
             "-v",
         )
-        # Unasked, llama.cpp uses no BLAS for a tower, which in conda-forge's build takes several times as long.
+        # Unasked, a tower gets no BLAS, and conda-forge's build is then several times slower.
         environment = {"MTMD_BACKEND_DEVICE": "BLAS", **os.environ, "MTMD_DEBUG_EMBEDDINGS": "1"}
         log: list[str] = []
         with subprocess.Popen(

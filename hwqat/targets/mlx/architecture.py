@@ -57,7 +57,7 @@ class Architecture:
         if (count := len(self.layers(key))) == 1:
             return [tensor]
         if self.family.alternates:
-            return tensor.unflatten(1, (-1, count)).unbind(2)
+            return [tensor[:, first::count] for first in range(count)]
         return tensor.chunk(count, -2)
 
     def join(self, pieces: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Gemma, in its four generations."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Gemma(Architecture):
         "hidden_activation": ("gelu_pytorch_tanh", None),
         "use_bidirectional_attention": (False, None),
     }
-    is_tied: ClassVar[bool | None] = True
+    is_tied = True
 
     def settings(self) -> Settings:
         cap = getattr(self.config, "final_logit_softcapping", None)
@@ -68,7 +68,7 @@ class Gemma2(_Sliding):
 
 class Gemma3(_Sliding):
     name = "gemma3"
-    is_tied = None
+    is_tied = False
 
     def check(self) -> None:
         super().check()
@@ -78,7 +78,7 @@ class Gemma3(_Sliding):
 
 class Gemma4(_Sliding):
     name = "gemma4"
-    is_tied = None
+    is_tied = False
     requires = {**Gemma.requires, "use_bidirectional_attention": (None, "vision")}
     ropes = "default", "proportional"
     rope_reads = ("partial_rotary_factor",)

@@ -42,7 +42,6 @@ class GptOss(Architecture):
     name = "gpt-oss"
     requires = {"attention_bias": (True,), "swiglu_alpha": (1.702,), "swiglu_limit": (7,)}
     rope_reads = ("truncate",)
-    is_tied = False
     names = {
         "post_attention_layernorm": "post_attention_norm",
         "self_attn.sinks": "attn_sinks.weight",
@@ -72,6 +71,8 @@ class GptOss(Architecture):
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
         """The outputs of the gate and up matrices alternate."""
+        if whole.key in self.structure.ties.values():  # here llama.cpp has no tied head
+            return [whole, replace(whole, name="output.weight")]
         if len(names) == 1:
             return [whole]
         count, height, *width = whole.shape

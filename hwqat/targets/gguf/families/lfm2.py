@@ -1,8 +1,9 @@
 """Liquid's LFM2, which has a short convolution in the place of most of its attention."""
 
 from dataclasses import replace
+from typing import ClassVar
 
-from hwqat.targets.gguf.architecture import GATE_AND_UP, Architecture, Settings, expert_settings
+from hwqat.targets.gguf.architecture import GATE_AND_UP, Architecture, Required, Settings, expert_settings
 from hwqat.targets.gguf.parts import Part
 
 SIGMOID = 2  # among llama.cpp's gating functions
@@ -10,7 +11,7 @@ SIGMOID = 2  # among llama.cpp's gating functions
 
 class Lfm2(Architecture):
     name = "lfm2"
-    requires = {"conv_bias": (False,)}
+    requires: ClassVar[Required] = {"conv_bias": (False,)}
     norm_epsilon = "norm_eps"
     names = {
         "embedding_norm": "token_embd_norm",
