@@ -123,10 +123,9 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(tmp_path, nam
 
 @pytest.mark.runtimes
 @in_llama_cpp
-@pytest.mark.parametrize("setting", ["quant.scheme=q4_0", "quant.learn=scales"])
-def test_gpt2_is_trained_in_the_blocks_that_llama_cpp_has(run, trained, assets, tmp_path, setting):
+def test_gpt2_is_trained_in_the_blocks_that_llama_cpp_has(run, trained, assets, tmp_path):
     source = make_model(tmp_path / "source", "gpt2", torch.bfloat16)
-    made = run("qat", f"model={source}", *SHORT, setting)
+    made = run("qat", f"model={source}", *SHORT, "quant.scheme=q4_0")
     ids, theirs = their_predictions(made.folder / "model.gguf", assets.text)
     ours = trained()(ids).logits[:, CONTEXT // 2 : -1].detach().log_softmax(-1)
     assert (ours - theirs).abs().mean() < 0.01

@@ -55,6 +55,7 @@ SETTINGS = {
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
     "gemma3_text": SLIDING,
     "gemma4_text": SLIDING
+    | {"num_hidden_layers": 2, "num_kv_shared_layers": 0}
     | {"global_head_dim": 64, "hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 320},
     "phi3": {"partial_rotary_factor": 0.5},
     "granite": {"logits_scaling": 2.0, "residual_multiplier": 0.5},

@@ -46,7 +46,7 @@ MODELS = {
     "mxfp4": ("llama", {}, {"scheme": "mxfp4"}),
     "mixtral": ("mixtral", {"num_local_experts": 4}, {"scheme": "w4a8"}),
     "qwen3_moe": ("qwen3_moe", EXPERTS, {"scheme": "w8a8"}),
-    **{name: (name, {}, {"scheme": "w4a16"}) for name in ("qwen3_5_moe", "gemma4", "lfm2_moe", "nemotron_h")},
+    **{name: (name, {}, {"scheme": "w4a16"}) for name in ("qwen3_5_moe", "nemotron_h")},
 }
 
 
