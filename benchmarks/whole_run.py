@@ -36,7 +36,7 @@ def main() -> None:
         runs, scores = [Path(folder, f"{name}0/outputs/qat") for name in sides], Path(folder, "scores.json")
         compare = ["compare", RunConfig().model, *map(str, runs), "--data", given.text, "--json", str(scores)]
         subprocess.run([*OURS, *compare], check=True)
-        kls = [model["kl"] for model in json.loads(scores.read_bytes())["models"][1:]]
+        kls = [model["kl"]["value"] for model in json.loads(scores.read_bytes())["models"][1:]]
         stages = json.loads((runs[0] / "report.json").read_bytes())["stage_seconds"]
     ours, theirs = map(statistics.median, seconds.values())
     print(", ".join(f"{stage} {took:.0f} s" for stage, took in stages.items()))
