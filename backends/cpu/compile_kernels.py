@@ -1,49 +1,96 @@
-"""Compile the C kernels into a library for each instruction set: `compile_kernels.py FOLDER [FLAG ...]`."""
+"""Compile the C kernels into a library for each instruction set: `compile_kernels.py FOLDER [FLAG ...]`.
+
+`CC` names the compiler, which may be gcc or clang, and may build for another machine.
+"""
 
 import os
-import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 SOURCES = Path(__file__).with_name("kernels")
-FLAGS = [
-    "-O3",
-    "-std=gnu11",
-    "-shared",
-    "-fPIC",
-    "-ffp-contract=off",
-    "-fno-trapping-math",
-    "-fno-math-errno",
-]
-# The libraries share their functions' names, so each must call its own.
-FLAGS += ["-fvisibility=protected"] * (sys.platform == "linux")
-AVX2 = ["-mavx2", "-mfma"]
-X86 = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
+FLAGS = "-O3", "-std=gnu11", "-fPIC", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"
+HIDDEN = "-fvisibility=hidden"  # the libraries share their functions' names, so each must call its own
+WITH_DOT = "product.c", "packed.c", "int8_gradients.c"  # the files that include dot.h
 
 
-def compile_kernels(folder: Path, flags: Sequence[str] = ()) -> list[Path]:
-    """Raises OSError or CalledProcessError, and then leaves no library behind."""
-    targets: dict[str, list[str]] = {"portable": []} | (X86 if platform.machine() == "x86_64" else {})
-    libraries = [folder / f"libkernels-{name}.so" for name in targets]
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    flags: tuple[str, ...] = ()
+    base: "InstructionSet | None" = None
+    """One from which it differs only in the `WITH_DOT` files, and whose other objects it shares."""
 
-    def build(library: Path, target: list[str]) -> None:
-        command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *target, *flags]
-        files = [*map(str, sorted(SOURCES.glob("*.c"))), "-lm", "-o", str(library)]
-        if subprocess.run([*command, "-fopenmp", *files]).returncode:  # Apple's clang has no OpenMP
-            subprocess.run([*command, *files], check=True)
 
+PORTABLE = InstructionSet("portable")
+AVX2 = InstructionSet("avx2", ("-mavx2", "-mfma", "-mf16c"))
+AVX512 = "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"
+X86 = (
+    AVX2,
+    InstructionSet("avxvnni", (*AVX2.flags, "-mavxvnni"), AVX2),
+    InstructionSet("avx512", (*AVX2.flags, *AVX512)),
+)
+ARM = (
+    InstructionSet("dotprod", ("-march=armv8.2-a+dotprod",), PORTABLE),
+    InstructionSet("i8mm", ("-march=armv8.2-a+dotprod+i8mm",), PORTABLE),
+)
+BY_MACHINE = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
+
+
+def compile_kernels(
+    folder: Path, flags: Sequence[str] = (), compiler: str = "", only: Collection[str] = ()
+) -> list[Path]:
+    """Raises OSError or CalledProcessError, and then leaves no library behind.
+
+    It builds those instruction sets of the compiler's machine that the compiler knows, or `only` some.
+    """
+    cc = shlex.split(compiler or os.environ.get("CC", "cc"))
+    machine = subprocess.check_output([*cc, "-dumpmachine"], text=True).partition("-")[0]
+    known = [PORTABLE, *(one for one in BY_MACHINE.get(machine, ()) if _knows(cc, one))]
+    libraries = {one: folder / f"libkernels-{one.name}.so" for one in known if not only or one.name in only}
+    _remove_libraries(folder)
     try:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(build, libraries, targets.values()))
+        with TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
+            _build([*cc, *FLAGS, HIDDEN, *flags], libraries, Path(objects), pool)
     except (OSError, subprocess.CalledProcessError):
-        for library in libraries:
-            library.unlink(missing_ok=True)
+        _remove_libraries(folder)
         raise
-    return libraries
+    return list(libraries.values())
+
+
+def _knows(cc: list[str], instruction_set: InstructionSet) -> bool:
+    command = [*cc, *instruction_set.flags, "-E", "-x", "c", os.devnull]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def _build(
+    command: list[str], libraries: dict[InstructionSet, Path], objects: Path, pool: ThreadPoolExecutor
+) -> None:
+    started: dict[str, Future[int]] = {}
+
+    def start(source: Path, wanted: InstructionSet) -> str:
+        one = wanted.base if wanted.base and source.name not in WITH_DOT else wanted
+        if (path := str(objects / f"{source.stem}-{one.name}.o")) not in started:
+            started[path] = pool.submit(
+                subprocess.check_call, [*command, *one.flags, "-c", str(source), "-o", path]
+            )
+        return path
+
+    parts = {one: [start(source, one) for source in sorted(SOURCES.glob("*.c"))] for one in libraries}
+    for one, library in libraries.items():
+        for path in parts[one]:
+            started[path].result()
+        subprocess.check_call([*command, "-shared", *parts[one], "-lm", "-o", str(library)])
+
+
+def _remove_libraries(folder: Path) -> None:
+    for library in folder.glob("libkernels-*.so"):
+        library.unlink()
 
 
 if __name__ == "__main__":

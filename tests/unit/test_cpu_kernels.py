@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels.layer_trial import LayerTrial
 from hwqat.plugin import QuantizedWeight, fake_quantize_activations
-from hwqat_cpu import dispatch, library, plugin
+from hwqat_cpu import dispatch, float_matmul, library
 from shortcuts import fake_quantize_on_grid, fake_quantize_weight
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
@@ -119,10 +119,35 @@ def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkey
     assert any("were not built" in note for note in plan.notes)
 
 
+@pytest.mark.parametrize("sizes", [(0, 3, 2), (2, 0, 3), (2, 1, 1), (5, 7, 70), (53, 601, 35), (590, 9, 70)])
+def test_the_float_matmul_takes_any_layout(isa, sizes, on_threads):
+    (rows, depth, width), generator = sizes, torch.Generator().manual_seed(0)
+    a, b = torch.randn(rows, depth, generator=generator), torch.randn(depth, width, generator=generator)
+
+    def layouts(x):
+        wide = torch.nn.functional.pad(x, (0, 1024 - x.shape[1]))[:, : x.shape[1]]
+        return x, x.T.contiguous().T, wide, torch.stack([x, x], -1)[..., 0]
+
+    expected = float_matmul.native_matmul(isa, a, b)
+    torch.testing.assert_close(expected, (a.double() @ b.double()).float(), rtol=1e-5, atol=1e-4)
+    for left, right in zip(layouts(a), layouts(b)[::-1], strict=True):
+        assert torch.equal(
+            on_threads(3, lambda x=left, y=right: float_matmul.native_matmul(isa, x, y)), expected
+        )
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q6_k", "iq4_nl"])
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_packed_layers_read_fp16_scales_over_several_passes(isa, name, tokens):
+    grid = grid_of(make_scheme(name))
+    trial = LayerTrial(torch.float32, torch.device("cpu"), grid, 21, 768, tokens)
+    assert trial.fault(native(isa, grid.scheme, width=768), "packed_linear") is None
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @given(st.integers(0, 9), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
 def test_onednn_multiplies_any_layout(m, k, n, flip_a, flip_b):
     generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(m, k, generator=generator), torch.randn(k, n, generator=generator)
     a, b = (x.T.contiguous().T if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
-    torch.testing.assert_close(plugin._onednn_matmul(a, b), a @ b)
+    torch.testing.assert_close(float_matmul.onednn_matmul(a, b), a @ b)

@@ -72,17 +72,23 @@ def test_a_target_outside_the_vocabulary_is_refused(isa, target):
         dispatch.all_model_kernels(isa).token_losses(torch.ones(1, 40), torch.tensor([target]), None, 0.0)
 
 
+INTEGERS = {"w4a8", "w8a8", "int8 gradients"}
+
+
 @pytest.mark.parametrize(
     ("sets", "amx", "offered"),
     [
-        (3, False, {"w4a8", "w8a8", "int8 gradients", "attention"}),
-        (2, False, {"w4a8", "attention"}),
-        (3, True, set()),
-        (1, False, set()),
+        ("portable avx2 avx512", False, INTEGERS | {"attention"}),
+        ("portable avx2", False, INTEGERS | {"attention"}),
+        ("portable avx2 avxvnni", False, INTEGERS | {"attention"}),
+        ("portable dotprod i8mm", False, INTEGERS),
+        ("portable avx2 avx512", True, set()),
+        ("portable", False, set()),
     ],
 )
 def test_matmuls_in_c_are_offered_only_where_they_outrun_torch(monkeypatch, sets, amx, offered):
-    built = [SimpleNamespace(name=name, instruction_set=name) for name in library.INSTRUCTION_SETS[:sets]]
+    monkeypatch.delenv(library.LIMIT, raising=False)
+    built = [SimpleNamespace(name=name, instruction_set=name) for name in sets.split()]
     monkeypatch.setattr(dispatch, "libraries", lambda: built)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": amx})
     w4a8, w8a8 = (

@@ -84,6 +84,22 @@ def test_the_largest_sums_are_exact(isa, bits, group, sign):
     assert found.flatten().tolist() == [255 * code * group, -255 * code * group]
 
 
+@pytest.mark.parametrize("group", [8, 32, 256])
+def test_whole_bytes_never_saturate(isa, group):
+    """Pairs of codes on either side of the sum of 128, past which AVX2's 16 bits would not hold products."""
+    generator = torch.Generator().manual_seed(0)
+    edges = torch.tensor([-128, -127, -65, -64, -1, 0, 1, 64, 65, 127], dtype=torch.int8)
+    codes = edges[torch.randint(len(edges), (45, 256), generator=generator)]
+    codes[:20] *= torch.rand(20, 256, generator=generator) < 0.2  # so that some lines need no care
+    weight = edges[[0, -1]][torch.randint(2, (37, 256), generator=generator)]
+    zeros = torch.randint(-128, 128, (45, 1), generator=generator)
+    found = native(isa, make_scheme("w8a8", group), width=256).integer_product(
+        QuantizedActivations(codes, torch.ones(45, 1), zeros.float()),
+        QuantizedWeight(weight, torch.ones(37, 256 // group)),
+    )
+    assert torch.equal(found.long(), (codes - zeros) @ weight.long().T)
+
+
 def test_gradients_sum_more_terms_than_32_bits_hold(isa):
     count, kernels = 140_001, native(isa, W8A8)
     codes = torch.full((count, 8), 127, dtype=torch.int8)

@@ -27,7 +27,7 @@ def attention(library: Library, query: Tensor, key: Tensor, value: Tensor, scale
     if key.stride(2) != value.stride(2):
         key, value = key.contiguous(), value.contiguous()
     out = _by_token(query)
-    library.call("attention_step", _heads(query, key, value, out), shape)
+    library.call("attention_step", _heads(query, key, value, out), None, shape)
     return out
 
 

@@ -12,6 +12,7 @@ from hwqat.plugin import ModelKernels, QuantKernels, Scheme
 from hwqat_cpu import layers
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
+from hwqat_cpu.float_matmul import native_matmul, onednn_matmul
 from hwqat_cpu.library import Library, has_feature, libraries
 from hwqat_cpu.matmuls import MAX_GROUP, Matmuls
 from hwqat_cpu.packed import PackedLayer
@@ -22,7 +23,10 @@ SCHEMES = (
     *("q4_0", "q5_0", "q8_0", "q3_k", "q6_k", "iq4_nl", "iq4_xs"),
 )
 WITH_OFFSETS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k", "mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8")
-GRADIENTS = ("input_gradient", "weight_gradient", "int8_input_gradient", "int8_weight_gradient")
+INTEGER_MATMULS = "integer_product", "int8_input_gradient", "int8_weight_gradient"
+FLOAT_MATMULS = "input_gradient", "weight_gradient"
+AVX2 = "avx2", "avxvnni"
+X86 = *AVX2, "avx512"
 NOT_BUILT = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
@@ -34,12 +38,13 @@ def quant_kernels(scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul
     if not libraries():
         return QuantKernels(name="reference", note=NOT_BUILT)
     kernels = partial(all_quant_kernels, scheme=scheme, width=width, dtype=dtype, matmul=matmul)
-    has_vnni = _outruns_torch(dtype) and libraries()[-1].instruction_set == "avx512"
-    # AVX2 has to split 8-bit weights in two, which leaves it no faster than a float matmul.
-    in_integers = has_vnni or (_outruns_torch(dtype) and scheme.weight_bits == 4)
-    slower: dict[str, Any] = dict.fromkeys([] if has_vnni else GRADIENTS)
-    slower |= {} if in_integers else {"integer_product": None}
-    best = kernels(libraries()[-1], always_packed=in_integers)
+    slower: dict[str, Any] = dict.fromkeys(() if _multiplies_integers(dtype) else INTEGER_MATMULS)
+    slower |= dict.fromkeys(() if _multiplies_floats(dtype) else FLOAT_MATMULS)
+    # AVX-512's float matmul has been timed only on the gradients.
+    weight_only = dtype == torch.float32 and libraries()[-1].instruction_set in AVX2
+    best = kernels(
+        libraries()[-1], always_packed=_multiplies_integers(dtype) if scheme.activations else weight_only
+    )
     return replace(best, **slower, variants=tuple(map(kernels, libraries())))
 
 
@@ -47,8 +52,15 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
     if not libraries():
         return None
     every = tuple(map(all_model_kernels, libraries()))
-    best = every[-1] if _outruns_torch(dtype) else replace(every[-1], attention=None)
+    best = every[-1] if _multiplies_floats(dtype) else replace(every[-1], attention=None)
     return replace(best, variants=every)
+
+
+def amd_matmul() -> Matmul | None:
+    """oneDNN is ahead of MKL only with AVX-512, which MKL leaves unused on AMD."""
+    if libraries() and libraries()[-1].instruction_set in AVX2:
+        return partial(native_matmul, libraries()[-1])
+    return onednn_matmul if has_feature("avx512_f") and torch.backends.mkldnn.is_available() else None
 
 
 def all_quant_kernels(
@@ -62,7 +74,8 @@ def all_quant_kernels(
     quantizer, group = Quantizer(library, scheme, dtype), scheme.group_size or width
     by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
-    packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed and integer)
+    always_packed &= integer or in_fp32
+    packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed)
     matmuls, is_table = Matmuls(library, scheme, dtype), scheme.codes == "table"
     for_all = QuantKernels(
         name=library.name,
@@ -101,7 +114,12 @@ def all_model_kernels(library: Library) -> ModelKernels:
     )
 
 
-def _outruns_torch(dtype: torch.dtype) -> bool:
-    """Whether the matmuls in C can. Plain C does not keep up with a tuned library, nor AVX-512 with AMX."""
+def _multiplies_integers(dtype: torch.dtype) -> bool:
+    """Whether the C does so faster than torch multiplies floats. Plain C does not, nor AVX-512 beside AMX."""
     has_amx = dtype == torch.bfloat16 and has_feature("amx_bf16")
     return libraries()[-1].instruction_set != "portable" and not has_amx
+
+
+def _multiplies_floats(dtype: torch.dtype) -> bool:
+    """Likewise. On Arm that is left to torch, which on a Mac has Apple's matrix units behind it."""
+    return _multiplies_integers(dtype) and libraries()[-1].instruction_set in X86

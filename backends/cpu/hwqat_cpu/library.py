@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,30 @@ import torch
 from torch import Tensor
 
 FOLDER = Path(__file__).parent
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+INSTRUCTION_SETS = ("portable", "avx2", "avxvnni", "avx512", "dotprod", "i8mm")  # x86's, and then Arm's
 LIMIT = "HWQAT_CPU_ISA"  # the environment variable that names the widest one to use
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
 
 class Library:
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, folder: Path | None = None) -> None:
         self.name = f"native {instruction_set}"
         self.instruction_set = instruction_set
-        self.functions = ctypes.CDLL(str(FOLDER / f"libkernels-{instruction_set}.so"))
+        self._functions = ctypes.CDLL(str((folder or FOLDER) / f"libkernels-{instruction_set}.so"))
+        self.call("use_threads", *_torch_threads())
 
     def __deepcopy__(self, _: object) -> "Library":
         return self
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Tensors go as their addresses and dtypes as their numbers. The number of threads is added."""
-        if getattr(self.functions, f"hwqat_{name}")(*map(_for_c, (*arguments, torch.get_num_threads()))):
+        """The arguments are the fields of the kernel's struct."""
+        if getattr(self._functions, f"hwqat_{name}")(fields(arguments)):
             raise MemoryError
+
+    def runnable(self) -> list[str]:
+        """The instruction sets that the CPU has."""
+        self.call("instruction_sets", found := torch.zeros((), dtype=torch.int32, device="cpu"))
+        return [name for bit, name in enumerate(INSTRUCTION_SETS) if int(found) >> bit & 1]
 
 
 def allowed_instruction_sets() -> tuple[str, ...]:
@@ -46,10 +53,12 @@ def has_feature(name: str) -> bool:
 def libraries() -> tuple[Library, ...]:
     """Those that this CPU runs, the best last. None, if they were not built."""
     try:
-        count = Library("portable").functions.hwqat_instruction_sets()
-        return tuple(map(Library, allowed_instruction_sets()[:count]))
+        names = Library("portable").runnable()
     except OSError:
         return ()
+    # An old compiler leaves out the instruction sets that it does not know.
+    built = (name for name in names if (FOLDER / f"libkernels-{name}.so").exists())
+    return tuple(Library(name) for name in built if name in allowed_instruction_sets())
 
 
 def structure(**fields: Any) -> Any:
@@ -68,16 +77,28 @@ def require(holds: bool, expected: str) -> None:
         raise ValueError(f"expected {expected}")
 
 
-def _for_c(value: Any) -> Any:
+def fields(arguments: tuple[Any, ...]) -> bytes:
+    """8 bytes for each. Tensors and structures go as their addresses, and dtypes as their numbers."""
+    return struct.pack(f"{len(arguments)}q", *map(_field, arguments))
+
+
+def _field(value: Any) -> int:
     """By exact type, which is quicker to test and keeps out tensor subclasses, whose memory may not exist."""
     kind = type(value)
     if kind is int or kind is bool:
-        return ctypes.c_int64(value)
+        return int(value)
     if kind is Tensor or kind is torch.nn.Parameter:
         require(value.is_cpu and value.is_contiguous(), "a contiguous host tensor")
-        return ctypes.c_void_p(value.data_ptr())
+        return int(value.data_ptr())
     if kind is torch.dtype:
-        return ctypes.c_int64(TYPES[value])
+        return TYPES[value]
     if kind is float:
-        return ctypes.c_double(value)
-    return None if value is None else ctypes.byref(value)
+        return int(struct.unpack("q", struct.pack("d", value))[0])
+    return 0 if value is None else ctypes.addressof(value)
+
+
+def _torch_threads() -> list[int | None]:
+    """Two functions of torch's stable C interface. They are in a library that its extension module links."""
+    linked = ctypes.CDLL(torch._C.__file__)
+    functions = linked.torch_parallel_for, linked.torch_get_num_threads
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

@@ -1,4 +1,4 @@
-"""A training step's matmuls from codes: `product.c`, `gradients.c` and `int8_gradients.c`."""
+"""A training step's matmuls from codes: `product.c`, `float_product.c` and `int8_gradients.c`."""
 
 from dataclasses import dataclass
 
@@ -38,10 +38,9 @@ class Matmuls:
         rows, depth = a.T.shape if transposed else a.shape
         require((depth, a.dtype) == (len(b.codes), torch.float32), "an fp32 gradient of the layer's size")
         out = torch.empty(rows, b.codes.shape[1], dtype=torch.float32)
-        sizes = rows, depth, out.shape[1], b.scales.shape[1]
-        self.library.call(
-            "float_product", a, b.codes, b.scales.float(), b.zero_points, out, *sizes, transposed
-        )
+        left = a, rows, *((1, rows) if transposed else (depth, 1))
+        right = b.codes, b.scales.float(), b.zero_points, b.scales.shape[1]
+        self.library.call("float_product", *left, out, depth, out.shape[1], *right)
         return out
 
     def int8_input_gradient(self, grad: Tensor, weight: QuantizedWeight, noise: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class PackedLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         scheme, (rows, width) = quantizer.scheme, weight.codes.shape
-        scales = weight.scales if weight.scales.dtype == torch.bfloat16 else weight.scales.float()
+        scales = weight.scales if weight.scales.itemsize == 2 else weight.scales.float()
         codes, scales = (
             torch.nn.functional.pad(part, (0, 0, 0, -rows % TILE)) for part in (weight.codes, scales)
         )

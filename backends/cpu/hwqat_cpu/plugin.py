@@ -91,19 +91,9 @@ def hwqat_model_kernels(dtype: torch.dtype) -> ModelKernels | None:
 
 @hookimpl
 def hwqat_matmul(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
-    # torch sends fp32 to MKL, which takes a slow path on AMD. The choice goes by name and not by a
-    # timing, because the two round differently and a run must be repeatable.
-    on_amd = "AMD" in _cpu_name() and torch.backends.mkldnn.is_available()
-    return _onednn_matmul if on_amd and dtype == torch.float32 else None
-
-
-def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.numel() == 0:
-        return a @ b
-    if not b.T.is_contiguous():  # with gaps between its rows, oneDNN would take a loop that is far slower
-        b = b.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return product
+    # The choice goes by name and not by a timing, because matmuls round differently and a run must be
+    # repeatable.
+    return dispatch.amd_matmul() if "AMD" in _cpu_name() and dtype == torch.float32 else None
 
 
 def _cpu_name() -> str:

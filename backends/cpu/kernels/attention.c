@@ -4,6 +4,8 @@
 
 #include "heads.h"
 #include "layers.h"
+#include "threads.h"
+#include "transpose.h"
 
 #define ROWS 4                        /* of a matmul's tile */
 #define VECTORS (LANES == 16 ? 4 : 2) /* across it */
@@ -24,8 +26,8 @@ INLINE void matmul(float *c, i64 c_stride, const float *a, i64 down, i64 across,
             for (i64 i = 0; i < k; i++)
                 for_unrolled (int r = 0; r < ROWS; r++)
                     for_unrolled (int v = 0; v < VECTORS; v++)
-                        sums[r][v] = madd(splat(a[(row + r) * down + i * across]),
-                                          ((const floats *)(b + i * b_stride + column))[v], sums[r][v]);
+                        sums[r][v] = accumulate(sums[r][v], splat(a[(row + r) * down + i * across]),
+                                                ((const floats *)(b + i * b_stride + column))[v]);
             for_unrolled (int r = 0; r < ROWS; r++)
                 for_unrolled (int v = 0; v < VECTORS; v++)
                     ((floats *)(c + (row + r) * c_stride + column))[v] = sums[r][v];
@@ -52,8 +54,7 @@ static void write_rows(void *to, i64 stride, const float *from, i64 count, const
 static void transpose(float *to, const float *from, i64 count, i64 size) {
     const i64 wide = padded(size, COLUMNS);
     for (i64 first = 0; first < count; first += COLUMNS)
-        for (i64 i = 0; i < size; i++)
-            for (i64 n = 0; n < COLUMNS; n++) *to++ = from[(first + n) * wide + i];
+        transpose_words(to + first * size, COLUMNS, from + first * wide, wide, COLUMNS, size);
 }
 
 /* scores (QUERIES, seen) = rows (QUERIES, size) times what `transpose` made. */
@@ -124,18 +125,37 @@ static int forward_task(const struct heads x[4], float *log_sums, const struct s
     return 0;
 }
 
-/* x: the queries, keys, values and output. `log_sums` (batch, heads, length) is for the backward pass. */
-int hwqat_attention(const struct heads x[4], float *log_sums, const struct shape *s, i64 threads) {
+struct attention {
+    const struct heads *x;
+    float *log_sums; /* (batch, heads, length), from the forward pass to the backward one */
+    const struct shape *shape;
+};
+
+struct tasks {
+    struct attention a;
+    i64 count, *taken;
+};
+
+static int forward_tasks(const void *job, i64 me, i64 end) {
+    const struct tasks *tasks = job;
+    const struct shape *s = tasks->a.shape;
     const i64 heads = s->batch * s->heads;
-    int failed = 0;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
-    for (i64 task = heads * pieces(s->length, QUERIES_A_TASK) - 1; task >= 0;
-         task--) { /* the longest first */
+    (void)me, (void)end;
+    for (i64 task; (task = tasks->count - 1 - take(tasks->taken)) >= 0;) { /* the longest first */
         const i64 head = task % heads;
-        failed |= forward_task(x, log_sums + head * s->length, s, head / s->heads, head % s->heads,
-                               task / heads * QUERIES_A_TASK);
+        if (forward_task(tasks->a.x, tasks->a.log_sums + head * s->length, s, head / s->heads,
+                         head % s->heads, task / heads * QUERIES_A_TASK))
+            return 1;
     }
-    return failed;
+    return 0;
+}
+
+/* x: the queries, keys, values and output. */
+KERNEL hwqat_attention(const struct attention *a) {
+    i64 taken = 0;
+    const struct tasks tasks = {
+        *a, a->shape->batch * a->shape->heads * pieces(a->shape->length, QUERIES_A_TASK), &taken};
+    return on_all_threads(forward_tasks, &tasks, tasks.count);
 }
 
 static int backward_task(const struct heads x[7], const float *log_sums, const struct shape *s, i64 batch,
@@ -180,15 +200,23 @@ static int backward_task(const struct heads x[7], const float *log_sums, const s
     return 0;
 }
 
+static int backward_tasks(const void *job, i64 me, i64 end) {
+    const struct tasks *tasks = job;
+    const struct shape *s = tasks->a.shape;
+    (void)me, (void)end;
+    for (i64 head; (head = take(tasks->taken)) < tasks->count;)
+        if (backward_task(tasks->a.x, tasks->a.log_sums + head * s->length, s, head / s->heads,
+                          head % s->heads))
+            return 1;
+    return 0;
+}
+
 /* x: the queries, keys and values, the output's gradient, and the gradients of the first three. Those of the
  * keys and values have a head for each query head. */
-int hwqat_attention_backward(const struct heads x[7], const float *log_sums, const struct shape *s,
-                             i64 threads) {
-    int failed = 0;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
-    for (i64 head = 0; head < s->batch * s->heads; head++)
-        failed |= backward_task(x, log_sums + head * s->length, s, head / s->heads, head % s->heads);
-    return failed;
+KERNEL hwqat_attention_backward(const struct attention *a) {
+    i64 taken = 0;
+    const struct tasks tasks = {*a, a->shape->batch * a->shape->heads, &taken};
+    return on_all_threads(backward_tasks, &tasks, tasks.count);
 }
 
 INLINE void attend_as(const float *query, const void *keys, const void *values, i64 length, i64 size,
@@ -224,25 +252,25 @@ void attend(const float *query, const void *keys, const void *values, i64 length
     else attend_as(query, keys, values, length, size, stride, type, scale, scores, out);
 }
 
-/* As hwqat_attention, for one query a row. It sees all `length` keys, whose stride the values share. */
-int hwqat_attention_step(const struct heads x[4], const struct shape *s, i64 threads) {
+static int step_heads(const void *job, i64 first, i64 end) {
+    const struct heads *x = ((const struct attention *)job)->x;
+    const struct shape *s = ((const struct attention *)job)->shape;
     const i64 wide = padded(s->size, COLUMNS), type = s->type;
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        float *query = allocate(4 * (2 * wide + s->length + LANES));
-        failed = !query;
-#pragma omp for schedule(static) nowait
-        for (i64 task = 0; task < s->batch * s->heads; task++) {
-            const i64 batch = task / s->heads, head = task % s->heads,
-                      shared = head / (s->heads / s->kv_heads);
-            if (!query) continue;
-            read_rows(query, 1, head_of(x, batch, head, 0, type), 0, 1, s);
-            attend(query, head_of(x + 1, batch, shared, 0, type), head_of(x + 2, batch, shared, 0, type),
-                   s->length, s->size, x[1].stride, type, s->scale, query + 2 * wide, query + wide);
-            write_rows(head_of(x + 3, batch, head, 0, type), 0, query + wide, 1, s);
-        }
-        free(query);
+    float *query = allocate(4 * (2 * wide + s->length + LANES));
+    if (!query) return 1;
+    for (i64 task = first; task < end; task++) {
+        const i64 batch = task / s->heads, head = task % s->heads, shared = head / (s->heads / s->kv_heads);
+        read_rows(query, 1, head_of(x, batch, head, 0, type), 0, 1, s);
+        attend(query, head_of(x + 1, batch, shared, 0, type), head_of(x + 2, batch, shared, 0, type),
+               s->length, s->size, x[1].stride, type, s->scale, query + 2 * wide, query + wide);
+        write_rows(head_of(x + 3, batch, head, 0, type), 0, query + wide, 1, s);
     }
-    return failed;
+    free(query);
+    return 0;
+}
+
+/* As hwqat_attention, for one query a row and without `log_sums`. It sees all `length` keys, whose stride the
+ * values share. */
+KERNEL hwqat_attention_step(const struct attention *a) {
+    return in_parallel(step_heads, a, a->shape->batch * a->shape->heads, 1);
 }

@@ -11,22 +11,14 @@ INLINE ints dithered(floats x, floats one, floats other) {
     const floats sum = smaller(larger(x + noise, splat(-LIMIT)), splat(LIMIT));
 #if LANES == 16
     return (ints)_mm512_cvt_roundps_epi32(sum, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#elif LANES == 8
+    return truncated(_mm256_floor_ps(sum));
+#elif defined(__aarch64__)
+    return (ints)vcvtmq_s32_f32(sum);
 #else
     const ints code = truncated(sum);
     return code + (to_floats(code) > sum);
 #endif
-}
-
-/* Magnitudes order as their bits do, with NaN above all. */
-INLINE ints greater(ints top, floats x) {
-    const ints bits = (ints)magnitude(x);
-    return (ints)choose(bits > top, (floats)bits, (floats)top);
-}
-
-INLINE float greatest_of(ints top) {
-    int32_t bits = 0;
-    for (int n = 0; n < LANES; n++) bits = top[n] > bits ? top[n] : bits;
-    return ((floats)(bits - (ints){0}))[0];
 }
 
 INLINE floats scale_for(floats top) { return larger(splat(TINY), top) / LIMIT; }
@@ -77,34 +69,41 @@ static void round_token(const struct left *left, i64 token, const void *grad, i6
     for (i64 o = 0; o < rows; o += LANES) {
         const floats x = get(grad, o, rows - o, type) * get(reach, o, rows - o, FP32) * inverse;
         const ints rounded = dithered(x, splat(own_noise), get(noise, o, rows - o, FP32));
-        *(bytes *)(codes + o) = __builtin_convertvector(rounded, bytes);
+        *(bytes *)(codes + o) = to_bytes(rounded);
     }
     set_row(left, token, codes, scale[0], 0);
 }
 
 /* out (tokens, width) = grad (tokens, rows) times a weight of (rows, width), whose scales are `reach`, one a
  * row, times `ratios`. `noise` has a number for each token, each row twice over, and each input. */
-int hwqat_int8_input_gradient(const void *grad, const int8_t *codes, const float *ratios, const float *reach,
-                              const float *noise, void *out, i64 tokens, i64 rows, i64 width, i64 groups,
-                              i64 type, i64 threads) {
-    const struct left left = new_left(tokens, rows);
-    int failed = !left.words;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        int8_t *row = left.words ? allocate(rows + LANES) : NULL;
-        failed = !row;
-#pragma omp for schedule(static)
-        for (i64 t = 0; t < tokens; t++)
-            if (row)
-                round_token(&left, t, at(grad, t * rows, type), rows, type, reach, noise[t], noise + tokens,
-                            row);
-        free(row);
-    }
-    if (failed) return free(left.words), 1;
-    const struct stacked weight = {codes, ratios, noise + tokens + rows, noise + tokens + 2 * rows,
-                                   rows,  width,  width / groups};
-    return multiply(left, (struct right){fill_from_columns, &weight, width, MAX_GROUP_LINES, 8}, out, type,
-                    threads);
+struct input_gradient {
+    const void *grad;
+    const int8_t *codes;
+    const float *ratios, *reach, *noise;
+    void *out;
+    i64 tokens, rows, width, groups, type;
+};
+
+static int round_tokens(const void *job, i64 first, i64 end) {
+    const struct filling *filling = job;
+    const struct input_gradient *a = filling->source;
+    int8_t *codes = allocate(a->rows + LANES);
+    if (!codes) return 1;
+    for (i64 t = first; t < end; t++)
+        round_token(&filling->left, t, at(a->grad, t * a->rows, a->type), a->rows, a->type, a->reach,
+                    a->noise[t], a->noise + a->tokens, codes);
+    free(codes);
+    return 0;
+}
+
+KERNEL hwqat_int8_input_gradient(const struct input_gradient *a) {
+    const struct filling filling = {new_left(a->tokens, a->rows), a};
+    if (fill_left(round_tokens, &filling, a->tokens, a->rows)) return 1;
+    const float *noise = a->noise + a->tokens + a->rows;
+    const struct stacked weight = {a->codes, a->ratios,           noise, noise + a->rows, a->rows,
+                                   a->width, a->width / a->groups};
+    return multiply(filling.left, (struct right){fill_from_columns, &weight, a->width, MAX_GROUP_LINES, 8},
+                    a->out, a->type);
 }
 
 /* Make SWATH columns of the gradient, times each token's scale, into rows of `left`. */
@@ -139,7 +138,7 @@ static void round_swath(const struct left *left, i64 first, const void *grad, i6
                 zeros += codes * (x_zeros[t] == x_zeros[t] ? (int32_t)x_zeros[t] : 0);
             }
             uint32_t words[LANES];
-            *(uints *)words = word ^ UNSIGNED;
+            *(uints *)words = word ^ BIASED;
             for (int n = 0; n < lanes; n++) targets[n][line * STRIP] = words[n];
             if ((line + 1) % MAX_GROUP_LINES == 0) shift -= to_floats(zeros), zeros = (ints){0};
         }
@@ -149,15 +148,27 @@ static void round_swath(const struct left *left, i64 first, const void *grad, i6
 }
 
 /* fp32 out (rows, width) = the transpose of grad (tokens, rows) times the codes x (tokens, width). */
-int hwqat_int8_weight_gradient(const void *grad, const int8_t *x, const float *x_scales, const float *x_zeros,
-                               const float *noise, float *out, i64 tokens, i64 rows, i64 width, i64 type,
-                               i64 threads) {
-    const struct left left = new_left(rows, tokens);
-    if (!left.words) return 1;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 first = 0; first < rows; first += SWATH)
-        round_swath(&left, first, grad, tokens, type, x_scales, x_zeros, noise);
-    const struct stacked inputs = {.codes = x, .rows = tokens, .width = width, .group = width};
-    return multiply(left, (struct right){fill_from_columns, &inputs, width, MAX_GROUP_LINES, 8}, out, FP32,
-                    threads);
+struct weight_gradient {
+    const void *grad;
+    const int8_t *x;
+    const float *x_scales, *x_zeros, *noise;
+    float *out;
+    i64 tokens, rows, width, type;
+};
+
+static int round_swaths(const void *job, i64 first, i64 end) {
+    const struct filling *filling = job;
+    const struct weight_gradient *a = filling->source;
+    for (; first < end; first++)
+        round_swath(&filling->left, first * SWATH, a->grad, a->tokens, a->type, a->x_scales, a->x_zeros,
+                    a->noise);
+    return 0;
+}
+
+KERNEL hwqat_int8_weight_gradient(const struct weight_gradient *a) {
+    const struct filling filling = {new_left(a->rows, a->tokens), a};
+    if (fill_left(round_swaths, &filling, pieces(a->rows, SWATH), SWATH * a->tokens)) return 1;
+    const struct stacked inputs = {.codes = a->x, .rows = a->tokens, .width = a->width, .group = a->width};
+    return multiply(filling.left, (struct right){fill_from_columns, &inputs, a->width, MAX_GROUP_LINES, 8},
+                    a->out, FP32);
 }

@@ -2,8 +2,7 @@
 #include <math.h>
 
 #include "layers.h"
-
-#define TASK_SIZE 16384 /* elements that are worth handing to a thread */
+#include "threads.h"
 
 static float inverse_rms(const void *x, i64 width, int type, float eps) {
     floats squares = {0};
@@ -20,55 +19,94 @@ void rms_norm(const void *x, const float *weight, void *out, i64 width, int type
         put(out, i, width - i, type, get(x, i, width - i, type) * factor * get(weight, i, width - i, FP32));
 }
 
-int hwqat_rms_norm(const void *x, const float *weight, void *out, i64 rows, i64 width, i64 type, double eps,
-                   i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > TASK_SIZE)
-    for (i64 row = 0; row < rows; row++)
-        rms_norm(at(x, row * width, type), weight, at(out, row * width, type), width, type, eps);
+struct norm {
+    const void *x;
+    const float *weight;
+    void *out;
+    i64 rows, width, type;
+    double eps;
+};
+
+static int norm_rows(const void *job, i64 first, i64 end) {
+    const struct norm a = *(const struct norm *)job;
+    for (i64 i = first * a.width; i < end * a.width; i += a.width)
+        rms_norm(at(a.x, i, a.type), a.weight, at(a.out, i, a.type), a.width, a.type, a.eps);
     return 0;
 }
 
-/* `grad_weight` is (parts, width) zeros. Its rows sum to the gradient, in an order that threads cannot
- * change. */
-int hwqat_rms_norm_backward(const void *grad, const void *x, const float *weight, void *grad_x,
-                            float *grad_weight, i64 parts, i64 rows, i64 width, i64 type, double eps,
-                            i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > TASK_SIZE)
-    for (i64 part = 0; part < parts; part++)
-        for (i64 row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
+KERNEL hwqat_rms_norm(const struct norm *a) { return in_parallel_by_size(norm_rows, a, a->rows, a->width); }
+
+struct norm_backward {
+    const void *grad, *x;
+    const float *weight;
+    void *grad_x;
+    float
+        *grad_weight; /* (parts, width) zeros, whose rows sum to it in an order that threads cannot change */
+    i64 parts, rows, width, type;
+    double eps;
+};
+
+static int norm_backward_parts(const void *job, i64 first, i64 end) {
+    const struct norm_backward a = *(const struct norm_backward *)job;
+    const i64 width = a.width, type = a.type;
+    for (i64 part = first; part < end; part++)
+        for (i64 row = a.rows * part / a.parts; row < a.rows * (part + 1) / a.parts; row++) {
             const i64 start = row * width;
-            const float factor = inverse_rms(at(x, start, type), width, type, eps);
-            float *sums = grad_weight + part * width;
+            const float factor = inverse_rms(at(a.x, start, type), width, type, a.eps);
+            float *sums = a.grad_weight + part * width;
             floats along = {0};
             for (i64 i = 0, n = width; n > 0; i += LANES, n -= LANES) {
-                const floats both = get(grad, start + i, n, type) * (get(x, start + i, n, type) * factor);
-                along = madd(both, get(weight, i, n, FP32), along);
+                const floats both = get(a.grad, start + i, n, type) * (get(a.x, start + i, n, type) * factor);
+                along = madd(both, get(a.weight, i, n, FP32), along);
                 put(sums, i, n, FP32, get(sums, i, n, FP32) + both);
             }
             const float inward = sum_of(along) / width * factor;
             for (i64 i = 0, n = width; n > 0; i += LANES, n -= LANES) {
-                const floats direct = get(grad, start + i, n, type) * get(weight, i, n, FP32);
-                put(grad_x, start + i, n, type, (direct - get(x, start + i, n, type) * inward) * factor);
+                const floats direct = get(a.grad, start + i, n, type) * get(a.weight, i, n, FP32);
+                put(a.grad_x, start + i, n, type, (direct - get(a.x, start + i, n, type) * inward) * factor);
             }
         }
     return 0;
 }
 
-int hwqat_swiglu(const void *gate, const void *up, void *out, i64 count, i64 type, i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (count > TASK_SIZE)
-    for (i64 i = 0; i < count; i += LANES)
-        put(out, i, count - i, type, swiglu(get(gate, i, count - i, type), get(up, i, count - i, type)));
+KERNEL hwqat_rms_norm_backward(const struct norm_backward *a) {
+    return in_parallel(norm_backward_parts, a, a->parts, 1);
+}
+
+struct gating {
+    const void *gate, *up;
+    void *out;
+    i64 count, type;
+};
+
+static int gate_vectors(const void *job, i64 first, i64 end) {
+    const struct gating a = *(const struct gating *)job;
+    for (i64 i = first * LANES, n = a.count - i; i < end * LANES; i += LANES, n -= LANES)
+        put(a.out, i, n, a.type, swiglu(get(a.gate, i, n, a.type), get(a.up, i, n, a.type)));
     return 0;
 }
 
-int hwqat_swiglu_backward(const void *grad, const void *gate, const void *up, void *grad_gate, void *grad_up,
-                          i64 count, i64 type, i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (count > TASK_SIZE)
-    for (i64 i = 0; i < count; i += LANES) {
-        const i64 n = count - i;
-        const floats x = get(gate, i, n, type), open = sigmoid(x), through = get(grad, i, n, type) * open;
-        put(grad_gate, i, n, type, through * get(up, i, n, type) * (1 + x * (1 - open)));
-        put(grad_up, i, n, type, through * x);
+KERNEL hwqat_swiglu(const struct gating *a) {
+    return in_parallel_by_size(gate_vectors, a, pieces(a->count, LANES), LANES);
+}
+
+struct gating_backward {
+    const void *grad, *gate, *up;
+    void *grad_gate, *grad_up;
+    i64 count, type;
+};
+
+static int gate_backward_vectors(const void *job, i64 first, i64 end) {
+    const struct gating_backward a = *(const struct gating_backward *)job;
+    for (i64 i = first * LANES, n = a.count - i; i < end * LANES; i += LANES, n -= LANES) {
+        const floats x = get(a.gate, i, n, a.type), open = sigmoid(x),
+                     through = get(a.grad, i, n, a.type) * open;
+        put(a.grad_gate, i, n, a.type, through * get(a.up, i, n, a.type) * (1 + x * (1 - open)));
+        put(a.grad_up, i, n, a.type, through * x);
     }
     return 0;
+}
+
+KERNEL hwqat_swiglu_backward(const struct gating_backward *a) {
+    return in_parallel_by_size(gate_backward_vectors, a, pieces(a->count, LANES), LANES);
 }

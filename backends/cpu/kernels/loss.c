@@ -1,7 +1,7 @@
 /* A token's losses and their gradient, while its logits are in cache. */
 #include <math.h>
 
-#include "vector.h"
+#include "threads.h"
 
 #define RUN 1024 /* terms that are summed in fp32 before they join the total */
 
@@ -42,20 +42,27 @@ INLINE void one_token(void *z, const void *teacher, i64 target, float *losses, f
 
 /* `losses` (tokens, 2) gets the label loss and the KL from `teacher`, which may be null. `logits` become the
  * gradient of their mix. */
-int hwqat_token_losses(void *logits, const void *teacher, const i64 *targets, float *losses, i64 tokens,
-                       i64 count, i64 type, double kl_share, i64 threads) {
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        const i64 room = padded(count, LANES);
-        float *q = allocate(4 * 2 * room);
-        failed = !q;
-#pragma omp for schedule(static) nowait
-        for (i64 t = 0; t < tokens; t++)
-            if (q)
-                one_token(at(logits, t * count, type), teacher ? at(teacher, t * count, type) : NULL,
-                          targets[t], losses + 2 * t, q, q + room, count, type, kl_share);
-        free(q);
-    }
-    return failed;
+struct losses {
+    void *logits;
+    const void *teacher;
+    const i64 *targets;
+    float *losses;
+    i64 tokens, count, type;
+    double kl_share;
+};
+
+static int some_tokens(const void *job, i64 first, i64 end) {
+    const struct losses a = *(const struct losses *)job;
+    const i64 room = padded(a.count, LANES);
+    float *q = allocate(4 * 2 * room);
+    if (!q) return 1;
+    for (i64 t = first; t < end; t++)
+        one_token(at(a.logits, t * a.count, a.type), a.teacher ? at(a.teacher, t * a.count, a.type) : NULL,
+                  a.targets[t], a.losses + 2 * t, q, q + room, a.count, a.type, a.kl_share);
+    free(q);
+    return 0;
+}
+
+KERNEL hwqat_token_losses(const struct losses *a) {
+    return in_parallel_by_size(some_tokens, a, a->tokens, a->count);
 }

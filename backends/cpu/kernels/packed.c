@@ -1,9 +1,12 @@
 #include "packed.h"
 
+#include "float_product.h"
 #include "product.h"
 #include "rounding.h"
 
-#define FEW_TOKENS 4 /* with more, unpacking a panel for the integer matmul pays */
+#define FEW_TOKENS 4          /* with more, unpacking a panel for a matmul pays */
+#define UNSIGNED 0x80808080u  /* flipping these bits adds 128 to four codes, or takes it away */
+#define ACROSS (TILE / LANES) /* vectors in a line */
 
 INLINE const uint32_t *words_of(const struct layer *l, i64 row) {
     return (const uint32_t *)l->words + row / TILE * (l->width * l->bits / 32) * TILE + row % TILE;
@@ -46,63 +49,131 @@ struct token prepare_token(const struct layer *l, const void *x, int type, void 
     for (i64 g = 0; g < width / group; g++) {
         floats sum = {0};
         for (i64 i = 0; i < group; i += LANES) sum += get(token.codes, g * group + i, group - i, INT8);
-        token.offsets[g] = (group * token.zero - (int32_t)sum_of(sum)) * (l->bits == 8 ? 128 : 8);
+        token.offsets[g] = (group * token.zero - (int32_t)sum_of(sum)) * (l->bits == 8 ? BIAS : 8);
     }
     return token;
 }
 
-/* The codes of a line's input j. */
+INLINE floats read_scales(const void *from, int type) {
+    return type == FP16 ? from_fp16(*(const halves *)from) : widen(from, type);
+}
+
+#if LANES == 8
+/* One shuffle moves a code to the top of its lane, where it has its sign and counts so many times over. */
+#define CODE_UNIT(bits) ((bits) == 8 ? 0x1p24f : 0x1p28f)
+
+INLINE floats codes_of(ints line, int j, int bits) {
+    uints codes = (uints)line ^ (bits == 8 ? UNSIGNED : 0x88888888u);
+    if (bits == 4) codes = (j < 4 ? codes << 4 : codes) & 0xf0f0f0f0u;
+    if (j % 4 == 0) return to_floats((ints)(codes << 24));
+    if (j % 4 == 3) return to_floats((ints)(codes & 0xff000000u));
+    const ints picks = ((lane_numbers() & 3) * 4 + j % 4) << 24 | 0x808080;
+    return to_floats((ints)_mm256_shuffle_epi8((__m256i)codes, (__m256i)picks));
+}
+#else
+#define CODE_UNIT(bits) 1.f
+
+/* The codes of a line's input j, times CODE_UNIT. */
 INLINE floats codes_of(ints line, int j, int bits) {
     if (bits == 8) return to_floats((ints)(((uints)line ^ UNSIGNED) << (24 - 8 * j)) >> 24);
-    const ints nibbles = line >> (8 * (j % 4) + 4 * (j / 4));
+    const int shift = 8 * (j % 4) + 4 * (j / 4);
 #if LANES == 16
-    return _mm512_permutexvar_ps((__m512i)nibbles, to_floats(lane_numbers() - 8));
+    return _mm512_permutexvar_ps((__m512i)(line >> shift), to_floats(lane_numbers() - 8));
 #else
-    return to_floats((nibbles & 15) - 8);
+    return to_floats((ints)(((uints)line ^ 0x88888888u) << (28 - shift)) >> 28);
 #endif
 }
+#endif
 
-INLINE floats rows_as(const struct layer *l, const struct token *x, i64 row, i64 group, int bits,
-                      int activations) {
-    const int per_line = 32 / bits, scale_type = l->scale_type;
-    const uint32_t *words = words_of(l, row);
-    const char *scales = scales_of(l, row);
-    floats total = {0};
-    for (i64 g = 0, k = 0, width = l->width; k < width; g++, scales += TILE * size_of(scale_type)) {
-        /* Several sums, so that each need not wait for the others' latency. */
-        ints lower = {0}, upper = {0}, ones = {0};
-        floats parts[4] = {0};
-        prefetch(scales, AHEAD / 4);
-        for (i64 i = 0; i < group; i += per_line, k += per_line, words += TILE) {
-            prefetch(words, AHEAD);
-            const ints line = *(const ints *)words, low = line & 0x0f0f0f0f, high = line >> 4 & 0x0f0f0f0f;
-            if (activations == FLOAT_INPUT) {
-                for_unrolled (int j = 0; j < per_line; j++)
-                    parts[j % 4] = madd(codes_of(line, j, bits), splat(x->values[k + j]), parts[j % 4]);
-            } else if (bits == 8) {
-                lower = dot(lower, line, four_bytes(x->codes + k), 0);
-                if (activations == ASYMMETRIC) ones = dot(ones, line, 0x01010101 - (ints){0}, 0);
-            } else {
-                lower = dot(lower, low, four_bytes(x->codes + k), 1);
-                upper = dot(upper, high, four_bytes(x->codes + k + 4), 1);
-                ones = dot(ones, low + high, 0x01010101 - (ints){0}, 1);
-            }
-        }
-        floats sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-        if (activations != FLOAT_INPUT) sum = to_floats(lower + upper + x->offsets[g] - ones * x->zero);
-        total = madd(sum, widen(scales, scale_type), total);
+/* A group of float inputs times its lines. */
+INLINE void float_group(floats sums[ACROSS], const ints *lines, const float *x, i64 group, int bits) {
+    enum {
+        PARTS = ACROSS == 1 ? 4 : 2
+    }; /* several sums, so that each need not wait for the others' latency */
+    floats parts[ACROSS][4];
+    for_unrolled (int i = 0; i < 4 * ACROSS; i++) parts[i / 4][i % 4] = splat(0);
+#pragma GCC unroll 1
+    for (i64 k = 0; k < group; k += 32 / bits, lines += ACROSS) {
+        prefetch(lines, AHEAD);
+        for_unrolled (int j = 0; j < 32 / bits; j++)
+            for_unrolled (int v = 0; v < ACROSS; v++)
+                parts[v][j % PARTS] = madd(codes_of(lines[v], j, bits), splat(x[k + j]), parts[v][j % PARTS]);
     }
-    return total * (activations == FLOAT_INPUT ? 1 : x->scale);
+    for_unrolled (int v = 0; v < ACROSS; v++) {
+        sums[v] = parts[v][0] + parts[v][1];
+        if (PARTS == 4) sums[v] += parts[v][2] + parts[v][3];
+    }
 }
 
-floats packed_rows(const struct layer *l, const struct token *x, i64 row) {
-    if (l->activations == FLOAT_INPUT)
-        return l->bits == 4 ? rows_as(l, x, row, l->group, 4, FLOAT_INPUT)
-                            : rows_as(l, x, row, l->group, 8, FLOAT_INPUT);
-    if (l->bits == 8)
-        return x->zero ? rows_as(l, x, row, l->group, 8, ASYMMETRIC)
-                       : rows_as(l, x, row, l->group, 8, SYMMETRIC);
-    return l->group == 32 ? rows_as(l, x, row, 32, 4, ASYMMETRIC) : rows_as(l, x, row, l->group, 4, ASYMMETRIC);
+/* Add a group's products to `sums`, and its weights' codes, as they are multiplied, to `ones`. */
+INLINE void byte_group(ints sums[ACROSS], ints ones[ACROSS], const ints *lines, const int8_t *x, i64 group,
+                       int activations) {
+    for (i64 k = 0; k < group; k += 4, lines += ACROSS) {
+        prefetch(lines, AHEAD);
+        for_unrolled (int v = 0; v < ACROSS; v++) {
+            const ints line = (ints)((uints)lines[v] ^ (UNSIGNED ^ BIASED));
+            sums[v] = dot(sums[v], line, four_bytes(x + k), 0);
+            if (activations == ASYMMETRIC) ones[v] = dot(ones[v], line, 0x01010101 - (ints){0}, 1);
+        }
+    }
+}
+
+INLINE void nibble_group(ints sums[ACROSS], ints ones[ACROSS], const ints *lines, const int8_t *x,
+                         i64 group) {
+    for (i64 first = 0; first < group; first += 4 * SHORT_RUN) {
+        ints lower[ACROSS], upper[ACROSS], codes[ACROSS]; /* a byte of the last holds 8 nibbles' sum */
+        for_unrolled (int v = 0; v < ACROSS; v++) lower[v] = upper[v] = codes[v] = (ints){0};
+        for (i64 k = first; k < least(group, first + 4 * SHORT_RUN); k += 8, lines += ACROSS) {
+            prefetch(lines, AHEAD);
+            for_unrolled (int v = 0; v < ACROSS; v++) {
+                const ints low = lines[v] & 0x0f0f0f0f, high = lines[v] >> 4 & 0x0f0f0f0f;
+                lower[v] = short_dot(lower[v], low, four_bytes(x + k));
+                upper[v] = short_dot(upper[v], high, four_bytes(x + k + 4));
+                codes[v] += low + high;
+            }
+        }
+        for_unrolled (int v = 0; v < ACROSS; v++) {
+            sums[v] += widened(lower[v]) + widened(upper[v]);
+            ones[v] = dot(ones[v], codes[v], 0x01010101 - (ints){0}, 1);
+        }
+    }
+}
+
+INLINE void rows_as(const struct layer *l, const struct token *x, i64 row, float *out, i64 group, int bits,
+                    int activations) {
+    const int scale_type = l->scale_type;
+    const ints *lines = (const ints *)words_of(l, row);
+    const char *scales = scales_of(l, row);
+    floats totals[ACROSS];
+    for_unrolled (int v = 0; v < ACROSS; v++) totals[v] = splat(0);
+    for (i64 g = 0, k = 0, width = l->width; k < width; g++, k += group) {
+        floats sums[ACROSS];
+        prefetch(scales, AHEAD / 4);
+        if (activations == FLOAT_INPUT) {
+            float_group(sums, lines, x->values + k, group, bits);
+        } else {
+            ints exact[ACROSS], ones[ACROSS];
+            for_unrolled (int v = 0; v < ACROSS; v++) exact[v] = ones[v] = (ints){0};
+            if (bits == 8) byte_group(exact, ones, lines, x->codes + k, group, activations);
+            else nibble_group(exact, ones, lines, x->codes + k, group);
+            for_unrolled (int v = 0; v < ACROSS; v++)
+                sums[v] = to_floats(exact[v] + x->offsets[g] - ones[v] * x->zero);
+        }
+        for_unrolled (int v = 0; v < ACROSS; v++)
+            totals[v] = madd(sums[v], read_scales(at(scales, v * LANES, scale_type), scale_type), totals[v]);
+        lines += group * bits / 32 * ACROSS, scales += TILE * size_of(scale_type);
+    }
+    for_unrolled (int v = 0; v < ACROSS; v++)
+        ((floats *)out)[v] = totals[v] * (activations == FLOAT_INPUT ? 1 / CODE_UNIT(bits) : x->scale);
+}
+
+void packed_rows(const struct layer *l, const struct token *x, i64 row, float *out) {
+    if (l->activations == FLOAT_INPUT && l->bits == 4) rows_as(l, x, row, out, l->group, 4, FLOAT_INPUT);
+    else if (l->activations == FLOAT_INPUT) rows_as(l, x, row, out, l->group, 8, FLOAT_INPUT);
+    else if (l->bits == 8 && x->zero) rows_as(l, x, row, out, l->group, 8, ASYMMETRIC);
+    else if (l->bits == 8) rows_as(l, x, row, out, l->group, 8, SYMMETRIC);
+    else if (l->group == 32) rows_as(l, x, row, out, 32, 4, ASYMMETRIC);
+    else rows_as(l, x, row, out, l->group, 4, ASYMMETRIC);
 }
 
 static void fill_from_tiles(const void *source, i64 first, struct panel panel) {
@@ -122,61 +193,122 @@ static void fill_from_tiles(const void *source, i64 first, struct panel panel) {
         }
         const void *scales = scales_of(l, first + v * LANES);
         for (i64 g = 0; g < l->width / l->group; g++)
-            ((floats *)panel.scales)[2 * g + v] = get(scales, g * TILE, LANES, l->scale_type);
+            ((floats *)panel.scales)[2 * g + v] =
+                read_scales(at(scales, g * TILE, l->scale_type), l->scale_type);
     }
 }
 
-static int many_tokens(const struct layer *l, const void *x, void *out, i64 tokens, int type, int threads) {
-    const struct left left = new_left(tokens, l->width);
-    int8_t *codes = allocate(tokens * l->width);
-    if (!left.words || !codes) return free(left.words), free(codes), 1;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 t = 0; t < tokens; t++) {
-        float zero;
-        const float scale = round_token(l, at(x, t * l->width, type), type, codes + t * l->width, &zero);
-        set_row(&left, t, codes + t * l->width, scale, zero);
+INLINE void expand_lines(const struct layer *l, i64 row, i64 first, i64 count, void *out, i64 stride,
+                         i64 lanes, int bits, int type) {
+    const uint32_t *words = words_of(l, row) + first * bits / 32 * TILE;
+    const void *scales = scales_of(l, row);
+    for (i64 k = 0, g = first / l->group; k < count; g++) {
+        const floats scale = read_scales(at(scales, g * TILE, l->scale_type), l->scale_type);
+        for (const i64 end = least(count, (g + 1) * l->group - first); k < end;
+             k += 32 / bits, words += TILE) {
+            prefetch(words, AHEAD);
+            for_unrolled (int j = 0; j < 32 / bits; j++)
+                put(out, (k + j) * stride, lanes, type,
+                    codes_of(*(const ints *)words, j, bits) * (1 / CODE_UNIT(bits)) * scale);
+        }
     }
-    free(codes);
-    return multiply(left, (struct right){fill_from_tiles, l, l->rows, l->group / 4, l->bits}, out, type,
-                    threads);
+}
+
+/* The values of `count` inputs from `first` on, both of which 8 divides, for `lanes` rows from `row` on. */
+static void expand(const struct layer *l, i64 row, i64 first, i64 count, void *out, i64 stride, i64 lanes,
+                   int type) {
+    if (l->bits == 4) expand_lines(l, row, first, count, out, stride, lanes, 4, type);
+    else expand_lines(l, row, first, count, out, stride, lanes, 8, type);
+}
+
+static void expand_panel(const void *source, float *panel, i64 first, i64 depth, i64 column) {
+    const struct layer *l = source;
+    if (column + COLUMNS > l->rows) memset(panel, 0, 4 * depth * COLUMNS);
+    for (i64 n = 0; n < least(COLUMNS, l->rows - column); n += LANES)
+        expand(l, column + n, first, depth, panel + n, COLUMNS, LANES, FP32);
 }
 
 /* out (tokens, rows) = x (tokens, width) times the layer. */
-int hwqat_packed_product(const struct layer *l, const void *x, void *out, i64 tokens, i64 type, i64 threads) {
-    if (l->activations != FLOAT_INPUT && tokens > FEW_TOKENS)
-        return many_tokens(l, x, out, tokens, type, threads);
-    struct token *prepared = allocate(tokens * (sizeof *prepared + 4 * l->width));
-    if (!prepared) return 1;
-    for (i64 t = 0; t < tokens; t++)
-        prepared[t] =
-            prepare_token(l, at(x, t * l->width, type), type, (float *)(prepared + tokens) + t * l->width);
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 row = 0; row < l->rows; row += LANES)
-        for (i64 t = 0; t < tokens; t++)
-            put(out, t * l->rows + row, l->rows - row, type, packed_rows(l, prepared + t, row));
-    free(prepared);
+struct product {
+    const struct layer *layer;
+    const void *x;
+    void *out;
+    i64 tokens, type;
+};
+
+static int round_tokens(const void *job, i64 first, i64 end) {
+    const struct filling *filling = job;
+    const struct product *p = filling->source;
+    const i64 width = p->layer->width;
+    int8_t *codes = allocate(width);
+    if (!codes) return 1;
+    for (i64 t = first; t < end; t++) {
+        float zero;
+        const float scale = round_token(p->layer, at(p->x, t * width, p->type), p->type, codes, &zero);
+        set_row(&filling->left, t, codes, scale, zero);
+    }
+    free(codes);
     return 0;
 }
 
-INLINE void expand_rows(const struct layer *l, i64 row, void *out, int bits, int type) {
-    const uint32_t *words = words_of(l, row);
-    const void *scales = scales_of(l, row);
-    const i64 rows = l->rows;
-    for (i64 k = 0, g = 0; k < l->width; g++) {
-        const floats scale = get(scales, g * TILE, LANES, l->scale_type);
-        for (const i64 end = k + l->group; k < end; k += 32 / bits, words += TILE)
-            for_unrolled (int j = 0; j < 32 / bits; j++)
-                put(out, (k + j) * rows + row, rows - row, type,
-                    codes_of(*(const ints *)words, j, bits) * scale);
-    }
+static int many_tokens(const struct product *p) {
+    const struct layer *l = p->layer;
+    if (l->activations == FLOAT_INPUT)
+        return multiply_floats((struct float_left){p->x, p->tokens, l->width, 1},
+                               (struct float_right){expand_panel, l, l->rows}, l->width, p->out);
+    const struct filling filling = {new_left(p->tokens, l->width), p};
+    if (fill_left(round_tokens, &filling, p->tokens, l->width)) return 1;
+    return multiply(filling.left, (struct right){fill_from_tiles, l, l->rows, l->group / 4, l->bits}, p->out,
+                    p->type);
+}
+
+struct few_tokens {
+    struct product p;
+    const struct token *tokens;
+};
+
+static int run_tiles(const void *job, i64 first, i64 end) {
+    const struct product p = ((const struct few_tokens *)job)->p;
+    const i64 rows = p.layer->rows;
+    float y[TILE];
+    for (i64 row = first * TILE; row < end * TILE; row += TILE)
+        for (i64 t = 0; t < p.tokens; t++) {
+            packed_rows(p.layer, ((const struct few_tokens *)job)->tokens + t, row, y);
+            for (i64 n = 0; n < TILE; n += LANES)
+                put(p.out, t * rows + row + n, rows - row - n, p.type, *(floats *)(y + n));
+        }
+    return 0;
+}
+
+KERNEL hwqat_packed_product(const struct product *p) {
+    const struct layer *l = p->layer;
+    if (p->tokens > FEW_TOKENS && (l->activations != FLOAT_INPUT || p->type == FP32)) return many_tokens(p);
+    struct token *tokens = allocate(p->tokens * (sizeof *tokens + 4 * l->width));
+    if (!tokens) return 1;
+    for (i64 t = 0; t < p->tokens; t++)
+        tokens[t] = prepare_token(l, at(p->x, t * l->width, p->type), p->type,
+                                  (float *)(tokens + p->tokens) + t * l->width);
+    const struct few_tokens job = {*p, tokens};
+    const int failed = in_parallel_by_size(run_tiles, &job, pieces(l->rows, TILE), TILE * l->width);
+    free(tokens);
+    return failed;
 }
 
 /* The dequantized weight, transposed: (width, rows). */
-int hwqat_packed_expand(const struct layer *l, void *out, i64 type, i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 row = 0; row < l->rows; row += LANES) {
-        if (l->bits == 4) expand_rows(l, row, out, 4, type);
-        else expand_rows(l, row, out, 8, type);
-    }
+struct expansion {
+    const struct layer *layer;
+    void *out;
+    i64 type;
+};
+
+static int expand_rows(const void *job, i64 first, i64 end) {
+    const struct expansion *e = job;
+    const struct layer *l = e->layer;
+    for (i64 row = first * LANES; row < end * LANES; row += LANES)
+        expand(l, row, 0, l->width, at(e->out, row, e->type), l->rows, l->rows - row, e->type);
     return 0;
+}
+
+KERNEL hwqat_packed_expand(const struct expansion *e) {
+    return in_parallel_by_size(expand_rows, e, pieces(e->layer->rows, LANES), LANES * e->layer->width);
 }

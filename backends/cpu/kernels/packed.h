@@ -22,7 +22,7 @@ struct layer {
 struct token {
     float *values;    /* (width), if it stays in float */
     int8_t *codes;    /* (width), if not */
-    int32_t *offsets; /* (groups): what undoes the 8 or 128 that was added to a group's codes */
+    int32_t *offsets; /* (groups): what undoes the 8 or the bias in a group's codes */
     float scale;
     int32_t zero;
 };
@@ -30,5 +30,5 @@ struct token {
 /* `memory` has room for `width` floats. */
 struct token prepare_token(const struct layer *l, const void *x, int type, void *memory);
 
-/* The LANES outputs from `row` on. */
-floats packed_rows(const struct layer *l, const struct token *token, i64 row);
+/* The TILE outputs from `row` on, which TILE divides. */
+void packed_rows(const struct layer *l, const struct token *token, i64 row, float *out);

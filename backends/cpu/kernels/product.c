@@ -1,6 +1,16 @@
 #include "product.h"
 
-#define ROWS_A_TASK (88 * STRIP) /* enough to pay for filling a panel, and few enough to stay in cache */
+#include "transpose.h"
+
+#if defined(SATURATING_DOT)
+#include "tile_avx2.h"
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+#include "tile_i8mm.h"
+#else
+#include "tile.h"
+#endif
+
+#define ROWS_A_TASK 528 /* enough to pay for filling a panel, and few enough to stay in cache */
 
 struct left new_left(i64 rows, i64 width) {
     const i64 lines = pieces(width, 4), all = padded(rows, STRIP);
@@ -8,8 +18,8 @@ struct left new_left(i64 rows, i64 width) {
     if (!left.words) return left;
     left.zero = (int32_t *)left.words + all * lines;
     left.factor = (float *)left.zero + all, left.shift = left.factor + all;
-    memset(row_of(&left, all - STRIP), 0, 4 * STRIP * lines);
-    for (i64 row = 0; row < all; row++) left.zero[row] = 128, left.shift[row] = 0;
+    memset(row_of(&left, all - STRIP), BIAS, 4 * STRIP * lines);
+    for (i64 row = 0; row < all; row++) left.zero[row] = BIAS, left.shift[row] = 0;
     return left;
 }
 
@@ -17,73 +27,29 @@ void set_row(const struct left *left, i64 row, const void *codes, float factor, 
     uint32_t *words = row_of(left, row), word;
     for (i64 line = 0, lines = left->lines; line < lines; line++) {
         memcpy(&word, (const int8_t *)codes + 4 * line, 4);
-        words[line * STRIP] = word ^ UNSIGNED;
+        words[line * STRIP] = word ^ BIASED;
     }
-    left->factor[row] = factor, left->zero[row] = 128 + (zero == zero ? (int32_t)zero : 0);
-}
-
-struct task {
-    const struct left *left;
-    struct panel panel;
-    const int32_t *minus_sums; /* (groups, PANEL): minus the sum of each group's codes */
-    i64 column, columns, group_lines;
-    void *out;
-    int type;
-};
-
-/* Add `lines` lines of a strip times those of a panel to the sums. */
-INLINE void add_lines(ints sums[STRIP][2], const uint32_t *strip, const uint32_t *panel, i64 lines,
-                      int small) {
-#if LANES == 8
-    if (small && lines == 8) { /* 16 products of at most 255 * 8 fit in 16 bits, so they widen only once */
-        __m256i narrow[STRIP][2] = {0};
-
-#pragma GCC unroll 1
-        for (int line = 0; line < 8; line++)
-            for_unrolled (int r = 0; r < STRIP; r++)
-                for_unrolled (int v = 0; v < 2; v++) {
-                    const ints u = four_bytes(strip + line * STRIP + r),
-                               s = ((const ints *)panel)[2 * line + v];
-                    narrow[r][v] =
-                        _mm256_add_epi16(narrow[r][v], _mm256_maddubs_epi16((__m256i)u, (__m256i)s));
-                }
-        for_unrolled (int r = 0; r < STRIP; r++)
-            for_unrolled (int v = 0; v < 2; v++)
-                sums[r][v] += (ints)_mm256_madd_epi16(narrow[r][v], _mm256_set1_epi16(1));
-        return;
-    }
-#endif
-    for (i64 line = 0; line < lines; line++, strip += STRIP, panel += PANEL) {
-        const ints one = *(const ints *)panel, other = *(const ints *)(panel + LANES);
-        for_unrolled (int r = 0; r < STRIP; r++) {
-            const ints codes = four_bytes(strip + r);
-            sums[r][0] = dot(sums[r][0], codes, one, small);
-            sums[r][1] = dot(sums[r][1], codes, other, small);
-        }
-    }
+    left->factor[row] = factor, left->zero[row] = BIAS + (zero == zero ? (int32_t)zero : 0);
 }
 
 INLINE void strip_times_panel(const struct task *t, i64 row, i64 group_lines, int small, int whole_groups) {
     const struct left *left = t->left;
-    const uint32_t *strip = row_of(left, row);
     const i64 lines = left->lines, rows = least(STRIP, left->rows - row), columns = t->columns - t->column;
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < 2 && v * LANES < columns; v++)
             __builtin_prefetch(at(t->out, (row + r) * t->columns + t->column + v * LANES, t->type), 1);
 
-    floats totals[STRIP][2] = {0};
-    for (i64 line = 0, g = 0; line < lines; line += group_lines, g += PANEL) {
+    floats totals[STRIP][2];
+    for_unrolled (int r = 0; r < STRIP; r++) totals[r][0] = totals[r][1] = splat(0);
+    for (i64 line = 0, g = 0; line < lines; line += group_lines, g++) {
         ints sums[STRIP][2];
-        for_unrolled (int r = 0; r < STRIP; r++)
-            for_unrolled (int v = 0; v < 2; v++)
-                sums[r][v] =
-                    times(((const ints *)(t->minus_sums + g))[v], four_bytes(left->zero + row + r), small);
-        const i64 count = whole_groups ? group_lines : least(group_lines, lines - line);
-        add_lines(sums, strip + line * STRIP, t->panel.words + line * PANEL, count, small);
+        for_unrolled (int r = 0; r < STRIP; r++) sums[r][0] = sums[r][1] = (ints){0};
+        sum_group(sums, t, row, g, line, whole_groups ? group_lines : least(group_lines, lines - line),
+                  small);
         for_unrolled (int r = 0; r < STRIP; r++)
             for_unrolled (int v = 0; v < 2; v++)
                 totals[r][v] = accumulate(totals[r][v], to_floats(sums[r][v]),
-                                          ((const floats *)(t->panel.scales + g))[v]);
+                                          ((const floats *)t->panel.scales)[2 * g + v]);
     }
     for_unrolled (int r = 0; r < STRIP; r++)
         for_unrolled (int v = 0; v < 2; v++)
@@ -112,62 +78,81 @@ static void run_rows(const struct task *t, i64 row, i64 end, int small) {
         for (; row < end; row += STRIP) strip_times_panel(t, row, t->group_lines, 0, 0);
 }
 
-int multiply(struct left left, struct right right, void *out, int type, int threads) {
-    const i64 groups = pieces(left.lines, right.group_lines), panels = pieces(right.columns, PANEL);
-    const i64 blocks = pieces(left.rows, ROWS_A_TASK), height = padded(pieces(left.rows, blocks), STRIP);
-    const int small =
-        right.bits <= 4 && 8 * 4 * right.group_lines < 1 << 15; /* a group's codes sum in 16 bits */
-    int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-    {
-        uint32_t *memory = allocate(4 * PANEL * (left.lines + 2 * groups));
-        failed = !memory;
-#pragma omp for schedule(dynamic) nowait
-        for (i64 number = 0; number < blocks * panels; number++) {
-            if (!memory) continue;
-            const struct panel panel = {memory, (float *)memory + PANEL * left.lines};
-            int32_t *minus_sums = (int32_t *)panel.scales + PANEL * groups;
-            const i64 column = number % panels * PANEL, row = number / panels * height;
-            if (column + PANEL > right.columns) memset(panel.words, 0, 4 * PANEL * left.lines);
-            for (i64 i = 0; i < PANEL * groups; i++) panel.scales[i] = 1;
-            right.fill(right.source, column, panel);
-            sum_groups(panel.words, left.lines, right.group_lines, minus_sums);
-            const struct task task = {&left, panel, minus_sums, column, right.columns, right.group_lines,
-                                      out,   type};
-            run_rows(&task, row, least(row + height, left.rows), small);
-        }
-        free(memory);
+struct product {
+    const struct left *left;
+    struct right right;
+    void *out;
+    int type, small;
+    i64 panels, height, tasks, *taken;
+};
+
+static int run_tasks(const void *job, i64 me, i64 end) {
+    const struct product *p = job;
+    const struct right *right = &p->right;
+    const i64 lines = p->left->lines, groups = p->left->groups;
+    uint32_t *memory = allocate(4 * PANEL * (lines + 2 * groups));
+    (void)me, (void)end;
+    if (!memory) return 1;
+    const struct panel panel = {memory, (float *)memory + PANEL * lines};
+    int32_t *minus_sums = (int32_t *)panel.scales + PANEL * groups;
+    for (i64 number; (number = take(p->taken)) < p->tasks;) {
+        const i64 column = number % p->panels * PANEL, row = number / p->panels * p->height;
+        if (column + PANEL > right->columns) memset(panel.words, 0, 4 * PANEL * lines);
+        for (i64 i = 0; i < PANEL * groups; i++) panel.scales[i] = 1;
+        right->fill(right->source, column, panel);
+        sum_groups(panel.words, lines, right->group_lines, minus_sums);
+        arrange_panel(panel.words, lines, p->small);
+        const struct task task = {p->left, panel,  minus_sums, column, right->columns, right->group_lines,
+                                  p->out,  p->type};
+        run_rows(&task, row, least(row + p->height, p->left->rows), p->small);
     }
-    free(left.words);
+    free(memory);
+    return 0;
+}
+
+int multiply(struct left left, struct right right, void *out, int type) {
+    const i64 panels = pieces(right.columns, PANEL), blocks = pieces(left.rows, ROWS_A_TASK);
+    const i64 height = padded(pieces(left.rows, blocks), STRIP);
+    /* Whether a group's codes sum in 16 bits. */
+    const int small = right.bits <= 4 && 8 * 4 * right.group_lines < 1 << 15;
+    i64 taken = 0;
+    const struct product p = {&left, right, out, type, small, panels, height, blocks * panels, &taken};
+    left.groups = pieces(left.lines, right.group_lines);
+    const int failed =
+        arrange_left(&left, right.group_lines, small) || on_all_threads(run_tasks, &p, p.tasks);
+    free(left.words), free(left.splits);
     return failed;
 }
 
-struct weight {
+/* out (tokens, rows) = x (tokens, width) times a weight of (rows, width), both as codes. 8 divides a group.
+ */
+struct forward {
+    const int8_t *x;
+    const float *x_scales, *x_zeros;
     const int8_t *codes;
     const float *scales;
-    i64 rows, width, groups;
+    void *out;
+    i64 tokens, rows, width, groups, bits, type;
 };
 
 static void fill_from_rows(const void *source, i64 first, struct panel panel) {
-    const struct weight w = *(const struct weight *)source;
-    for (i64 n = 0; n < least(PANEL, w.rows - first); n++) {
-        const int8_t *codes = w.codes + (first + n) * w.width;
-        for (i64 line = 0; line < w.width / 4; line++)
-            memcpy(panel.words + line * PANEL + n, codes + 4 * line, 4);
-        for (i64 g = 0; g < w.groups; g++) panel.scales[g * PANEL + n] = w.scales[(first + n) * w.groups + g];
-    }
+    const struct forward *f = source;
+    const i64 count = least(PANEL, f->rows - first);
+    transpose_words(panel.words, PANEL, f->codes + first * f->width, f->width / 4, count, f->width / 4);
+    transpose_words(panel.scales, PANEL, f->scales + first * f->groups, f->groups, count, f->groups);
 }
 
-/* out (tokens, rows) = x (tokens, width) times a weight of (rows, width), both as codes. 4 divides a group.
- */
-int hwqat_integer_product(const int8_t *x, const float *x_scales, const float *x_zeros, const int8_t *codes,
-                          const float *scales, void *out, i64 tokens, i64 rows, i64 width, i64 groups,
-                          i64 bits, i64 type, i64 threads) {
-    const struct left left = new_left(tokens, width);
-    if (!left.words) return 1;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 t = 0; t < tokens; t++) set_row(&left, t, x + t * width, x_scales[t], x_zeros[t]);
-    const struct weight weight = {codes, scales, rows, width, groups};
-    return multiply(left, (struct right){fill_from_rows, &weight, rows, width / groups / 4, bits}, out, type,
-                    threads);
+static int set_tokens(const void *job, i64 first, i64 end) {
+    const struct filling *filling = job;
+    const struct forward *f = filling->source;
+    for (i64 t = first; t < end; t++)
+        set_row(&filling->left, t, f->x + t * f->width, f->x_scales[t], f->x_zeros[t]);
+    return 0;
+}
+
+KERNEL hwqat_integer_product(const struct forward *f) {
+    const struct filling filling = {new_left(f->tokens, f->width), f};
+    if (fill_left(set_tokens, &filling, f->tokens, f->width)) return 1;
+    const struct right right = {fill_from_rows, f, f->rows, f->width / f->groups / 4, f->bits};
+    return multiply(filling.left, right, f->out, f->type);
 }

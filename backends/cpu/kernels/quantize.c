@@ -1,129 +1,89 @@
 /* One-pass quantization: the arithmetic of hwqat/grids, to the last bit.
  *
- * The loops are plain C that compilers vectorize. Build with -ffp-contract=off and never with -ffast-math:
- * both would change the rounding. */
+ * Build with -ffp-contract=off and never with -ffast-math: both would change the rounding. */
 #include "rounding.h"
+#include "threads.h"
 
 #define MIN_SCALE 0x1p-23f
-#define BLOCK 16        /* groups whose scales are worked out together, as one vector */
-#define TASK_SIZE 16384 /* elements that are worth handing to a thread */
+#define SIGN INT32_MIN
 
-INLINE uint32_t to_bits(float x) {
-    uint32_t u;
-    memcpy(&u, &x, 4);
-    return u;
-}
-INLINE float from_bits(uint32_t u) {
-    float x;
-    memcpy(&x, &u, 4);
-    return x;
-}
+/* NaN passes through, as it does in torch. */
+INLINE floats clamp(floats x, floats low, floats high) { return smaller(high, larger(low, x)); }
 
-/* NaN passes through both, as it does in torch. */
-INLINE float at_least(float x, float low) { return x < low ? low : x; }
-INLINE float clamp(float x, float low, float high) {
-    x = at_least(x, low);
-    return x > high ? high : x;
-}
-
-/* Ties to even, for |x| < 2^22. */
-INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
-
-INLINE uint32_t round_to_bf16(float x) {
-    uint32_t u = to_bits(x);
-    return (x != x ? 0x7fc00000 : u + 0x7fff + (u >> 16 & 1)) & 0xffff0000;
+INLINE floats round_to_bf16(floats x) {
+    halves held;
+    narrow(&held, BF16, x);
+    return widen(&held, BF16);
 }
 
 /* For x > 0. fp16 has 10 fraction bits, and a fixed step of 2^-24 below 2^-14. */
-INLINE float round_to_fp16(float x) {
-    uint32_t u = to_bits(x);
-    float normal = from_bits((u + 0xfff + (u >> 13 & 1)) & 0xffffe000);
-    return x < 0x1p-14f ? (x + 0.5f) - 0.5f : x < 65520.f ? normal : x * from_bits(0x7f800000);
+INLINE floats round_to_fp16(floats x) {
+    const uints bits = (uints)x;
+    const floats normal = (floats)((bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000);
+    return choose(x < 0x1p-14f, (x + 0.5f) - 0.5f, choose(x < 65520.f, normal, x * __builtin_inff()));
 }
 
-INLINE uint32_t load(const void *in, i64 i, int type) {
-    return type == BF16 ? (uint32_t)((const uint16_t *)in)[i] << 16 : ((const uint32_t *)in)[i];
-}
-
-INLINE void store(void *out, i64 i, int type, float x) {
-    if (type == BF16) ((uint16_t *)out)[i] = round_to_bf16(x) >> 16;
-    else if (type == INT8) ((int8_t *)out)[i] = (int32_t)(x == x ? x : 0); /* the scale carries a NaN on */
-    else ((float *)out)[i] = x;
-}
-
-INLINE void find_grid(const struct job *job, i64 first, int count, i64 size, int in_type,
-                      float *restrict scale, float *restrict zero) {
-    const void *restrict in = job->in;
-    const int asymmetric = job->asymmetric, scale_type = job->scale_type;
+/* The scales and zero points of up to LANES groups. */
+INLINE void find_grid(const struct job *job, i64 first, int count, i64 size, int in_type, floats *scale,
+                      floats *zero) {
+    const int asymmetric = job->asymmetric;
     const float half = (float)(1 << (job->bits - 1)), steps = asymmetric ? 2 * half - 1 : half - 0.5f;
-    float span[BLOCK] = {0}, least[BLOCK] = {0};
+    int32_t tops[LANES] = {0}, bottoms[LANES] = {0};
 
-    /* Floats of one sign order as their bits do, and integer maxima vectorize without fast math. */
+    /* Floats of one sign order as their bits do, and integer maxima let no NaN slip by. */
     for (int g = 0; g < count; g++) {
-        const i64 start = (first + g) * size;
-        int32_t top = 0;
+        const void *in = at(job->in, (first + g) * size, in_type);
+        ints top = {0}, bottom = {0};
         if (asymmetric) {
-            uint32_t bottom = 0x80000000;
-            for (i64 i = 0; i < size; i++) {
-                uint32_t u = load(in, start + i, in_type);
-                top = (int32_t)u > top ? (int32_t)u : top;
-                bottom = u > bottom ? u : bottom;
+            for (i64 i = 0; i < size; i += LANES) {
+                const ints bits = (ints)get(in, i, size - i, in_type);
+                top = larger_ints(top, bits), bottom = larger_ints(bottom, bits ^ SIGN);
             }
-            least[g] = from_bits(bottom);
+            bottoms[g] = largest_int(bottom);
         } else {
-            for (i64 i = 0; i < size; i++) {
-                int32_t magnitude = load(in, start + i, in_type) & 0x7fffffff;
-                top = magnitude > top ? magnitude : top;
-            }
+            for (i64 i = 0; i < size; i += LANES) top = greater(top, get(in, i, size - i, in_type));
         }
-        span[g] = from_bits(top) - least[g];
+        tops[g] = largest_int(top);
     }
-    for (int g = 0; g < BLOCK; g++) scale[g] = at_least(span[g] / steps, MIN_SCALE);
-    if (scale_type == BF16)
-        for (int g = 0; g < BLOCK; g++) scale[g] = from_bits(round_to_bf16(scale[g]));
-    if (scale_type == FP16)
-        for (int g = 0; g < BLOCK; g++) scale[g] = round_to_fp16(scale[g]);
-    if (asymmetric)
-        for (int g = 0; g < BLOCK; g++)
-            zero[g] = clamp(-half - nearest(least[g] / scale[g]), -half, half - 1);
+    const floats depth = *(floats *)bottoms; /* of the lowest value below 0 */
+    *scale = larger(splat(MIN_SCALE), (*(floats *)tops + depth) / steps);
+    if (job->scale_type == BF16) *scale = round_to_bf16(*scale);
+    if (job->scale_type == FP16) *scale = round_to_fp16(*scale);
+    if (asymmetric) *zero = clamp(nearest(depth / *scale) - half, splat(-half), splat(half - 1));
 }
 
-/* Up to BLOCK groups, which stay in cache between finding their range and rounding them. */
+/* Up to LANES groups, which stay in cache between finding their range and rounding them. */
 INLINE void block(const struct job *job, i64 first, int count, i64 size, int in_type, int out_type) {
-    const void *restrict in = job->in;
-    void *restrict out = job->out;
     const float half = (float)(1 << (job->bits - 1));
-    float scale[BLOCK], inverse[BLOCK], zero[BLOCK] = {0};
-
+    floats scale, step, zero = {0};
     if (job->steps) {
-        for (int g = 0; g < count; g++)
-            scale[g] = job->scales[first + g], inverse[g] = 1.f / job->steps[first + g];
+        scale = get(job->scales, first, count, FP32), step = get(job->steps, first, count, FP32);
     } else {
-        find_grid(job, first, count, size, in_type, scale, zero);
-        for (int g = 0; g < BLOCK; g++) inverse[g] = 1.f / scale[g];
+        find_grid(job, first, count, size, in_type, &scale, &zero);
+        step = scale;
     }
-    if (job->found_scales) memcpy(job->found_scales + first, scale, 4 * count);
-    if (job->found_zeros) memcpy(job->found_zeros + first, zero, 4 * count);
-    for (int g = 0; g < count; g++) {
-        const i64 start = (first + g) * size;
-        const float low = -half - zero[g], high = half - 1 - zero[g], up = inverse[g], down = scale[g];
-        const float shift = zero[g];
-        if (size == 32)
-            prefetch(in, start * size_of(in_type) + 4096), prefetch(in, start * size_of(in_type) + 4160);
-        for (i64 i = 0; i < size; i++) {
-            float code = nearest(clamp(from_bits(load(in, start + i, in_type)) * up, low, high));
-            store(out, start + i, out_type, out_type == INT8 ? code + shift : code * down);
+    if (job->found_scales) put(job->found_scales, first, count, FP32, scale);
+    if (job->found_zeros) put(job->found_zeros, first, count, FP32, zero);
+    const floats inverse = 1 / step, lows = -half - zero, highs = half - 1 - zero;
+    const void *in = at(job->in, first * size, in_type);
+    void *out = at(job->out, first * size, out_type);
+    for (int g = 0; g < count; g++, in = at(in, size, in_type), out = at(out, size, out_type)) {
+        const floats low = splat(lows[g]), high = splat(highs[g]), up = splat(inverse[g]);
+        const floats last = splat(out_type == INT8 ? zero[g] : scale[g]);
+        if (size == 32) prefetch(in, 4096), prefetch(in, 4160);
+        for (i64 i = 0; i < size; i += LANES) {
+            const floats code = nearest(clamp(get(in, i, size - i, in_type) * up, low, high));
+            put(out, i, size - i, out_type, out_type == INT8 ? code + last : code * last);
         }
     }
 }
 
 /* The default group is so short that loop overhead would dominate, so it gets unrolled code. */
 INLINE void typed(const struct job *job, i64 first, i64 end, int in_type, int out_type) {
-    const int per_block = job->size > 256 ? 1 : BLOCK;
+    const int per_block = job->size > 256 ? 1 : LANES;
     for (; first < end; first += per_block) {
-        const int count = end - first < per_block ? end - first : per_block;
+        const int count = least(end - first, per_block);
         if (job->size == 32) block(job, first, count, 32, in_type, out_type);
-        else if (job->size == 16 && out_type == INT8) block(job, first, count, 16, in_type, out_type);
         else block(job, first, count, job->size, in_type, out_type);
     }
 }
@@ -139,39 +99,58 @@ void round_groups(const struct job *job, i64 first, i64 end) {
     else from_type(job, first, end, BF16);
 }
 
-int hwqat_quantize(const void *in, void *out, const float *steps, const float *scales, float *found_scales,
-                   float *found_zeros, i64 groups, i64 size, i64 in_type, i64 out_type, i64 scale_type,
-                   i64 bits, i64 asymmetric, i64 threads) {
-    const struct job job = {in,   out,     steps,    scales,     found_scales, found_zeros, groups,
-                            size, in_type, out_type, scale_type, bits,         asymmetric};
-    const i64 per_task = TASK_SIZE / size + 1;
-#pragma omp parallel for schedule(static) num_threads(threads) if (groups > per_task)
-    for (i64 first = 0; first < groups; first += per_task)
-        round_groups(&job, first, least(first + per_task, groups));
-    return 0;
+static int round_part(const void *job, i64 first, i64 end) { return round_groups(job, first, end), 0; }
+
+KERNEL hwqat_quantize(const struct job *job) {
+    return in_parallel_by_size(round_part, job, job->groups, job->size);
 }
 
 /* out = (codes - zeros) * scales, for `groups` runs of `size` codes. `zeros` may be null. */
-int hwqat_dequantize(const int8_t *codes, const float *scales, const float *zeros, void *out, i64 groups,
-                     i64 size, i64 type, i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (groups * size > TASK_SIZE)
-    for (i64 g = 0; g < groups; g++) {
-        const floats zero = splat(zeros ? zeros[g] : 0), scale = splat(scales[g]);
-        for (i64 i = g * size, left = size; left > 0; i += LANES, left -= LANES)
-            put(out, i, left, type, (get(codes, i, left, INT8) - zero) * scale);
+struct expansion {
+    const int8_t *codes;
+    const float *scales, *zeros;
+    void *out;
+    i64 groups, size, type;
+};
+
+static int expand_groups(const void *job, i64 first, i64 end) {
+    const struct expansion a = *(const struct expansion *)job;
+    for (i64 g = first; g < end; g++) {
+        const floats zero = splat(a.zeros ? a.zeros[g] : 0), scale = splat(a.scales[g]);
+        for (i64 i = g * a.size, left = a.size; left > 0; i += LANES, left -= LANES)
+            put(a.out, i, left, a.type, (get(a.codes, i, left, INT8) - zero) * scale);
     }
     return 0;
 }
 
+KERNEL hwqat_dequantize(const struct expansion *a) {
+    return in_parallel_by_size(expand_groups, a, a->groups, a->size);
+}
+
 /* For each group, the sum of its codes times their gradients. */
-int hwqat_scale_gradient(const void *grad, const int8_t *codes, float *out, i64 groups, i64 size, i64 type,
-                         i64 threads) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (groups * size > TASK_SIZE)
-    for (i64 g = 0; g < groups; g++) {
+struct scale_gradient {
+    const void *grad;
+    const int8_t *codes;
+    float *out;
+    i64 groups, size, type;
+};
+
+INLINE void sum_groups_as(struct scale_gradient a, i64 first, i64 end, i64 size, int type) {
+    for (i64 g = first; g < end; g++) {
         floats sum = {0};
         for (i64 i = g * size, left = size; left > 0; i += LANES, left -= LANES)
-            sum = madd(get(grad, i, left, type), get(codes, i, left, INT8), sum);
-        out[g] = sum_of(sum);
+            sum = madd(get(a.grad, i, left, type), get(a.codes, i, left, INT8), sum);
+        a.out[g] = sum_of(sum);
     }
+}
+
+static int sum_groups(const void *job, i64 first, i64 end) {
+    const struct scale_gradient *a = job;
+    if (a->size == 32 && a->type == FP32) sum_groups_as(*a, first, end, 32, FP32);
+    else sum_groups_as(*a, first, end, a->size, a->type);
     return 0;
+}
+
+KERNEL hwqat_scale_gradient(const struct scale_gradient *a) {
+    return in_parallel_by_size(sum_groups, a, a->groups, a->size);
 }

@@ -1,18 +1,29 @@
 #include "heads.h"
+#include "threads.h"
 
 /* The rotary embedding of x[0] into x[1], or with `backward` its transpose. `cos` and `sin` are (batch,
  * length, size), with `angle_stride` between the rows of the batch. */
-int hwqat_rotate(const struct heads x[2], const float *cos, const float *sin, i64 angle_stride,
-                 const struct shape *s, i64 backward, i64 threads) {
+struct rotation {
+    const struct heads *x;
+    const float *cos, *sin;
+    i64 angle_stride;
+    const struct shape *shape;
+    i64 backward;
+};
+
+static int rotate_tokens(const void *job, i64 first, i64 end) {
+    const struct rotation a = *(const struct rotation *)job;
+    const struct heads *x = a.x;
+    const struct shape *s = a.shape;
+    const float *cos = a.cos, *sin = a.sin;
     const i64 half = s->size / 2, type = s->type;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 token = 0; token < s->batch * s->length; token++) {
+    for (i64 token = first; token < end; token++) {
         const i64 batch = token / s->length, row = token % s->length,
-                  angle = batch * angle_stride + row * s->size;
+                  angle = batch * a.angle_stride + row * s->size;
         for (i64 i = 0, n = half; n > 0; i += LANES, n -= LANES) {
             const floats cos_1 = get(cos, angle + i, n, FP32), cos_2 = get(cos, angle + half + i, n, FP32);
             floats into_1 = -get(sin, angle + i, n, FP32), into_2 = get(sin, angle + half + i, n, FP32);
-            if (backward) {
+            if (a.backward) {
                 const floats swapped = into_1;
                 into_1 = into_2, into_2 = swapped;
             }
@@ -25,4 +36,9 @@ int hwqat_rotate(const struct heads x[2], const float *cos, const float *sin, i6
         }
     }
     return 0;
+}
+
+KERNEL hwqat_rotate(const struct rotation *a) {
+    const struct shape *s = a->shape;
+    return in_parallel_by_size(rotate_tokens, a, s->batch * s->length, s->heads * s->size);
 }

@@ -1,5 +1,4 @@
-/* Vectors of LANES values. Every file is compiled once for each instruction set, and only this one and
- * dot.h know which. */
+/* Vectors of LANES values. Every file is compiled for each instruction set. */
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>
@@ -14,9 +13,16 @@
 #endif
 #if LANES > 4
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
+/* What Python calls. It takes a struct of 8-byte fields, one for each argument of `Library.call`, and
+ * returns 1 if memory ran out. */
+#define KERNEL __attribute__((visibility("default"))) int
+
 #define INLINE static inline __attribute__((always_inline))
+#define RARELY static __attribute__((noinline, unused))
 #ifdef __SANITIZE_ADDRESS__
 #define for_unrolled for /* unrolling would only slow the build */
 #else
@@ -69,12 +75,52 @@ INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
 INLINE ints from_halves(halves x) { return (ints)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE ints from_bytes(bytes x) { return (ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)x)); }
 #else
+#ifdef __aarch64__
+INLINE floats madd(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+#else
 INLINE floats madd(floats a, floats b, floats c) { return a * b + c; }
+#endif
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
 INLINE ints from_halves(halves x) { return __builtin_convertvector(x, ints); }
 INLINE ints from_bytes(bytes x) { return __builtin_convertvector(x, ints); }
 #endif
+
+/* The lowest byte of each lane. */
+INLINE bytes to_bytes(ints x) {
+#if LANES == 8
+    const __m256i gathered = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    const __m128i both =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
+    return (bytes)_mm_cvtsi128_si64(both);
+#else
+    return __builtin_convertvector(x, bytes);
+#endif
+}
+
+/* Of values that fit. */
+INLINE halves to_halves(uints x) {
+#if LANES == 8
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                    _mm256_extracti128_si256((__m256i)x, 1));
+#else
+    return __builtin_convertvector(x, halves);
+#endif
+}
+
+INLINE floats from_fp16(halves x) {
+#if LANES == 16
+    return _mm512_cvtph_ps((__m256i)x);
+#elif LANES == 8
+    return _mm256_cvtph_ps((__m128i)x);
+#elif defined(__aarch64__)
+    return vcvt_f32_f16((float16x4_t)x);
+#else
+    const ints bits = from_halves(x), size = (bits & 0x7fff) << 13, special = size >= 0x7c00 << 13;
+    return (floats)((uints)((ints)((floats)size * 0x1p112f) | (special & 0x7f800000)) |
+                    (uints)bits >> 15 << 31);
+#endif
+}
 
 /* sum + a * b. As assembly, because GCC would copy a loop's sums between registers, which is not free. */
 INLINE floats accumulate(floats sum, floats a, floats b) {
@@ -103,6 +149,37 @@ INLINE float largest_of(floats x) {
     return top;
 }
 
+INLINE ints larger_ints(ints a, ints b) {
+#if LANES == 16
+    return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return (ints)choose(a > b, (floats)a, (floats)b);
+#endif
+}
+
+INLINE int32_t largest_int(ints x) {
+#if LANES == 16
+    return _mm512_reduce_max_epi32((__m512i)x);
+#elif LANES == 8
+    __m128i top = _mm_max_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    top = _mm_max_epi32(top, _mm_shuffle_epi32(top, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(top, _mm_shuffle_epi32(top, 0xb1)));
+#else
+    const int32_t one = x[0] > x[1] ? x[0] : x[1], other = x[2] > x[3] ? x[2] : x[3];
+    return one > other ? one : other;
+#endif
+}
+
+/* Magnitudes order as their bits do, with NaN above all. `greatest_of` gives the largest that `top` has met.
+ */
+INLINE ints greater(ints top, floats x) { return larger_ints(top, (ints)magnitude(x)); }
+INLINE float greatest_of(ints top) { return ((floats)(largest_int(top) - (ints){0}))[0]; }
+
+/* Ties to even, for |x| < 2^22. */
+INLINE floats nearest(floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
 INLINE floats widen(const void *from, int type) {
     if (type == BF16) return (floats)((uints)from_halves(*(const halves *)from) << 16);
     return type == INT8 ? to_floats(from_bytes(*(const bytes *)from)) : *(const floats *)from;
@@ -111,28 +188,36 @@ INLINE floats widen(const void *from, int type) {
 INLINE void narrow(void *to, int type, floats x) {
     if (type == BF16) {
         const uints bits = (uints)choose(x == x, x, splat(__builtin_nanf("")));
-        *(halves *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
+        *(halves *)to = to_halves((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    } else if (type == INT8) { /* of whole numbers; a NaN gives 0, and its scale carries it on */
+        *(bytes *)to = to_bytes(truncated((floats)((ints)x & (x == x))));
     } else {
         *(floats *)to = x;
     }
 }
 
-/* The values from index i on, but no more than `count` of them. Lanes past those are zero. */
-INLINE floats get(const void *base, i64 i, i64 count, int type) {
-    if (__builtin_expect(count >= LANES, 1)) return widen(at(base, i, type), type);
+/* These two are kept out of line, which makes the loops smaller and halves the time of a build. */
+RARELY floats get_few(const void *base, i64 i, i64 count, int type) {
     char held[4 * LANES] = {0};
     if (count > 0) memcpy(held, at(base, i, type), count * size_of(type));
     return widen(held, type);
 }
 
-INLINE void put(void *base, i64 i, i64 count, int type, floats x) {
+RARELY void put_few(void *base, i64 i, i64 count, int type, floats x) {
     char held[4 * LANES];
-    if (__builtin_expect(count >= LANES, 1)) {
-        narrow(at(base, i, type), type, x);
-    } else if (count > 0) {
-        narrow(held, type, x);
-        memcpy(at(base, i, type), held, count * size_of(type));
-    }
+    narrow(held, type, x);
+    if (count > 0) memcpy(at(base, i, type), held, count * size_of(type));
+}
+
+/* The values from index i on, but no more than `count` of them. Lanes past those are zero. */
+INLINE floats get(const void *base, i64 i, i64 count, int type) {
+    return __builtin_expect(count >= LANES, 1) ? widen(at(base, i, type), type)
+                                               : get_few(base, i, count, type);
+}
+
+INLINE void put(void *base, i64 i, i64 count, int type, floats x) {
+    if (__builtin_expect(count >= LANES, 1)) narrow(at(base, i, type), type, x);
+    else put_few(base, i, count, type, x);
 }
 
 /* x in its first `count` lanes, and `fill` in the rest. */
