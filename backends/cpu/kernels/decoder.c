@@ -6,8 +6,13 @@
 #include "packed.h"
 #include "threads.h"
 
-#define STAGES 6            /* of a block */
-#define TASK_WEIGHTS 600000 /* a long stage is cut finer, for cores are never equally fast */
+#define STAGES 6             /* of a block */
+#define TASK_WEIGHTS 2000000 /* a long stage is cut finer, for cores are never equally fast */
+#define MOST_TILES 96        /* whose outputs are held at once */
+
+/* Rows of floats that are read side by side. On Zen 3 a core reads half as fast again from four places as
+ * from one, if they are long and it does not ask for them early. */
+#define STREAMS (LANES == 16 ? 1 : 4)
 
 /* These three are mirrored in decoder.py. */
 struct linear {
@@ -77,33 +82,42 @@ static int next_task(struct member *me, i64 count, i64 weights) {
     return 1;
 }
 
-INLINE floats float_rows(const struct linear *l, const float *x, i64 first, int type) {
-    const i64 width = l->width;
-    floats out = {0};
-    for (i64 n = 0; n < least(LANES, l->rows - first); n++) {
-        const void *row = at(l->weight, (first + n) * width, type);
-        floats sums[2] = {0};
-        for (i64 i = 0; i < width; i += 2 * LANES)
-            for_unrolled (int v = 0; v < 2; v++) {
-                const i64 k = i + v * LANES;
-                prefetch(row, k * size_of(type) + AHEAD);
-                sums[v] = madd(get(row, k, width - k, type), get(x, k, width - k, FP32), sums[v]);
-            }
-        out[n] = sum_of(sums[0] + sums[1]);
+INLINE void float_rows(const struct linear *l, const float *x, i64 first, i64 count, float *out, int type) {
+    const i64 width = l->width, each = pieces(count, STREAMS), whole = width - width % (2 * LANES);
+    for (i64 start = 0; start < each; start++) {
+        const void *rows[STREAMS];
+        floats sums[STREAMS][2];
+        for_unrolled (int s = 0; s < STREAMS; s++) {
+            rows[s] = at(l->weight, (first + least(start + s * each, count - 1)) * width, type);
+            sums[s][0] = sums[s][1] = splat(0);
+        }
+        for (i64 i = 0; i < whole; i += 2 * LANES)
+            for_unrolled (int s = 0; s < STREAMS; s++)
+                for_unrolled (int v = 0; v < 2; v++) {
+                    const i64 k = i + v * LANES;
+                    if (STREAMS == 1) prefetch(rows[s], k * size_of(type) + AHEAD);
+                    sums[s][v] = madd(widen(at(rows[s], k, type), type), widen(x + k, FP32), sums[s][v]);
+                }
+        for_unrolled (int s = 0; s < STREAMS; s++) {
+            floats sum = sums[s][0] + sums[s][1];
+            for (i64 k = whole; k < width; k += LANES)
+                sum =
+                    madd(get_few(rows[s], k, least(LANES, width - k), type), get(x, k, width - k, FP32), sum);
+            if (start + s * each < count) out[start + s * each] = sum_of(sum);
+        }
     }
-    return out;
 }
 
-/* The TILE outputs from `row` on. */
-static void rows_of(const struct linear *l, const struct token *x, i64 row, float *y) {
-    if (l->packed) packed_rows(l->packed, x, row, y);
-    for (i64 n = 0; n < TILE; n += LANES) {
-        floats *part = (floats *)(y + n);
-        if (!l->packed)
-            *part = l->type == BF16 ? float_rows(l, x->values, row + n, BF16)
-                                    : float_rows(l, x->values, row + n, FP32);
-        if (l->bias) *part += get(l->bias, row + n, l->rows - row - n, FP32);
-    }
+/* The outputs of `count` tiles from `first` on, and zeros past the layer's last row. */
+static void outputs_of(const struct linear *l, const struct token *x, i64 first, i64 count, float *y) {
+    const i64 row = first * TILE, rows = least(count * TILE, l->rows - row);
+    memset(y + rows, 0, 4 * (count * TILE - rows));
+    if (l->packed)
+        for (i64 n = 0; n < rows; n += TILE) packed_rows(l->packed, x, row + n, y + n);
+    else if (l->type == BF16) float_rows(l, x->values, row, rows, y, BF16);
+    else float_rows(l, x->values, row, rows, y, FP32);
+    for (i64 n = 0; l->bias && n < rows; n += LANES)
+        *(floats *)(y + n) += get(l->bias, row + n, rows - n, FP32);
 }
 
 static struct token input_for(const struct linear *l, float *x, float *memory) {
@@ -120,11 +134,12 @@ INLINE i64 tiles_of(const struct linear *l) { return pieces(l->rows, TILE); }
 
 /* Those of the tiles from `first` up to `end` that the layer has. */
 static void project(const struct linear *l, const struct token *x, i64 first, i64 end, float *out, int add) {
-    float y[TILE];
-    for (i64 row = first < 0 ? 0 : first * TILE; row < least(end * TILE, l->rows); row += TILE) {
-        rows_of(l, x, row, y);
-        for (i64 i = row; i < row + TILE; i += LANES) {
-            floats part = *(floats *)(y + i - row);
+    float y[MOST_TILES * TILE];
+    for (first = first < 0 ? 0 : first, end = least(end, tiles_of(l)); first < end; first += MOST_TILES) {
+        const i64 count = least(MOST_TILES, end - first);
+        outputs_of(l, x, first, count, y);
+        for (i64 n = 0, i = first * TILE; n < count * TILE; n += LANES, i += LANES) {
+            floats part = *(floats *)(y + n);
             if (add) part += get(out, i, l->rows - i, FP32);
             put(out, i, l->rows - i, FP32, part);
         }
@@ -198,13 +213,16 @@ static void attention(struct member *me, const struct block *b, void *keys, void
 static void mlp(struct member *me, const struct block *b) {
     const struct linear *const layers[] = {&b->gate, &b->up};
     struct token tokens[2];
-    float gate[TILE], up[TILE];
+    float gate[MOST_TILES * TILE], up[MOST_TILES * TILE];
     while (next_task(me, tiles_of(&b->gate), 2 * b->gate.rows * b->gate.width)) {
         if (me->finished == 1) prepare(me, layers, 2, b->mlp_norm, tokens);
-        for (i64 row = me->first * TILE; row < me->end * TILE; row += TILE) {
-            rows_of(&b->gate, tokens, row, gate), rows_of(&b->up, tokens + 1, row, up);
-            for (i64 n = 0; n < TILE; n += LANES) /* `mixed` has room for whole tiles */
-                *(floats *)(me->team->mixed + row + n) = swiglu(*(floats *)(gate + n), *(floats *)(up + n));
+        for (i64 first = me->first; first < me->end; first += MOST_TILES) {
+            const i64 count = least(MOST_TILES, me->end - first);
+            floats *mixed = (floats *)(me->team->mixed + first * TILE); /* which has room for whole tiles */
+            outputs_of(&b->gate, tokens, first, count, gate),
+                outputs_of(&b->up, tokens + 1, first, count, up);
+            for (i64 v = 0; v < count * TILE / LANES; v++)
+                mixed[v] = swiglu(((floats *)gate)[v], ((floats *)up)[v]);
         }
     }
     linear(me, &b->down, me->team->mixed, NULL, me->team->step.hidden, 1);

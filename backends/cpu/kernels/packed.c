@@ -36,9 +36,49 @@ static float round_token(const struct layer *l, const void *x, int type, int8_t 
     return scale;
 }
 
+/* Widening a 4-bit code to a float costs more than three products of bytes. AVX-512 does it in one step. */
+#if LANES == 8 || defined(__ARM_FEATURE_DOTPROD)
+#define IN_DIGITS(bits) ((bits) == 4)
+#else
+#define IN_DIGITS(bits) 0
+#endif
+#define DIGITS 3
+#define MOST_UNITS (63 << 16) /* so that 32 inputs times their codes sum in 32 bits */
+
+/* The inputs that share a unit. */
+INLINE i64 run_of(i64 group) { return group % 32 == 0 ? 32 : group % 16 == 0 ? 16 : 8; }
+
+/* A float input as whole numbers of a unit, each in three signed bytes. That rounds it by 2^-23 of its run's
+ * largest, which is as fine as their sum in fp32 would be. Runs lie as (DIGITS, run). */
+static struct token split_token(const void *x, i64 width, i64 run, int type, void *memory) {
+    const struct token token = {.codes = memory,
+                                .offsets = at(memory, DIGITS * width, INT8),
+                                .units = at(memory, DIGITS * width + width / 2, INT8)};
+    for (i64 first = 0; first < width; first += run) {
+        ints top = {0}, total = {0};
+        for (i64 i = first; i < first + run; i += LANES) top = greater(top, widen(at(x, i, type), type));
+        const floats unit = larger(splat(0x1p-126f), splat(greatest_of(top) / MOST_UNITS)),
+                     inverse = 1 / unit;
+        for (i64 i = 0; i < run; i += LANES) {
+            const floats count = nearest(widen(at(x, first + i, type), type) * inverse);
+            const ints whole =
+                truncated((floats)((ints)count & (count == count))); /* the unit carries a NaN on */
+            for_unrolled (int d = 0; d < DIGITS; d++)
+                *(bytes *)(token.codes + DIGITS * first + d * run + i) =
+                    to_bytes(((whole + 0x8080) ^ 0x8080) >> 8 * d);
+            total += whole;
+        }
+        int32_t sum = 0;
+        for (int n = 0; n < LANES; n++) sum += total[n];
+        token.offsets[first / run] = -8 * sum, token.units[first / run] = unit[0];
+    }
+    return token;
+}
+
 struct token prepare_token(const struct layer *l, const void *x, int type, void *memory) {
     const i64 width = l->width, group = l->group;
     if (l->activations == FLOAT_INPUT) {
+        if (IN_DIGITS(l->bits)) return split_token(x, width, run_of(group), type, memory);
         for (i64 i = 0; i < width; i += LANES) put(memory, i, width - i, FP32, get(x, i, width - i, type));
         return (struct token){.values = memory};
     }
@@ -92,7 +132,7 @@ INLINE void float_group(floats sums[ACROSS], const ints *lines, const float *x, 
     }; /* several sums, so that each need not wait for the others' latency */
     floats parts[ACROSS][4];
     for_unrolled (int i = 0; i < 4 * ACROSS; i++) parts[i / 4][i % 4] = splat(0);
-#pragma GCC unroll 1
+#pragma GCC unroll 2
     for (i64 k = 0; k < group; k += 32 / bits, lines += ACROSS) {
         prefetch(lines, AHEAD);
         for_unrolled (int j = 0; j < 32 / bits; j++)
@@ -102,6 +142,31 @@ INLINE void float_group(floats sums[ACROSS], const ints *lines, const float *x, 
     for_unrolled (int v = 0; v < ACROSS; v++) {
         sums[v] = parts[v][0] + parts[v][1];
         if (PARTS == 4) sums[v] += parts[v][2] + parts[v][3];
+    }
+}
+
+/* The same for an input in digits, of which the group has the runs from `number` on. */
+INLINE void digit_group(floats sums[ACROSS], const ints *lines, const struct token *x, i64 number,
+                        i64 group) {
+    const i64 run = run_of(group);
+    for_unrolled (int v = 0; v < ACROSS; v++) sums[v] = splat(0);
+    for (const i64 end = number + group / run; number < end; number++) {
+        const int8_t *digits = x->codes + DIGITS * run * number;
+        ints runs[ACROSS][DIGITS];
+        for_unrolled (int i = 0; i < ACROSS * DIGITS; i++) runs[i / DIGITS][i % DIGITS] = (ints){0};
+        for (i64 k = 0; k < run; k += 8, lines += ACROSS) {
+            prefetch(lines, AHEAD);
+            for_unrolled (int half = 0; half < 2; half++)
+                for_unrolled (int d = 0; d < DIGITS; d++)
+                    for_unrolled (int v = 0; v < ACROSS; v++)
+                        runs[v][d] = short_dot(runs[v][d], lines[v] >> 4 * half & 0x0f0f0f0f,
+                                               four_bytes(digits + d * run + k + 4 * half));
+        }
+        for_unrolled (int v = 0; v < ACROSS; v++) {
+            uints sum = (uints)four_bytes(x->offsets + number); /* it may wrap around on the way */
+            for_unrolled (int d = 0; d < DIGITS; d++) sum += (uints)widened(runs[v][d]) << 8 * d;
+            sums[v] = madd(to_floats((ints)sum), splat(x->units[number]), sums[v]);
+        }
     }
 }
 
@@ -139,41 +204,55 @@ INLINE void nibble_group(ints sums[ACROSS], ints ones[ACROSS], const ints *lines
     }
 }
 
-INLINE void rows_as(const struct layer *l, const struct token *x, i64 row, float *out, i64 group, int bits,
+/* Add group g of a tile to its totals. */
+INLINE void add_group(floats *totals, const ints *lines, const void *scales, int scale_type,
+                      const struct token *x, i64 g, i64 group, int bits, int activations) {
+    floats sums[ACROSS];
+    prefetch(scales, AHEAD / 4);
+    if (activations == FLOAT_INPUT && IN_DIGITS(bits)) {
+        digit_group(sums, lines, x, g * (group / run_of(group)), group);
+    } else if (activations == FLOAT_INPUT) {
+        float_group(sums, lines, x->values + g * group, group, bits);
+    } else {
+        ints exact[ACROSS], ones[ACROSS];
+        for_unrolled (int v = 0; v < ACROSS; v++) exact[v] = ones[v] = (ints){0};
+        if (bits == 8) byte_group(exact, ones, lines, x->codes + g * group, group, activations);
+        else nibble_group(exact, ones, lines, x->codes + g * group, group);
+        for_unrolled (int v = 0; v < ACROSS; v++)
+            sums[v] = to_floats(exact[v] + x->offsets[g] - ones[v] * x->zero);
+    }
+    for_unrolled (int v = 0; v < ACROSS; v++)
+        totals[v] = madd(sums[v], read_scales(at(scales, v * LANES, scale_type), scale_type), totals[v]);
+}
+
+INLINE void rows_as(const struct layer *l, struct token x, i64 row, float *out, i64 group, int bits,
                     int activations) {
     const int scale_type = l->scale_type;
     const ints *lines = (const ints *)words_of(l, row);
-    const char *scales = scales_of(l, row);
+    const void *scales = scales_of(l, row);
     floats totals[ACROSS];
     for_unrolled (int v = 0; v < ACROSS; v++) totals[v] = splat(0);
-    for (i64 g = 0, k = 0, width = l->width; k < width; g++, k += group) {
-        floats sums[ACROSS];
-        prefetch(scales, AHEAD / 4);
-        if (activations == FLOAT_INPUT) {
-            float_group(sums, lines, x->values + k, group, bits);
-        } else {
-            ints exact[ACROSS], ones[ACROSS];
-            for_unrolled (int v = 0; v < ACROSS; v++) exact[v] = ones[v] = (ints){0};
-            if (bits == 8) byte_group(exact, ones, lines, x->codes + k, group, activations);
-            else nibble_group(exact, ones, lines, x->codes + k, group);
-            for_unrolled (int v = 0; v < ACROSS; v++)
-                sums[v] = to_floats(exact[v] + x->offsets[g] - ones[v] * x->zero);
-        }
-        for_unrolled (int v = 0; v < ACROSS; v++)
-            totals[v] = madd(sums[v], read_scales(at(scales, v * LANES, scale_type), scale_type), totals[v]);
-        lines += group * bits / 32 * ACROSS, scales += TILE * size_of(scale_type);
+    for (i64 g = 0, width = l->width; g * group < width; g++) {
+        add_group(totals, lines, scales, scale_type, &x, g, group, bits, activations);
+        lines += group * bits / 32 * ACROSS, scales = at(scales, TILE, scale_type);
     }
-    for_unrolled (int v = 0; v < ACROSS; v++)
-        ((floats *)out)[v] = totals[v] * (activations == FLOAT_INPUT ? 1 / CODE_UNIT(bits) : x->scale);
+    const float factor = activations != FLOAT_INPUT ? x.scale : IN_DIGITS(bits) ? 1 : 1 / CODE_UNIT(bits);
+    for_unrolled (int v = 0; v < ACROSS; v++) ((floats *)out)[v] = totals[v] * factor;
 }
 
+/* The default group is so short that it needs unrolled code. */
 void packed_rows(const struct layer *l, const struct token *x, i64 row, float *out) {
-    if (l->activations == FLOAT_INPUT && l->bits == 4) rows_as(l, x, row, out, l->group, 4, FLOAT_INPUT);
-    else if (l->activations == FLOAT_INPUT) rows_as(l, x, row, out, l->group, 8, FLOAT_INPUT);
-    else if (l->bits == 8 && x->zero) rows_as(l, x, row, out, l->group, 8, ASYMMETRIC);
-    else if (l->bits == 8) rows_as(l, x, row, out, l->group, 8, SYMMETRIC);
-    else if (l->group == 32) rows_as(l, x, row, out, 32, 4, ASYMMETRIC);
-    else rows_as(l, x, row, out, l->group, 4, ASYMMETRIC);
+    if (l->activations == FLOAT_INPUT) {
+        if (l->bits == 8) rows_as(l, *x, row, out, l->group, 8, FLOAT_INPUT);
+        else if (IN_DIGITS(4) && l->group == 32) rows_as(l, *x, row, out, 32, 4, FLOAT_INPUT);
+        else rows_as(l, *x, row, out, l->group, 4, FLOAT_INPUT);
+    } else if (l->bits == 8) {
+        if (x->zero) rows_as(l, *x, row, out, l->group, 8, ASYMMETRIC);
+        else rows_as(l, *x, row, out, l->group, 8, SYMMETRIC);
+    } else {
+        if (l->group == 32) rows_as(l, *x, row, out, 32, 4, ASYMMETRIC);
+        else rows_as(l, *x, row, out, l->group, 4, ASYMMETRIC);
+    }
 }
 
 static void fill_from_tiles(const void *source, i64 first, struct panel panel) {

@@ -23,6 +23,7 @@ struct token {
     float *values;    /* (width), if it stays in float */
     int8_t *codes;    /* (width), if not */
     int32_t *offsets; /* (groups): what undoes the 8 or the bias in a group's codes */
+    float *units;     /* for a float input in digits: see `split_token` */
     float scale;
     int32_t zero;
 };
