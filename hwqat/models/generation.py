@@ -21,6 +21,7 @@ from hwqat.distributed import world
 from hwqat.errors import UserError
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
+from hwqat.models import token_loop
 from hwqat.models.kv_cache import reserve, takes_cache
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.source import ModelSource
@@ -65,8 +66,13 @@ class TextGenerator:
             most = prompts.shape[1] + max_new_tokens
             options["cache"] = reserve(model, most, self._context.dtype, self._context.spill)
             if len(prompts) == 1 and self._decoder:
-                model = copy.copy(model)  # which shares the weights
-                model.forward = self._forward(self._decoder[0], options["cache"])
+                cache, streamer = options["cache"], options.get("streamer")
+                steps = token_loop.NativeSteps(model, self._decoder[0], cache)
+                if token_loop.takes(model, options):
+                    options["custom_generate"] = token_loop.token_loop(steps, cache, streamer)
+                else:
+                    model = copy.copy(model)  # which shares the weights
+                    model.forward = self._forward(steps, cache)
         with self._context.autocast():
             return cast(Tensor, model.generate(prompts, max_new_tokens=max_new_tokens, **options))
 
@@ -126,25 +132,15 @@ class TextGenerator:
         )
         return written[0, len(prompt) :].tolist()
 
-    def _forward(self, step: DecoderStep, cache: Any) -> Any:
-        plain, body, layers = self._model.forward, self._model.model, cache.layers
-        rooms: list[Tensor] = []
+    def _forward(self, steps: token_loop.NativeSteps, cache: Any) -> Any:
+        plain = self._model.forward
 
         @wraps(plain)  # generate reads its signature
         def forward(input_ids: Tensor, **kwargs: Any) -> Any:
-            nonlocal rooms
-            position = layers[0].length
             # The model's own pass takes the prompt, and makes room whenever the cache is full.
-            if position == layers[0].capacity or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
-                rooms = []
+            if not steps.has_room or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
                 return plain(input_ids=input_ids, **kwargs)
-            rooms = rooms or [room[0] for layer in layers for room in layer.room]
-            hidden = body.embed_tokens(input_ids).flatten().float()
-            cos, sin = body.rotary_emb(hidden, torch.full_like(input_ids, position))
-            logits = step(hidden, cos.flatten(), sin.flatten(), rooms, position)
-            for layer in layers:
-                layer.length += 1
-            return CausalLMOutputWithPast(logits=logits.view(1, 1, -1), cache=cache)
+            return CausalLMOutputWithPast(logits=steps(input_ids).view(1, 1, -1), cache=cache)
 
         return forward
 

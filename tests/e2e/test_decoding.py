@@ -1,5 +1,7 @@
 """The preallocated cache and the backend's decoder, against transformers' own `generate`."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -92,6 +94,28 @@ def test_a_models_own_generation_settings_still_apply(assets):
         for one in model, write._model:
             one.generation_config.update(**settings)
         assert torch.equal(write(PROMPTS[:1], NEW), model.generate(PROMPTS[:1], max_new_tokens=NEW))
+
+
+@pytest.mark.parametrize("rope", [ROPE, {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}])
+def test_the_token_loop_writes_streams_and_stops_as_transformers_does(rope, tmp_path, monkeypatch):
+    monkeypatch.setattr("hwqat.models.kv_cache.AHEAD", 6)
+    monkeypatch.setattr("hwqat.models.token_loop.ANGLES_AHEAD", 4)
+    folder = make_model(tmp_path, rope_parameters=rope, max_position_embeddings=8, initializer_range=0.2)
+    model, write = AutoModelForCausalLM.from_pretrained(folder), writer(folder)
+    monkeypatch.setattr(TextGenerator, "_forward", None)  # which transformers' own loop would need
+
+    def written(generate, **options):
+        torch.manual_seed(0)
+        heard = []
+        streamer = SimpleNamespace(
+            put=lambda ids: heard.append(ids.tolist()), end=lambda: heard.append("end")
+        )
+        return generate(PROMPTS[:1], max_new_tokens=NEW, streamer=streamer, **options)[0].tolist(), heard
+
+    endless = written(model.generate, eos_token_id=None)[0]
+    assert len(endless) == PROMPTS.shape[1] + NEW
+    for options in {"eos_token_id": None}, {"eos_token_id": endless[-4]}, {"do_sample": True, "top_k": 5}:
+        assert written(write, **options) == written(model.generate, **options)
 
 
 @pytest.mark.parametrize("tied", [True, False])
