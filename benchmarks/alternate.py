@@ -22,6 +22,13 @@ class Timing:
 
 
 def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, Timing]:
+    return alternate_tasks(sides, 1, rounds, device)[0]
+
+
+def alternate_tasks(
+    sides: Mapping[str, Side], tasks: int, rounds: int, device: str
+) -> list[dict[str, Timing]]:
+    """Of sides that do several tasks in turn: round n is task `n % tasks`. The timings of each task."""
     context = multiprocessing.get_context("spawn")
     pipes, workers = {}, []
     seen: dict[str, list[tuple[float, int | None]]] = {name: [] for name in sides}
@@ -32,7 +39,7 @@ def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, 
             workers[-1].start()
             theirs.close()
             pipes[name].recv()
-        for number in range(rounds + 1):
+        for number in range((rounds + 1) * tasks):
             for name, pipe in pipes.items():
                 pipe.send(number)
                 seen[name].append(pipe.recv())
@@ -42,10 +49,13 @@ def alternate(sides: Mapping[str, Side], rounds: int, device: str) -> dict[str, 
             worker.join()
     for name, rows in seen.items():
         print(f"{name}: {' '.join(f'{seconds:.2f}' for seconds, _ in rows)}", file=sys.stderr)
-    return {
-        name: Timing(statistics.median(seconds for seconds, _ in rows[1:]), rows[-1][1])
-        for name, rows in seen.items()
-    }
+    return [
+        {
+            name: Timing(statistics.median(seconds for seconds, _ in rows[task::tasks][1:]), rows[-1][1])
+            for name, rows in seen.items()
+        }
+        for task in range(tasks)
+    ]
 
 
 def device_name(device: str) -> str:

@@ -67,7 +67,15 @@ def commands(target: Target, folder: Path) -> dict[str, list[object]]:
             *(f"--side={side}" for side in sides),
         ],
         "rounding the model": [*run, "quantize", f"model={model}", "quant.init=rtn", "data.eval=null", made],
-        "decoding": [HERE / "decode.py", folder / "run", *common, "--tokens", tokens],
+        "decoding": [
+            HERE / "decode.py",
+            folder / "run",
+            *common,
+            "--tokens",
+            tokens,
+            "--long-prompt",
+            length,
+        ],
     }
 
 
