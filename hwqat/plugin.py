@@ -2,12 +2,14 @@
 
 from hwqat.backend.fused import fused_step_works
 from hwqat.backend.hook_results import (
+    AdamStep,
     BackendInfo,
     Capabilities,
     Decoder,
     DecoderBlock,
     MemoryStats,
     ModelKernels,
+    Moment,
     Probe,
     Projection,
     QuantKernels,
@@ -19,12 +21,14 @@ from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.kernels.int8_gradients import int8_input_gradient, int8_weight_gradient, split_scales
 
 __all__ = [
+    "AdamStep",
     "BackendInfo",
     "Capabilities",
     "Decoder",
     "DecoderBlock",
     "MemoryStats",
     "ModelKernels",
+    "Moment",
     "Probe",
     "Projection",
     "QuantKernels",

@@ -12,6 +12,7 @@ import torch
 from hwqat.backend import defaults, hookspecs
 from hwqat.backend.hook_results import (
     API_VERSION,
+    AdamKernel,
     BackendInfo,
     Capabilities,
     Matmul,
@@ -102,6 +103,11 @@ class Backend:
     def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
         hook = self._manager.hook.hwqat_fused_optimizer
         return bool(hook(optimizer=optimizer, dtype=dtype, device=self.device))
+
+    def adam_kernel(self, dtype: torch.dtype) -> AdamKernel | None:
+        return cast(
+            "AdamKernel | None", self._manager.hook.hwqat_adam_kernel(dtype=dtype, device=self.device)
+        )
 
     def dist_backend(self, cpu_offload: bool) -> str | None:
         return cast("str | None", self._manager.hook.hwqat_dist_backend(cpu_offload=cpu_offload))

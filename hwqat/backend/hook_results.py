@@ -17,6 +17,7 @@ API_VERSION = 1
 Matmul: TypeAlias = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
 TensorFunction: TypeAlias = Callable[["torch.Tensor"], "torch.Tensor"]
 DecoderStep: TypeAlias = Callable[["Tensor", "Tensor", "Tensor", Sequence["Tensor"], int], "Tensor"]
+AdamKernel: TypeAlias = Callable[["Tensor", "Tensor", "Moment", "Moment", "AdamStep"], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,3 +218,30 @@ class Decoder:
     """Of an attention head."""
     eps: float
     """Of every norm."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One of Adam's two running means, for a whole weight."""
+
+    codes: Tensor
+    """uint8, or without `scales` the values themselves, in the weight's dtype."""
+    scales: Tensor | None = None
+    """In fp32, one for each block of 128 or 256 neighbours: its largest magnitude over the largest level."""
+    levels: tuple[float, ...] = ()
+    """What each code stands for. A value takes the nearest, and of equal ones the first. With 256 a code is a
+    byte. With 16 it is half of one, the high half first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamStep:
+    """The settings of one step, under torch's names."""
+
+    number: int
+    """Counted from 1."""
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    """Whether the decay is AdamW's, or is added to the gradient."""

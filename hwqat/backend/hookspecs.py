@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from hwqat.backend.hook_results import (
+        AdamKernel,
         BackendInfo,
         Capabilities,
         Matmul,
@@ -63,6 +64,13 @@ def hwqat_release_memory(device: torch.device) -> None:
 @hookspec
 def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype, device: torch.device) -> bool:
     """Say whether torch's `adamw`, `adam` or `sgd` runs with `fused=True` at this dtype. Default: no."""
+
+
+@hookspec
+def hwqat_adam_kernel(dtype: torch.dtype, device: torch.device) -> AdamKernel | None:
+    """Offer Adam's step for low-bit moments and for bf16 weights, as `hwqat/kernels/adam.py` defines it. It
+    takes a weight, its gradient, two `Moment`s and an `AdamStep`, and works in place. All are contiguous.
+    Default: torchao's step where inductor compiles it, and else the definition."""
 
 
 @hookspec

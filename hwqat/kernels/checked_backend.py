@@ -1,4 +1,4 @@
-"""The backend as a run sees it: its float matmul, fused optimizers and compiler pass the self-check first."""
+"""The backend as a run sees it: its float matmul, optimizers and compiler pass the self-check first."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -9,13 +9,16 @@ from torch import Tensor
 
 from hwqat.backend.facade import Backend
 from hwqat.backend.fused import step
-from hwqat.backend.hook_results import Matmul
+from hwqat.backend.hook_results import AdamKernel, AdamStep, Matmul, Moment
+from hwqat.kernels import adam
 from hwqat.kernels.layer_trial import exact_product
-from hwqat.kernels.self_check import Faults, Trial, passing
+from hwqat.kernels.self_check import Faults, Mismatch, Trial, passing
 from hwqat.plan_log import PlanLog
 
 # Rows, depth and columns: of one token, of no multiple of any tile, and of whole tiles.
 PRODUCTS = (1, 64, 48), (19, 70, 33), (128, 256, 64)
+# Levels, the size of a block, and weights. Without levels the moments are floats.
+MOMENTS = (256, 256, 2560), (16, 128, 1152), (0, 0, 777)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Offer:
     matmul: Matmul | None = None
     fused_optimizer: str | None = None
     compile_backend: Any = None
+    adam_kernel: AdamKernel | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,43 @@ class OfferTrial(Trial):
         bound = torch.tensor(max(1e-5, 2 * torch.finfo(self.dtype).eps))
         self._expect(found.to(self.device), expected, bound, None)
 
+    def _try_adam_kernel(self, kernel: AdamKernel) -> None:
+        for levels, block, count in MOMENTS:
+            settings = AdamStep(
+                number=3, lr=0.25, betas=(0.5, 0.75), eps=0.01, weight_decay=0.25, decoupled=levels != 16
+            )
+            weight, grad, moments = self._adam_operands(levels, block, count, self.device)
+            expected, slope, wanted = self._adam_operands(levels, block, count, torch.device("cpu"))
+            expected = expected.float()  # which the definition then does not round
+            with torch.random.fork_rng([]):
+                kernel(weight, grad, *moments, settings)
+            adam.adam_step(expected, slope, *wanted, settings)
+            self._expect(weight, expected, 1e-5 + torch.finfo(self.dtype).eps * expected.abs(), self.dtype)
+            self._expect_unchanged([grad], [slope])
+            for found, values in zip(map(adam.values_of, moments), map(adam.values_of, wanted), strict=True):
+                # A difference in the last bit may flip a few codes.
+                differs = (found.cpu() - values).abs() > 1e-5 * values.abs()
+                if differs.float().mean() > 0.005 or not found.isfinite().all():
+                    raise Mismatch("its moments differ from the reference's")
+
+    def _adam_operands(
+        self, levels: int, block: int, count: int, device: torch.device
+    ) -> tuple[Tensor, Tensor, tuple[Moment, Moment]]:
+        weight, grad, mean, spread = torch.randn(4, count, generator=torch.Generator().manual_seed(0))
+        for x in grad, mean, spread:
+            x *= torch.logspace(-3, 0, count)
+
+        def moment(values: Tensor, lowest: float) -> Moment:
+            if not levels:
+                return Moment(values.to(device, self.dtype))
+            codes = torch.empty(count // 2 if levels == 16 else count, dtype=torch.uint8)
+            table = tuple(torch.linspace(lowest, 1, levels).pow(3).tolist())
+            adam.store(Moment(codes, scales := torch.empty(count // block), table), values)
+            return Moment(codes.to(device), scales.to(device), table)
+
+        moments = moment(mean, -1), moment(spread.square(), 0)
+        return weight.to(device, self.dtype), grad.to(device, self.dtype), moments
+
     def _try_compile_backend(self, compiler: Any) -> None:
         def function(x: Tensor) -> Tensor:
             return (x * x + 1).sum(1)
@@ -62,7 +103,7 @@ class OfferTrial(Trial):
 
 class CheckedBackend(Backend):
     def __init__(self, backend: Backend, native: bool, log: PlanLog) -> None:
-        """Without `native`, it offers no matmul. The other two have config keys of their own."""
+        """Without `native`, it offers no matmul. The others have config keys of their own."""
         vars(self).update(vars(backend))
         self._native, self._log = native, log
         self._faults: dict[object, Faults] = {}
@@ -73,6 +114,9 @@ class CheckedBackend(Backend):
     def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
         is_offered = super().fused_optimizer(optimizer, dtype)
         return is_offered and bool(self._passing(dtype, optimizer, fused_optimizer=optimizer).fused_optimizer)
+
+    def adam_kernel(self, dtype: torch.dtype) -> AdamKernel | None:
+        return self._passing(dtype, adam_kernel=super().adam_kernel(dtype)).adam_kernel
 
     def compiler(self) -> Any:
         """The `backend` for `torch.compile`, or None. Ask only to compile, for the trial takes seconds."""

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hwqat.backend.fused import OPTIMIZERS
+from hwqat.backend.hook_results import AdamKernel
 from hwqat.config.schema import Optimizer, TrainingConfig
 from hwqat.distributed import collectives
 from hwqat.distributed.dtensors import local
 from hwqat.errors import UserError
-from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.kernels.adam import adam_step
+from hwqat.kernels.checked_backend import CheckedBackend
+from hwqat.kernels.device import HOST, DeviceContext, host_backend
 from hwqat.plan_log import PlanLog
-from hwqat.train.torchao_optimizers import make_adam
+from hwqat.train.torchao_optimizers import make_adam, step_by_kernel
 
 
 class OptimizerPlan:
@@ -51,21 +53,29 @@ class OptimizerPlan:
             log.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")
 
         self.from_torchao = self.stochastic_rounding or settings.name not in OPTIMIZERS
-        # torchao's step names no compile backend, and so gets inductor.
-        self.compiled = backend.capabilities.compile_backend == "inductor" and not self.on_host
+        self.kernel = self._adam_kernel(dtype, context, log) if self.from_torchao else None
         self.fused = settings.fused and not self.from_torchao
         if self.fused and not self.on_host and not backend.fused_optimizer(settings.name, dtype):
             self.fused = False
             log.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
-        if self.from_torchao and not self.compiled:
-            log.note(
-                f"The {settings.name} step cannot be compiled here, so it runs eagerly, which is slower."
-            )
         self.describe(settings, log)
+
+    def _adam_kernel(self, dtype: torch.dtype, context: DeviceContext, log: PlanLog) -> AdamKernel | None:
+        """None for torchao's own step. That names no compile backend, and so gets inductor."""
+        name = self.settings.name
+        backend = CheckedBackend(host_backend(), True, log) if self.on_host else context.backend
+        if name.endswith("-fp8") and not _has_fp8(backend.device):
+            raise UserError(f"{backend.name} has no fp8 for the state of {name}. Use {name[:-3]}8bit.")
+        if self.settings.fused and (kernel := backend.adam_kernel(dtype)):
+            return kernel
+        if backend.capabilities.compile_backend == "inductor" and not self.on_host:
+            return None
+        log.note(f"The {name} step cannot be compiled here, so it runs eagerly, which is slower.")
+        return adam_step
 
     def describe(self, settings: Optimizer, log: PlanLog) -> None:
         traits = {
-            "fused": self.fused,
+            "fused": self.fused or self.kernel not in (None, adam_step),
             "bf16 weights with stochastic rounding": self.stochastic_rounding,
             "in the backward pass": settings.in_backward,
             "on the host": self.on_host,
@@ -151,13 +161,27 @@ class Updater:
     def _update(self, ready: list[Tensor]) -> None:
         if not ready:
             return
-        eager = self.how.from_torchao and not self.how.compiled
-        with torch.compiler.set_stance("force_eager") if eager else nullcontext():
+        stepped = [self.stepped[parameter] for parameter in ready]
+        if self.how.kernel:
+            step_by_kernel(self.optimizer, self.how.kernel, stepped)
+        else:
+            # In the backward pass there is a step for each parameter, which must not look at all the others.
+            (group,) = self.optimizer.param_groups
+            every, group["params"] = group["params"], stepped
             self.optimizer.step()
+            group["params"] = every
         for parameter in ready:
             self.stepped[parameter].grad = None
             if self.how.offload:
                 local(parameter).copy_(self.stepped[parameter])
+
+
+def _has_fp8(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float8_e4m3fn, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def _norm(grads: list[Tensor]) -> Tensor:

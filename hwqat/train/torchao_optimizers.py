@@ -1,9 +1,15 @@
 """All that hwqat takes from torchao at run time, whose API changes with every release."""
 
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hwqat.backend.hook_results import AdamKernel, AdamStep, Moment
+
+MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 def make_adam(
@@ -24,6 +30,42 @@ def make_adam(
     optimizer: Any = kind(parameters, bf16_stochastic_round=stochastic_rounding, **settings)
     optimizer.is_adamw = family == "adamw"  # it has no class for Adam with float state
     return optimizer  # type: ignore[no-any-return]
+
+
+def step_by_kernel(optimizer: Any, kernel: AdamKernel, parameters: Iterable[Tensor]) -> None:
+    """In place of the optimizer's own step, on its own state, so that either resumes the other's run."""
+    (group,) = optimizer.param_groups
+    settings = {key: group[key] for key in ("betas", "eps", "weight_decay")}
+    for parameter in parameters:
+        assert parameter.grad is not None
+        if not (state := optimizer.state[parameter]):
+            state |= {key: blank_state(optimizer, parameter.detach(), key) for key in MOMENTS}
+            state["step"] = torch.zeros(())
+        state["step"] += 1
+        step = AdamStep(
+            number=int(state["step"]), lr=float(group["lr"]), decoupled=optimizer.is_adamw, **settings
+        )
+        weight, (first, second) = parameter.detach().contiguous(), (_moment(state, key) for key in MOMENTS)
+        kernel(weight, parameter.grad.contiguous(), first, second, step)
+        if not parameter.is_contiguous():
+            parameter.copy_(weight)
+
+
+def _moment(state: dict[str, Any], key: str) -> Moment:
+    if not hasattr(held := state[key], "codes"):
+        state[key] = held.contiguous()
+        return Moment(state[key])
+    return Moment(held.codes.view(torch.uint8), held.scale, _levels(type(held), key == MOMENTS[0]))
+
+
+@cache
+def _levels(kind: Any, signed: bool) -> tuple[float, ...]:
+    if "qmap" in kind.tensor_attrs:
+        return tuple(kind.zeros((256,), signed).qmap.tolist())
+    codes = torch.arange(256, dtype=torch.uint8).view(kind.zeros((256,)).codes.dtype)
+    return tuple(
+        codes.float().nan_to_num().tolist()
+    )  # fp8's NaNs become further zeros, and are never written
 
 
 def blank_state(optimizer: Any, parameter: Tensor, key: str) -> Tensor:

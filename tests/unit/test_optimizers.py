@@ -1,10 +1,11 @@
-"""Low-bit state and stochastic rounding. The steps run eagerly, as on a backend that cannot compile."""
+"""Low-bit state and stochastic rounding: by the CPU's kernel, by the definition, and by torchao's step."""
 
 import pytest
 import torch
 
 from hwqat.backend.discovery import select
 from hwqat.config.schema import Optimizer, TrainingConfig
+from hwqat.kernels import adam
 from hwqat.kernels.device import DeviceContext
 from hwqat.plan_log import PlanLog
 from hwqat.plugin import Capabilities
@@ -17,16 +18,21 @@ NAMES = [f"{family}-{state}" for family in ("adamw", "adam") for state in LOW_BI
 START, TARGET = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
 
 
-def updater(name, start):
+STEPS = "kernel", "definition"
+
+
+def updater(name, start, by="kernel", **settings):
     backend = select("cpu")
     backend.capabilities = Capabilities()
     config, weight = (
-        TrainingConfig(optimizer=Optimizer(name=name, lr=0.01)),
+        TrainingConfig(optimizer=Optimizer(name=name, lr=0.01, fused=by == "kernel", **settings)),
         torch.nn.Parameter(start.clone()),
     )
-    return Updater(
-        [weight], OptimizerPlan(config, start.dtype, DeviceContext.open(backend, PlanLog()), PlanLog())
-    ), weight
+    how = OptimizerPlan(config, start.dtype, DeviceContext.open(backend, PlanLog()), PlanLog())
+    assert not how.from_torchao or (how.kernel is adam.adam_step) == (by != "kernel")
+    if by == "torchao":
+        how.kernel = None
+    return Updater([weight], how), weight
 
 
 def descend(updater, weight, steps):
@@ -34,7 +40,8 @@ def descend(updater, weight, steps):
         updater.begin(0.01 / (1 + step / 10))
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(step))
         (weight - TARGET + noise).square().sum().backward()
-        updater.finish()
+        with torch.compiler.set_stance("force_eager"):
+            updater.finish()
     return weight.detach()
 
 
@@ -67,10 +74,43 @@ def test_low_bit_state_saves_and_loads_exactly(name, tmp_path):
     assert torch.equal(descend(first, weight, range(3, 6)), descend(second, other, range(3, 6)))
 
 
+@pytest.mark.parametrize("by", STEPS)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_run_that_torchaos_step_stored_goes_on_as_it_would_have(name, by, tmp_path, monkeypatch):
+    monkeypatch.setattr(adam, "PIECE", 3 * 1024)
+    theirs, weight = updater(name, START, "torchao", weight_decay=0.5)
+    before = descend(theirs, weight, range(3)).clone()
+    write_snapshot(tmp_path, torch.nn.ParameterDict({"weight": weight}), theirs, select("cpu"), False)
+    ours, other = updater(name, START, by, weight_decay=0.5)
+    snapshot, model = Snapshot(tmp_path), torch.nn.ParameterDict({"weight": other})
+    snapshot.restore_model(model)
+    snapshot.restore_optimizer(model, ours)
+    expected, found = descend(theirs, weight, range(3, 6)), descend(ours, other, range(3, 6))
+    assert (found - expected).norm() < 2e-3 * (expected - before).norm()
+    for key in "exp_avg", "exp_avg_sq":
+        one, two = (by.optimizer.state[p][key].dequantize() for by, p in ((ours, other), (theirs, weight)))
+        assert torch.isclose(one, two, rtol=1e-3, atol=0).float().mean() > 0.995
+
+
+@pytest.mark.parametrize("rows", [64, 8])
+def test_a_transposed_weight_takes_the_same_steps(rows):
+    (plain, one), (turned, other) = (
+        updater("adamw-8bit", x) for x in (START[:rows], START[:rows].T.contiguous().T)
+    )
+    assert not other.is_contiguous()
+    for by, weight in 2 * [(plain, one), (turned, other)]:
+        by.begin(0.01)
+        (weight - TARGET[:rows]).square().sum().backward()
+        by.finish()
+    assert torch.equal(one, other)
+    assert not torch.equal(one, START[:rows])
+
+
+@pytest.mark.parametrize("by", STEPS)
 @pytest.mark.parametrize("name", ["adamw", "adam", "adamw-8bit"])
-def test_stochastic_rounding_is_unbiased(name):
+def test_stochastic_rounding_is_unbiased(name, by):
     torch.manual_seed(0)
-    pure, weight = updater(name, torch.full((512, 512), 1.5, dtype=torch.bfloat16))
+    pure, weight = updater(name, torch.full((512, 512), 1.5, dtype=torch.bfloat16), by)
     pure.begin(1e-3)  # an eighth of bf16's spacing here, which rounding to nearest would lose
     weight.sum().backward()
     pure.finish()

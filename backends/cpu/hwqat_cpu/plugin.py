@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from hwqat.plugin import (
     hookimpl,
 )
 from hwqat_cpu import dispatch, memory
-from hwqat_cpu.library import allowed_instruction_sets, has_feature
+from hwqat_cpu.adam import adam_step
+from hwqat_cpu.library import allowed_instruction_sets, has_feature, libraries
 
 
 @hookimpl
@@ -72,6 +74,11 @@ def hwqat_release_memory() -> None:
 def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype) -> bool:
     # In bf16, torch 2.13's fused SGD updates only the weights that are left over after its last whole vector.
     return optimizer in ("adamw", "adam") or (optimizer == "sgd" and dtype == torch.float32)
+
+
+@hookimpl
+def hwqat_adam_kernel() -> Callable[..., None] | None:
+    return partial(adam_step, libraries()[-1]) if libraries() else None
 
 
 @hookimpl

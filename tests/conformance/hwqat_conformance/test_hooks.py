@@ -124,6 +124,12 @@ def test_fused_optimizer_steps(backend, optimizer, dtype):
     assert_passes(backend, dtype, fused_optimizer=optimizer)
 
 
+def test_adam_kernel_steps(backend, dtype):
+    if not (kernel := backend.adam_kernel(dtype)):
+        pytest.skip("no kernel for low-bit Adam")
+    assert_passes(backend, dtype, adam_kernel=kernel)
+
+
 @pytest.mark.parametrize("cpu_offload", [False, True], ids=["plain", "cpu_offload"])
 def test_dist_backend_reduces(backend, cpu_offload):
     name = backend.dist_backend(cpu_offload)
