@@ -17,7 +17,7 @@ from hwqat.kernels.adam import adam_step
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.device import HOST, DeviceContext, host_backend
 from hwqat.plan_log import PlanLog
-from hwqat.train.torchao_optimizers import make_adam, step_by_kernel
+from hwqat.train.torchao_optimizers import MOMENTS, blank_state, make_adam, step_by_kernel
 
 
 class OptimizerPlan:
@@ -121,6 +121,8 @@ class Updater:
 
     def begin(self, lr: float) -> None:
         self._norms = []
+        if self.how.settings.name != "sgd":
+            self._make_state()
         for group in self.optimizer.param_groups:
             group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
@@ -134,6 +136,14 @@ class Updater:
             nn.utils.clip_grads_with_norm_(stepped, self.how.clip, torch.tensor(norm))
         self._update(ready)
         return norm
+
+    def _make_state(self) -> None:
+        """Before the first pass. Made after it, the moments would lie scattered in the gaps that the pass
+        left, and the next one would have to take fresh memory."""
+        for stepped in self.stepped.values():
+            if not (state := self.optimizer.state[stepped]):
+                state["step"] = torch.zeros((), device=stepped.device if self.how.fused else HOST)
+                state |= {key: blank_state(self.optimizer, stepped.detach(), key) for key in MOMENTS}
 
     def _host_copy(self, parameter: Tensor) -> Tensor:
         copy = local(parameter).detach().to(HOST)

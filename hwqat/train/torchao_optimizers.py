@@ -38,9 +38,7 @@ def step_by_kernel(optimizer: Any, kernel: AdamKernel, parameters: Iterable[Tens
     settings = {key: group[key] for key in ("betas", "eps", "weight_decay")}
     for parameter in parameters:
         assert parameter.grad is not None
-        if not (state := optimizer.state[parameter]):
-            state |= {key: blank_state(optimizer, parameter.detach(), key) for key in MOMENTS}
-            state["step"] = torch.zeros(())
+        state = optimizer.state[parameter]
         state["step"] += 1
         step = AdamStep(
             number=int(state["step"]), lr=float(group["lr"]), decoupled=optimizer.is_adamw, **settings

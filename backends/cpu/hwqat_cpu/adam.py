@@ -46,10 +46,10 @@ def _fields(moment: Moment, weight: Tensor, size: int) -> tuple[Any, ...]:
 
 @cache
 def _tables(levels: tuple[float, ...]) -> tuple[Tensor, Tensor, float]:
-    """The second finds a value's code in one look-up, where a binary search would take eight.
+    """What each byte stands for, a table that finds a value's code in one look-up, and the largest level.
 
-    It has an entry for each run of floats that share their upper 16 bits. Such a run is so short that at most
-    one border between two levels lies in it.
+    The table has an entry for each run of floats that share their upper 16 bits. Such a run is so short that
+    at most one border between two levels lies in it.
     """
     rising = sorted(set(levels))
     ordered, codes = torch.tensor(rising), torch.tensor([*map(levels.index, rising)], dtype=torch.int32)
@@ -62,4 +62,6 @@ def _tables(levels: tuple[float, ...]) -> tuple[Tensor, Tensor, float]:
     border = borders[torch.minimum(first, last).clamp(max=len(borders) - 1)]
     # A value on a border takes the higher level, which below zero is the one before it.
     place = (border.view(torch.int32) + (last < first).int()) & 0xFFFF
-    return torch.tensor(levels), place << 16 | codes[last] << 8 | codes[first], float(rising[-1])
+    by_byte = torch.tensor(levels)
+    by_byte = torch.cartesian_prod(by_byte, by_byte).contiguous() if len(levels) == 16 else by_byte
+    return by_byte, place << 16 | codes[last] << 8 | codes[first], float(rising[-1])

@@ -7,7 +7,7 @@
 struct moment {
     void *codes;   /* floats of the weight's type, if `bits` is 0 */
     float *scales; /* one for each block */
-    const float *levels;
+    const float *levels; /* by byte: one value, or at 4 bits two */
     /* By a value's upper 16 bits: a border's lower 16, the code from that border on, and the code before. */
     const uint32_t *nearest;
     i64 bits;
@@ -23,8 +23,22 @@ struct adam {
 };
 
 INLINE floats square_root(floats x) {
+#if LANES == 16
+    return _mm512_sqrt_ps(x);
+#elif LANES == 8
+    return _mm256_sqrt_ps(x);
+#else
     for_unrolled (int n = 0; n < LANES; n++) x[n] = __builtin_sqrtf(x[n]);
     return x;
+#endif
+}
+
+/* Vector gathers are no faster on AMD and far slower on some Intel CPUs, so compilers are kept from them. */
+INLINE void copy_word(void *to, const void *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    __asm__("" : "+r"(word));
+    memcpy(to, &word, 4);
 }
 
 /* Returns the scale that `values` are still to be multiplied by. */
@@ -32,10 +46,11 @@ static float load(const struct moment *m, i64 block, i64 size, i64 count, int ty
     const float *levels = m->levels;
     const uint8_t *codes = at(m->codes, block * size * m->bits / 8, INT8);
     if (m->bits == 8) {
-        for (i64 i = 0; i < size; i++) values[i] = levels[codes[i]];
+        for (i64 i = 0; i < size; i += 8)
+            for_unrolled (int n = 0; n < 8; n++) copy_word(values + i + n, levels + codes[i + n]);
     } else if (m->bits == 4) {
-        for (i64 i = 0; i < size / 2; i++)
-            values[2 * i] = levels[codes[i] >> 4], values[2 * i + 1] = levels[codes[i] & 15];
+        for (i64 i = 0; i < size / 2; i += 8)
+            for_unrolled (int n = 0; n < 8; n++) memcpy(values + 2 * (i + n), levels + 2 * codes[i + n], 8);
     } else {
         for (i64 i = 0; i < count; i += LANES)
             *(floats *)(values + i) = get(m->codes, block * size + i, count - i, type);
@@ -55,7 +70,8 @@ static void store(const struct moment *m, i64 block, i64 size, i64 count, int ty
     uint32_t bits[MOST], entries[MOST];
     uint8_t held[MOST], *restrict codes = at(m->codes, block * size * m->bits / 8, INT8);
     for (i64 i = 0; i < size; i += LANES) *(floats *)(bits + i) = *(const floats *)(values + i) / scale;
-    for (i64 i = 0; i < size; i++) entries[i] = nearest[bits[i] >> 16];
+    for (i64 i = 0; i < size; i += 8)
+        for_unrolled (int n = 0; n < 8; n++) copy_word(entries + i + n, nearest + (bits[i + n] >> 16));
     for (i64 i = 0; i < size; i += LANES) {
         const uints entry = *(uints *)(entries + i);
         const ints before = (ints)(*(uints *)(bits + i) & 0xffff) < (ints)(entry >> 16);
