@@ -1,7 +1,7 @@
 """The reference workload, and a training step on it by hwqat and by its peers."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,15 +47,35 @@ class Workload:
 
     def hwqat(self, recipe: str, *overrides: str) -> Callable[[int], object]:
         """The trainer's own step, with its data loading, gradient norm and metrics."""
-        backend = select(self.device)
+        _, job, log = self._job(recipe, overrides)
         from hwqat.calibration.model import calibrate_model
-        from hwqat.config.loading import load_config
-        from hwqat.kernels.device import DeviceContext
         from hwqat.pipeline.stages import study
-        from hwqat.plan_log import PlanLog
-        from hwqat.recipe import RunContext, find_recipe
         from hwqat.targets.saving import read_weights
         from hwqat.train.trainer import Trainer
+
+        plan, setup, weights = job.training, job.setup, read_weights(job.setup.source)
+        student, teacher = plan.build(setup, weights)
+        if setup.calibration_tokens:
+            calibrate_model(student.module, study(setup, weights, job.data.train, log))
+        trainer: Trainer = plan.start(setup, student, teacher, job.data)
+        return trainer.step
+
+    def estimated_bytes(self, recipe: str, *overrides: str) -> float:
+        """Of a step's tensors at their peak, as the plan counts them from the model's shapes."""
+        hush_imports()
+        config, job, _ = self._job(recipe, overrides)
+        from hwqat.train.memory_estimate import Estimate
+
+        estimate = Estimate(config, job.setup.rehearse(), None, self.length)
+        return estimate.total(estimate.chosen)
+
+    def _job(self, recipe: str, overrides: Sequence[str]) -> tuple[Any, Any, Any]:
+        """Its config, the job and the plan's log."""
+        backend = select(self.device)
+        from hwqat.config.loading import load_config
+        from hwqat.kernels.device import DeviceContext
+        from hwqat.plan_log import PlanLog
+        from hwqat.recipe import RunContext, find_recipe
 
         chosen = find_recipe(recipe)
         settings = {
@@ -68,13 +88,7 @@ class Workload:
         backend.activate()
         log = PlanLog()
         context = DeviceContext.open(backend, log, config.dtype, config.quant.kernels == "auto")
-        job: Any = chosen.prepare(config, RunContext(recipe, context, log))
-        plan, setup, weights = job.training, job.setup, read_weights(job.setup.source)
-        student, teacher = plan.build(setup, weights)
-        if setup.calibration_tokens:
-            calibrate_model(student.module, study(setup, weights, job.data.train, log))
-        trainer: Trainer = plan.start(setup, student, teacher, job.data)
-        return trainer.step
+        return config, chosen.prepare(config, RunContext(recipe, context, log)), log
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:
         """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 keeps fp32 weights."""
