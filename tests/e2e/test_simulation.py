@@ -90,6 +90,23 @@ def test_a_new_plugin_installs_and_passes_with_the_tutorials_kernel(tmp_path, re
         assert {"kernel[bf16-w8a8-packed_linear]", "fused_optimizer_steps[fp32-adamw]"} <= passed
 
 
+def test_the_simulated_mps_refuses_what_a_mac_lacks_and_so_does_the_plan(assets, tmp_path):
+    settings = assets.training(assets.text) | {"optimizer.name": "adamw-fp8", "output_dir": str(tmp_path)}
+    script = f"""
+import hwqat, pytest, torch
+from hwqat.backend.discovery import select
+x = torch.ones(32, 32, device=select("mps").device)
+codes = x.char()
+for lacking in x.double, lambda: x.to(torch.float8_e4m3fn), x.frexp, lambda: torch._int_mm(codes, codes):
+    with pytest.raises(RuntimeError, match="does not support float|not implemented for simmps"):
+        lacking()
+with pytest.raises(hwqat.UserError, match="Use adamw-8bit"):
+    hwqat.run("full", "mps", {settings!r}, dry_run=True)
+"""
+    run = call(sys.executable, "-c", script, HWQAT_SIMULATE="mps")
+    assert run.returncode == 0, run.stderr
+
+
 def test_the_simulated_npu_refuses_an_operator_that_ascend_lacks():
     script = """
 import pytest, torch

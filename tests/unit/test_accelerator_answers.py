@@ -1,15 +1,22 @@
 """The answers that depend on the card or the build of torch, which the simulation holds fixed."""
 
+import re
 import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
+import torchgen
 
 from hwqat.backend.facade import Backend
 from hwqat.grids.schemes import make_scheme
 from hwqat_cuda import plugin as cuda
+from hwqat_mps import plugin as mps
 from hwqat_npu import plugin as npu
+from hwqat_simulated.mps_missing import MISSING
 from hwqat_xpu import plugin as xpu
 
 
@@ -60,7 +67,7 @@ def test_collectives_are_named_only_where_they_are_built(monkeypatch, plugin, of
     assert answers == ((offloaded.split(",")[0].split(":")[1], offloaded) if built else (None, None))
 
 
-@pytest.mark.parametrize("plugin", [npu, xpu])
+@pytest.mark.parametrize("plugin", [mps, npu, xpu])
 def test_a_fused_step_that_raises_or_does_nothing_is_not_claimed(monkeypatch, plugin):
     def claimed():
         return plugin.hwqat_fused_optimizer("adamw", torch.float32, torch.device("cpu"))
@@ -72,3 +79,69 @@ def test_a_fused_step_that_raises_or_does_nothing_is_not_claimed(monkeypatch, pl
     for kernel in (absent, lambda *args, **kwargs: None):
         monkeypatch.setattr(torch, "_fused_adamw_", kernel)
         assert not claimed()
+
+
+def fit_mac(monkeypatch, name="Apple M4 Pro", macos=(15, 1)):
+    """With torch's own functions and signatures, and nothing behind them."""
+    metal, module, accelerator = map(create_autospec, (torch.backends.mps, torch.mps, torch.accelerator))
+    metal.is_available = lambda: True  # torch caches these three, which hides their signatures
+    metal.get_name = lambda: name
+    metal.is_macos_or_newer = lambda major, minor: macos >= (major, minor)
+    module.recommended_max_memory.return_value = 12_000
+    module.driver_allocated_memory.return_value = 3_000
+    module.current_allocated_memory.return_value = 2_000
+    accelerator.memory_stats.return_value = {"allocated_bytes.all.peak": 2_500}
+    for key, value in {"metal": metal, "mps": module, "accelerator": accelerator}.items():
+        monkeypatch.setattr(mps, key, value)
+    return Backend(mps)
+
+
+@pytest.mark.parametrize(
+    ("name", "macos", "has_bf16", "is_fast"),
+    [
+        ("Apple M4 Pro", (15, 1), True, True),
+        ("Apple M2 Max", (15, 1), True, False),
+        ("Apple M3", (13, 6), False, False),
+    ],
+)
+def test_a_mac_takes_bf16_only_where_it_is_native(monkeypatch, name, macos, has_bf16, is_fast):
+    backend = fit_mac(monkeypatch, name, macos)
+    assert (backend.probe.devices, backend.dist_backend(False)) == ((name,), None)
+    assert ("bf16" in backend.capabilities.dtypes, "bf16" in backend.capabilities.fast_dtypes) == (
+        has_bf16,
+        is_fast,
+    )
+
+
+def test_a_mac_is_called_as_torch_mps_is_and_shares_its_memory_with_other_programs(monkeypatch):
+    backend = fit_mac(monkeypatch)
+    for action in backend.activate, backend.synchronize, backend.release_memory, mps.hwqat_reset_peak_memory:
+        action()
+    mps.accelerator.reset_peak_memory_stats.assert_called_once()
+    for available, free in (20_000, 9_000), (4_000, 4_000):
+        monkeypatch.setattr("psutil.virtual_memory", lambda left=available: SimpleNamespace(available=left))
+        stats = backend.raw_memory_stats()
+        assert (stats.allocated, stats.peak_allocated, stats.total, stats.free) == (
+            2_000,
+            2_500,
+            12_000,
+            free,
+        )
+    mps.accelerator.memory_stats.side_effect = RuntimeError  # as in a torch whose allocator keeps none
+    assert (backend.raw_memory_stats().allocated, backend.raw_memory_stats().peak_allocated) == (2_000, None)
+
+
+def test_what_the_simulated_mps_lacks_has_no_kernel_in_torchs_own_table():
+    if not torch.__version__.startswith("2.13."):
+        pytest.skip("the list is torch 2.13's")
+    table = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text()
+    entries = [
+        (entry.partition("(")[0].partition(".")[0].rstrip("_"), entry)
+        for entry in table.split("\n- func: ")[1:]
+    ]
+    for pattern in MISSING:
+        found = [entry for name, entry in entries if fnmatchcase(name, pattern)]
+        assert found, pattern
+        assert not any(re.search(r"^    [\w, ]*\bMPS\b[\w, ]*:", entry, re.MULTILINE) for entry in found), (
+            pattern
+        )

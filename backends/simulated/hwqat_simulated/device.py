@@ -35,16 +35,23 @@ class SimulatedDevice:
 
     `product` is the device's name and `properties` join those of `get_device_properties`. The aten
     operators in `missing_ops`, such as `_fused_adamw_`, raise as they would on a device without them.
-    A name stands for its in-place form too, and may have wildcards.
+    A name stands for its in-place form too, and may have wildcards. `missing_dtypes` fail like float64.
     """
 
     def __init__(
-        self, device_type: str, product: str, *, missing_ops: Collection[str] = (), **properties: object
+        self,
+        device_type: str,
+        product: str,
+        *,
+        missing_ops: Collection[str] = (),
+        missing_dtypes: Collection[torch.dtype] = (),
+        **properties: object,
     ) -> None:
         self.module = DeviceModule(device_type, f"simulated {product}", properties)
         _setup_privateuseone_for_python_backend(device_type, self.module)
         self.device = torch.device(device_type, 0)
         self._missing_ops = re.compile("|".join(translate(one.rstrip("_")) for one in missing_ops))
+        self._missing_dtypes = {torch.float64, *missing_dtypes}
         self._memory = self.module.memory = Memory(self.device)
         self._memory.patch_storage_copies()
         self._aten, self._any = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -61,7 +68,7 @@ class SimulatedDevice:
         self._aten.impl(operator, self.kernel(function), KEY)
 
     def _on_host(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = _HostCall(function, self._memory)
+        call = _HostCall(function, self._memory, self._missing_dtypes)
         result = function(*call.lower(args), **{name: call.lower(value) for name, value in kwargs.items()})
         for tensor, view in call.views.values():
             if tensor.shape != view.shape:  # an out= argument was resized
@@ -122,8 +129,11 @@ class SimulatedDevice:
 class _HostCall:
     """Takes one call's arguments to the host and its results back, refusing what hardware refuses."""
 
-    def __init__(self, function: Callable[..., Any], memory: Memory) -> None:
+    def __init__(
+        self, function: Callable[..., Any], memory: Memory, missing: Collection[torch.dtype]
+    ) -> None:
         self._function = function
+        self._missing = missing
         self._memory = memory
         self.views: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor and its view, by the view's id
 
@@ -149,8 +159,9 @@ class _HostCall:
             return type(value)([self.lift(item) for item in value])
         if not isinstance(value, Tensor):
             return value
-        if value.dtype == torch.float64:
-            raise RuntimeError(f"{self._memory.device} does not support float64, in {self._function}")
+        if value.dtype in self._missing:
+            name = str(value.dtype).removeprefix("torch.")
+            raise RuntimeError(f"{self._memory.device} does not support {name}, in {self._function}")
         return self.views[id(value)][0] if id(value) in self.views else self._memory.to_device(value)
 
 

@@ -1,0 +1,1 @@
+"""The backend for the GPUs of Apple's Macs."""
