@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard backends/cpu/kernels/*) backends/cpu/compile_kernels.py
 SANITIZED := outputs/sanitized
+ARM := outputs/arm
+ARM_CC ?= aarch64-linux-gnu-gcc
+WARNINGS := -Wall -Wextra -Werror
 LLAMA_CPP ?= $(CURDIR)/.llama.cpp
 RUNTIMES ?= mlx vllm executorch
 TESTS ?= not runtimes
@@ -11,7 +14,7 @@ export PATH := $(PATH):$(LLAMA_CPP)/bin
 # The installs compile nothing, so each module must be cached at its first import. Many tests start a process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-avx2 runtimes llama.cpp conformance hardware sanitize lint
+.PHONY: run test test-avx2 test-arm runtimes llama.cpp conformance hardware sanitize lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
@@ -27,6 +30,16 @@ test-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 HWQAT_CPU_ISA=avx2 \
 		$(MAKE) test TESTS=arithmetic
 
+# The kernels' tests on the Arm builds, under qemu. On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user
+test-arm: $(VENV)/.installed-dev $(ARM)/runner
+	HWQAT_ARM_KERNELS=$(ARM) OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q -k "portable or dotprod or i8mm" tests/unit/test_cpu_*.py $(ARGS)
+
+$(ARM)/runner: $(KERNELS) tests/emulation/runner.c
+	mkdir -p $(ARM)
+	CC="$(ARM_CC)" $(PYTHON) backends/cpu/compile_kernels.py $(ARM) $(WARNINGS)
+	$(ARM_CC) -O2 $(WARNINGS) tests/emulation/runner.c -ldl -pthread -o $@
+
 # Every target's files, in their own runtimes. For fewer: make runtimes RUNTIMES=mlx
 runtimes: llama.cpp $(RUNTIMES:%=$(VENV)/.runtime-%)
 	HWQAT_VLLM_PINS=$(abspath $(VENV))/vllm-pins $(MAKE) test TESTS=runtimes ARGS="$(ARGS)"
@@ -38,7 +51,7 @@ $(LLAMA_CPP)/bin/llama-perplexity:
 	micromamba create --quiet --yes --prefix $(LLAMA_CPP) --channel conda-forge 'llama.cpp=9222=cpu*'
 
 conformance: $(VENV)/.installed-dev
-	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu \
+	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu --simulate mps \
 		--json outputs/conformance.json --junit outputs/conformance.xml --html outputs/conformance.html $(ARGS)
 
 # One page on the best device here. For others: make hardware ARGS="cpu --simulate npu"
@@ -52,10 +65,10 @@ sanitize: $(VENV)/.installed-dev $(SANITIZED)/.built
 		ASAN_OPTIONS=detect_leaks=0 HWQAT_SANITIZED_KERNELS=$(SANITIZED) OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -q --capture=sys -k "portable or avx" tests/unit/test_cpu_*kernels.py $(ARGS)
 
-$(SANITIZED)/.built: $(KERNELS)
+$(SANITIZED)/.built: $(KERNELS) tests/emulation/vpdpbusd.h
 	mkdir -p $(SANITIZED)
-	CC="$(CC)" $(PYTHON) backends/cpu/compile_kernels.py $(SANITIZED) \
-		-O1 -g1 -Wall -Wextra -Werror -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+	CC="$(CC)" $(PYTHON) backends/cpu/compile_kernels.py $(SANITIZED) -include tests/emulation/vpdpbusd.h \
+		-O1 -g1 $(WARNINGS) -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 	touch $@
 
 lint: $(VENV)/.installed-dev

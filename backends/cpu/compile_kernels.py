@@ -7,7 +7,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,17 +42,15 @@ ARM = (
 BY_MACHINE = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 
 
-def compile_kernels(
-    folder: Path, flags: Sequence[str] = (), compiler: str = "", only: Collection[str] = ()
-) -> list[Path]:
+def compile_kernels(folder: Path, flags: Sequence[str] = ()) -> list[Path]:
     """Raises OSError or CalledProcessError, and then leaves no library behind.
 
-    It builds those instruction sets of the compiler's machine that the compiler knows, or `only` some.
+    It builds those instruction sets of the compiler's machine that the compiler knows.
     """
-    cc = shlex.split(compiler or os.environ.get("CC", "cc"))
+    cc = shlex.split(os.environ.get("CC", "cc"))
     machine = subprocess.check_output([*cc, "-dumpmachine"], text=True).partition("-")[0]
     known = [PORTABLE, *(one for one in BY_MACHINE.get(machine, ()) if _knows(cc, one))]
-    libraries = {one: folder / f"libkernels-{one.name}.so" for one in known if not only or one.name in only}
+    libraries = {one: folder / f"libkernels-{one.name}.so" for one in known}
     _remove_libraries(folder)
     try:
         with TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:

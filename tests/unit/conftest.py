@@ -1,20 +1,38 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
+from emulation.on_qemu import CPUS, OnQemu
 from hwqat_cpu import library
 
-if folder := os.environ.get("HWQAT_SANITIZED_KERNELS"):
-    library.FOLDER = Path(folder)
+ARM, SANITIZED = map(os.environ.get, ("HWQAT_ARM_KERNELS", "HWQAT_SANITIZED_KERNELS"))
+if SANITIZED:
+    library.FOLDER = Path(SANITIZED)
+
+
+@cache
+def builds():
+    if ARM:
+        return [OnQemu(name, ARM) for name in CPUS]
+    found = {one.instruction_set: one for one in library.libraries()}
+    assert found, f"there are no kernels in {library.FOLDER}"
+    if SANITIZED and "avx2" in found:  # there AVX-VNNI's instruction is emulated
+        found["avxvnni"] = library.Library("avxvnni")
+    return list(found.values())
 
 
 def pytest_generate_tests(metafunc):
-    """`isa` is the library of each instruction set that this CPU runs."""
+    """`isa` is the library of each instruction set that this CPU runs, or that qemu does."""
     if "isa" in metafunc.fixturenames:
-        assert library.libraries(), f"there are no kernels in {library.FOLDER}"
-        metafunc.parametrize("isa", library.libraries(), ids=lambda one: one.instruction_set)
+        names = {one.instruction_set for one in builds()}
+        # These have all but their dot products from another build.
+        repeats = {"avxvnni", "i8mm", *["portable"] * ("dotprod" in names)}
+        wanted = names if metafunc.definition.get_closest_marker("dot_products") else names - repeats
+        chosen = [one for one in builds() if one.instruction_set in wanted]
+        metafunc.parametrize("isa", chosen, ids=lambda one: one.instruction_set)
 
 
 @pytest.fixture

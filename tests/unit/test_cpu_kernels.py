@@ -83,6 +83,7 @@ def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dty
     assert torch.equal(found, fake_quantize_on_grid(weight, *grid, scheme, dtype))
 
 
+@pytest.mark.dot_products
 @given(
     st.sampled_from(["w4a8", "w8a8", "w4a16", "w2a16", "w8a16"]),
     st.sampled_from([8, 32, 72]),
@@ -95,6 +96,7 @@ def test_packed_layers_equal_the_reference(isa, name, group, sizes, dtype):
     assert trial.fault(native(isa, scheme, dtype), "packed_linear") is None
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize(("name", "activations"), [("w8a8", "asymmetric"), ("w4a8", "symmetric")])
 @pytest.mark.parametrize("tokens", [3, 19])
 def test_packed_layers_take_either_kind_of_activations_at_either_width(isa, name, activations, tokens):
@@ -103,6 +105,7 @@ def test_packed_layers_take_either_kind_of_activations_at_either_width(isa, name
     assert trial.fault(native(isa, scheme, torch.float32), "packed_linear") is None
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("code", [-128, 127])
 def test_the_largest_integer_sums_do_not_saturate(isa, code):
     weight = QuantizedWeight(torch.full((1, 4096), code, dtype=torch.int8), torch.ones(1, 1))
@@ -136,6 +139,7 @@ def test_the_float_matmul_takes_any_layout(isa, sizes, on_threads):
         )
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q6_k", "iq4_nl"])
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_packed_layers_read_fp16_scales_over_several_passes(isa, name, tokens):

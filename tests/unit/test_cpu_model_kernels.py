@@ -32,6 +32,7 @@ def test_threads_share_out_long_rows(isa, kernel, on_threads):
     assert on_threads(3, lambda: trial.fault(dispatch.all_model_kernels(isa), kernel)) is None
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4a16", "q8_0"])
 def test_the_decoder_runs_packed_layers(isa, name, on_threads):
     scheme = make_scheme(name, scale_dtype=torch.bfloat16)

@@ -38,6 +38,7 @@ def noise(count):
     return torch.rand(count, generator=torch.Generator().manual_seed(1))
 
 
+@pytest.mark.dot_products
 @given(
     st.sampled_from(["w4a8", "w8a8"]),
     st.sampled_from([3, 8, 32, 72]),
@@ -64,6 +65,7 @@ def test_the_kernels_for_tables_and_offsets_equal_the_reference_at_any_size(isa,
     assert not faults(trial, kernels)
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("tokens", [1, 600])
 @pytest.mark.parametrize("scheme", [W4A8, W8A8], ids=str)
 def test_training_and_the_packed_layer_give_the_same_bits(isa, scheme, tokens):
@@ -73,6 +75,7 @@ def test_training_and_the_packed_layer_give_the_same_bits(isa, scheme, tokens):
     assert torch.equal(trained, kernels.packed_linear(weight)(x))
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 4088), (4, 4096), (8, 32768)])
 @pytest.mark.parametrize("sign", [-1, 1])
 def test_the_largest_sums_are_exact(isa, bits, group, sign):
@@ -84,6 +87,7 @@ def test_the_largest_sums_are_exact(isa, bits, group, sign):
     assert found.flatten().tolist() == [255 * code * group, -255 * code * group]
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("group", [8, 32, 256])
 def test_whole_bytes_never_saturate(isa, group):
     """Pairs of codes on either side of the sum of 128, past which AVX2's 16 bits would not hold products."""
@@ -100,6 +104,7 @@ def test_whole_bytes_never_saturate(isa, group):
     assert torch.equal(found.long(), (codes - zeros) @ weight.long().T)
 
 
+@pytest.mark.dot_products
 def test_gradients_sum_more_terms_than_32_bits_hold(isa):
     count, kernels = 140_001, native(isa, W8A8)
     codes = torch.full((count, 8), 127, dtype=torch.int8)
@@ -111,6 +116,7 @@ def test_gradients_sum_more_terms_than_32_bits_hold(isa):
     torch.testing.assert_close(found, torch.full((1, 8), 127.0 * count), rtol=1e-2, atol=0)
 
 
+@pytest.mark.dot_products
 def test_threads_share_out_large_matrices_and_change_no_bit(isa, on_threads):
     kernels, grad = native(isa, W4A8), random(601, 203, seed=2)
     x, weight = (
@@ -135,6 +141,7 @@ def test_threads_share_out_large_matrices_and_change_no_bit(isa, on_threads):
     torch.testing.assert_close(alone, floats, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_value_that_is_not_finite_reaches_the_result(isa, bad):
     kernels, sound, spoilt = native(isa, W4A8), random(2, 32), random(2, 32)

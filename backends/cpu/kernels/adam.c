@@ -5,8 +5,8 @@
 #define MIN_SPAN 1e-12f
 
 struct moment {
-    void *codes;   /* floats of the weight's type, if `bits` is 0 */
-    float *scales; /* one for each block */
+    void *codes;         /* floats of the weight's type, if `bits` is 0 */
+    float *scales;       /* one for each block */
     const float *levels; /* by byte: one value, or at 4 bits two */
     /* By a value's upper 16 bits: a border's lower 16, the code from that border on, and the code before. */
     const uint32_t *nearest;
