@@ -30,7 +30,7 @@ test-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 HWQAT_CPU_ISA=avx2 \
 		$(MAKE) test TESTS=arithmetic
 
-# The kernels' tests on the Arm builds, under qemu. On Debian: apt-get install gcc-aarch64-linux-gnu qemu-user
+# The kernels' tests on the Arm builds, under qemu. On Debian: apt install gcc-aarch64-linux-gnu qemu-user
 test-arm: $(VENV)/.installed-dev $(ARM)/runner
 	HWQAT_ARM_KERNELS=$(ARM) OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -q -k "portable or dotprod or i8mm" tests/unit/test_cpu_*.py $(ARGS)
@@ -67,7 +67,8 @@ sanitize: $(VENV)/.installed-dev $(SANITIZED)/.built
 
 $(SANITIZED)/.built: $(KERNELS) tests/emulation/vpdpbusd.h
 	mkdir -p $(SANITIZED)
-	CC="$(CC)" $(PYTHON) backends/cpu/compile_kernels.py $(SANITIZED) -include tests/emulation/vpdpbusd.h \
+	CC="$(CC)" $(PYTHON) backends/cpu/compile_kernels.py $(SANITIZED) \
+		$(if $(filter x86_64,$(shell uname -m)),-mno-avxvnni -include tests/emulation/vpdpbusd.h) \
 		-O1 -g1 $(WARNINGS) -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 	touch $@
 

@@ -32,7 +32,7 @@ AVX2 = InstructionSet("avx2", ("-mavx2", "-mfma", "-mf16c"))
 AVX512 = "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"
 X86 = (
     AVX2,
-    InstructionSet("avxvnni", (*AVX2.flags, "-mavxvnni"), AVX2),
+    InstructionSet("avxvnni", (*AVX2.flags, "-mavxvnni", "-DAVX_VNNI"), AVX2),
     InstructionSet("avx512", (*AVX2.flags, *AVX512)),
 )
 ARM = (
@@ -54,7 +54,7 @@ def compile_kernels(folder: Path, flags: Sequence[str] = ()) -> list[Path]:
     _remove_libraries(folder)
     try:
         with TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
-            _build([*cc, *FLAGS, HIDDEN, *flags], libraries, Path(objects), pool)
+            _build([*cc, *FLAGS, HIDDEN], flags, libraries, Path(objects), pool)
     except (OSError, subprocess.CalledProcessError):
         _remove_libraries(folder)
         raise
@@ -67,7 +67,11 @@ def _knows(cc: list[str], instruction_set: InstructionSet) -> bool:
 
 
 def _build(
-    command: list[str], libraries: dict[InstructionSet, Path], objects: Path, pool: ThreadPoolExecutor
+    command: list[str],
+    flags: Sequence[str],
+    libraries: dict[InstructionSet, Path],
+    objects: Path,
+    pool: ThreadPoolExecutor,
 ) -> None:
     started: dict[str, Future[int]] = {}
 
@@ -75,7 +79,7 @@ def _build(
         one = wanted.base if wanted.base and source.name not in WITH_DOT else wanted
         if (path := str(objects / f"{source.stem}-{one.name}.o")) not in started:
             started[path] = pool.submit(
-                subprocess.check_call, [*command, *one.flags, "-c", str(source), "-o", path]
+                subprocess.check_call, [*command, *one.flags, *flags, "-c", str(source), "-o", path]
             )
         return path
 
@@ -83,7 +87,7 @@ def _build(
     for one, library in libraries.items():
         for path in parts[one]:
             started[path].result()
-        subprocess.check_call([*command, "-shared", *parts[one], "-lm", "-o", str(library)])
+        subprocess.check_call([*command, *flags, "-shared", *parts[one], "-lm", "-o", str(library)])
 
 
 def _remove_libraries(folder: Path) -> None:

@@ -1,5 +1,5 @@
 /* AVX-VNNI's one instruction in AVX2, so that the rest of that build can be tested on any CPU with AVX2. */
-#ifdef __AVXVNNI__
+#ifdef AVX_VNNI
 #include <immintrin.h>
 
 static inline __m256i emulated_vpdpbusd(__m256i sum, __m256i u, __m256i s) {

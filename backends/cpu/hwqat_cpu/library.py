@@ -54,7 +54,7 @@ def libraries() -> tuple[Library, ...]:
     """Those that this CPU runs, the best last. None, if they were not built."""
     try:
         names = Library("portable").runnable()
-    except OSError:
+    except (OSError, AttributeError):  # the latter, of a library that an older hwqat built
         return ()
     # An old compiler leaves out the instruction sets that it does not know.
     built = (name for name in names if (FOLDER / f"libkernels-{name}.so").exists())

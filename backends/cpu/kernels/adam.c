@@ -120,6 +120,6 @@ static int step_blocks(const void *job, i64 first, i64 end) {
 }
 
 /* With codes, `size` divides `count`, and 16 divides `size`. */
-KERNEL hwqat_adam(const struct adam *a) {
+EXPORTED hwqat_adam(const struct adam *a) {
     return in_parallel_by_size(step_blocks, a, pieces(a->count, a->size), a->size);
 }

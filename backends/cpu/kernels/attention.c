@@ -151,7 +151,7 @@ static int forward_tasks(const void *job, i64 me, i64 end) {
 }
 
 /* x: the queries, keys, values and output. */
-KERNEL hwqat_attention(const struct attention *a) {
+EXPORTED hwqat_attention(const struct attention *a) {
     i64 taken = 0;
     const struct tasks tasks = {
         *a, a->shape->batch * a->shape->heads * pieces(a->shape->length, QUERIES_A_TASK), &taken};
@@ -213,7 +213,7 @@ static int backward_tasks(const void *job, i64 me, i64 end) {
 
 /* x: the queries, keys and values, the output's gradient, and the gradients of the first three. Those of the
  * keys and values have a head for each query head. */
-KERNEL hwqat_attention_backward(const struct attention *a) {
+EXPORTED hwqat_attention_backward(const struct attention *a) {
     i64 taken = 0;
     const struct tasks tasks = {*a, a->shape->batch * a->shape->heads, &taken};
     return on_all_threads(backward_tasks, &tasks, tasks.count);
@@ -271,6 +271,6 @@ static int step_heads(const void *job, i64 first, i64 end) {
 
 /* As hwqat_attention, for one query a row and without `log_sums`. It sees all `length` keys, whose stride the
  * values share. */
-KERNEL hwqat_attention_step(const struct attention *a) {
+EXPORTED hwqat_attention_step(const struct attention *a) {
     return in_parallel(step_heads, a, a->shape->batch * a->shape->heads, 1);
 }

@@ -245,7 +245,7 @@ static int run_stages(const void *job, i64 number, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_decode(const struct step *s) {
+EXPORTED hwqat_decode(const struct step *s) {
     const struct model *m = s->model;
     i64 wide = m->head.width;
     for (const struct block *b = m->blocks; b < m->blocks + m->depth; b++) {

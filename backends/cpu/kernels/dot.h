@@ -12,7 +12,7 @@
 #define BIASED (BIAS * 0x01010101u)
 
 /* Plain AVX2 has only vpmaddubsw, which adds two products in 16 bits and saturates. */
-#if LANES == 8 && !defined(__AVXVNNI__)
+#if LANES == 8 && !defined(AVX_VNNI)
 #define SATURATING_DOT
 #endif
 

@@ -1,6 +1,4 @@
 /* Which instruction sets this CPU runs. Only the portable build is asked. */
-#include "vector.h"
-
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -8,6 +6,8 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+
+#include "vector.h"
 
 /* A bit for each of library.py's, in its order. */
 enum { PORTABLE = 1, AVX2 = 2, AVX_VNNI = 4, AVX512 = 8, DOTPROD = 16, I8MM = 32 };
@@ -42,7 +42,7 @@ static int extensions(void) {
 static int extensions(void) { return 0; }
 #endif
 
-KERNEL hwqat_instruction_sets(int32_t *const *found) {
+EXPORTED hwqat_instruction_sets(int32_t *const *found) {
     **found = PORTABLE | extensions();
     return 0;
 }

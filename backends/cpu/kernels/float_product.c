@@ -167,7 +167,7 @@ static void copy_panel(const void *source, float *panel, i64 first, i64 depth, i
     }
 }
 
-KERNEL hwqat_matmul(const struct matmul *m) {
+EXPORTED hwqat_matmul(const struct matmul *m) {
     return multiply_floats(m->a, (struct float_right){copy_panel, m, m->width}, m->depth, m->out);
 }
 
@@ -203,6 +203,6 @@ static void expand_panel(const void *source, float *panel, i64 first, i64 depth,
     }
 }
 
-KERNEL hwqat_float_product(const struct coded *m) {
+EXPORTED hwqat_float_product(const struct coded *m) {
     return multiply_floats(m->a, (struct float_right){expand_panel, m, m->width}, m->depth, m->out);
 }

@@ -41,7 +41,7 @@ static int round_to_table(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_round_to_table(const struct table *a) {
+EXPORTED hwqat_round_to_table(const struct table *a) {
     return in_parallel_by_size(round_to_table, a, a->groups, a->size);
 }
 
@@ -62,7 +62,7 @@ static int round_with_offsets(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_round_with_offsets(const struct rounding *a) {
+EXPORTED hwqat_round_with_offsets(const struct rounding *a) {
     return in_parallel_by_size(round_with_offsets, a, a->groups, a->size);
 }
 
@@ -80,7 +80,7 @@ static int expand_groups(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_dequantize_with_offsets(const struct expansion *a) {
+EXPORTED hwqat_dequantize_with_offsets(const struct expansion *a) {
     return in_parallel_by_size(expand_groups, a, a->groups, a->size);
 }
 
@@ -104,7 +104,7 @@ static int sum_groups(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_scale_gradient_with_offsets(const struct scale_gradient *a) {
+EXPORTED hwqat_scale_gradient_with_offsets(const struct scale_gradient *a) {
     return in_parallel_by_size(sum_groups, a, a->groups, a->size);
 }
 
@@ -127,6 +127,6 @@ static int round_blocks(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_round_blocks(const struct blocks *a) {
+EXPORTED hwqat_round_blocks(const struct blocks *a) {
     return in_parallel_by_size(round_blocks, a, a->groups, a->size);
 }

@@ -96,7 +96,7 @@ static int round_tokens(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_int8_input_gradient(const struct input_gradient *a) {
+EXPORTED hwqat_int8_input_gradient(const struct input_gradient *a) {
     const struct filling filling = {new_left(a->tokens, a->rows), a};
     if (fill_left(round_tokens, &filling, a->tokens, a->rows)) return 1;
     const float *noise = a->noise + a->tokens + a->rows;
@@ -165,7 +165,7 @@ static int round_swaths(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_int8_weight_gradient(const struct weight_gradient *a) {
+EXPORTED hwqat_int8_weight_gradient(const struct weight_gradient *a) {
     const struct filling filling = {new_left(a->rows, a->tokens), a};
     if (fill_left(round_swaths, &filling, pieces(a->rows, SWATH), SWATH * a->tokens)) return 1;
     const struct stacked inputs = {.codes = a->x, .rows = a->tokens, .width = a->width, .group = a->width};

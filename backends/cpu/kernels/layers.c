@@ -34,7 +34,7 @@ static int norm_rows(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_rms_norm(const struct norm *a) { return in_parallel_by_size(norm_rows, a, a->rows, a->width); }
+EXPORTED hwqat_rms_norm(const struct norm *a) { return in_parallel_by_size(norm_rows, a, a->rows, a->width); }
 
 struct norm_backward {
     const void *grad, *x;
@@ -69,7 +69,7 @@ static int norm_backward_parts(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_rms_norm_backward(const struct norm_backward *a) {
+EXPORTED hwqat_rms_norm_backward(const struct norm_backward *a) {
     return in_parallel(norm_backward_parts, a, a->parts, 1);
 }
 
@@ -86,7 +86,7 @@ static int gate_vectors(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_swiglu(const struct gating *a) {
+EXPORTED hwqat_swiglu(const struct gating *a) {
     return in_parallel_by_size(gate_vectors, a, pieces(a->count, LANES), LANES);
 }
 
@@ -107,6 +107,6 @@ static int gate_backward_vectors(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_swiglu_backward(const struct gating_backward *a) {
+EXPORTED hwqat_swiglu_backward(const struct gating_backward *a) {
     return in_parallel_by_size(gate_backward_vectors, a, pieces(a->count, LANES), LANES);
 }

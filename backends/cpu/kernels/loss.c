@@ -63,6 +63,6 @@ static int some_tokens(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_token_losses(const struct losses *a) {
+EXPORTED hwqat_token_losses(const struct losses *a) {
     return in_parallel_by_size(some_tokens, a, a->tokens, a->count);
 }

@@ -359,7 +359,7 @@ static int run_tiles(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_packed_product(const struct product *p) {
+EXPORTED hwqat_packed_product(const struct product *p) {
     const struct layer *l = p->layer;
     if (p->tokens > FEW_TOKENS && (l->activations != FLOAT_INPUT || p->type == FP32)) return many_tokens(p);
     struct token *tokens = allocate(p->tokens * (sizeof *tokens + 4 * l->width));
@@ -388,6 +388,6 @@ static int expand_rows(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_packed_expand(const struct expansion *e) {
+EXPORTED hwqat_packed_expand(const struct expansion *e) {
     return in_parallel_by_size(expand_rows, e, pieces(e->layer->rows, LANES), LANES * e->layer->width);
 }

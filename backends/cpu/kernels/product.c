@@ -150,7 +150,7 @@ static int set_tokens(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_integer_product(const struct forward *f) {
+EXPORTED hwqat_integer_product(const struct forward *f) {
     const struct filling filling = {new_left(f->tokens, f->width), f};
     if (fill_left(set_tokens, &filling, f->tokens, f->width)) return 1;
     const struct right right = {fill_from_rows, f, f->rows, f->width / f->groups / 4, f->bits};

@@ -8,7 +8,7 @@
 #include "dot.h"
 #include "threads.h"
 
-#if LANES == 16 || defined(__AVXVNNI__)
+#if LANES == 16 || defined(AVX_VNNI)
 #define STRIP 6 /* rows at once: as many as the registers hold */
 #else
 #define STRIP 4

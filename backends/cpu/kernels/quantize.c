@@ -101,7 +101,7 @@ void round_groups(const struct job *job, i64 first, i64 end) {
 
 static int round_part(const void *job, i64 first, i64 end) { return round_groups(job, first, end), 0; }
 
-KERNEL hwqat_quantize(const struct job *job) {
+EXPORTED hwqat_quantize(const struct job *job) {
     return in_parallel_by_size(round_part, job, job->groups, job->size);
 }
 
@@ -123,7 +123,7 @@ static int expand_groups(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_dequantize(const struct expansion *a) {
+EXPORTED hwqat_dequantize(const struct expansion *a) {
     return in_parallel_by_size(expand_groups, a, a->groups, a->size);
 }
 
@@ -151,6 +151,6 @@ static int sum_groups(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_scale_gradient(const struct scale_gradient *a) {
+EXPORTED hwqat_scale_gradient(const struct scale_gradient *a) {
     return in_parallel_by_size(sum_groups, a, a->groups, a->size);
 }

@@ -38,7 +38,7 @@ static int rotate_tokens(const void *job, i64 first, i64 end) {
     return 0;
 }
 
-KERNEL hwqat_rotate(const struct rotation *a) {
+EXPORTED hwqat_rotate(const struct rotation *a) {
     const struct shape *s = a->shape;
     return in_parallel_by_size(rotate_tokens, a, s->batch * s->length, s->heads * s->size);
 }

@@ -12,7 +12,7 @@ struct pool {
 
 static struct pool pool;
 
-KERNEL hwqat_use_threads(const struct pool *given) {
+EXPORTED hwqat_use_threads(const struct pool *given) {
     pool = *given;
     return 0;
 }

@@ -19,7 +19,7 @@
 
 /* What Python calls. It takes a struct of 8-byte fields, one for each argument of `Library.call`, and
  * returns 1 if memory ran out. */
-#define KERNEL __attribute__((visibility("default"))) int
+#define EXPORTED __attribute__((visibility("default"))) int
 
 #define INLINE static inline __attribute__((always_inline))
 #define RARELY static __attribute__((noinline, unused))
