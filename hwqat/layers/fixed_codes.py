@@ -50,7 +50,14 @@ class FixedCodesLinear(RelativeScalesLinear):
         width = self.out_features if self.kernels.transposed else self.in_features
         return grid.with_fit(grid.unpack(as_bytes(self.codes, self._bytes_a_row), width), fit)
 
-    def encoded(self, weight: Tensor, adapter: Adapter | None, kernels: LayerKernels, again: bool) -> Operand:
+    def encoded(
+        self,
+        weight: Tensor,
+        adapter: Adapter | None,
+        kernels: LayerKernels,
+        again: bool,
+        learnt: Tensor | None = None,
+    ) -> Operand:
         return self.quantized(weight)
 
 

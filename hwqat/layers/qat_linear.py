@@ -23,12 +23,12 @@ class _QuantizedProduct(torch.autograd.Function):
     def forward(
         ctx: Any, layer: "QatLinear", inputs: Operand, x: Tensor, weight: Tensor, *rest: Any
     ) -> Tensor:
-        _, a, b, scaling = rest
+        scales, a, b, scaling = rest
         ctx.given = layer, layer.kernels, type(inputs), scaling
         kept = inputs.parts().values() if any(ctx.needs_input_grad[3:]) else ()
         ctx.save_for_backward(weight, a, b, *kept)
         adapter = None if a is None else Adapter(a, b, scaling)
-        encoded = layer.encoded(weight, adapter, layer.kernels, again=any(ctx.needs_input_grad))
+        encoded = layer.encoded(weight, adapter, layer.kernels, any(ctx.needs_input_grad), scales)
         return layer.kernels.product(inputs, encoded)
 
     @staticmethod
@@ -104,10 +104,12 @@ class QatLinear(KeepsCodes):
         return self.scales
 
     @torch.no_grad()
-    def fit(self) -> Fit | None:
+    def fit(self, learnt: Tensor | None = None) -> Fit | None:
+        """`learnt` are the `learnt_scales`, if they are at hand."""
         if self.spacing is None:
             return None
-        fit = Fit(self.spacing, self.learnt_scales(), self.zero_points).map(lambda x: x.detach().float())
+        learnt = self.learnt_scales() if learnt is None else learnt
+        fit = Fit(self.spacing, learnt, self.zero_points).map(lambda x: x.detach().float())
         scales = fit.scales.abs() if self.positive_scales else fit.scales
         return replace(fit, scales=self.kernels.grid.storable(scales))
 
@@ -115,12 +117,19 @@ class QatLinear(KeepsCodes):
         """The codes and scales that a pass over `weight`, with any adapter merged, stands for."""
         return self.kernels.grid.encode_by_rows(weight, self.fit())
 
-    def encoded(self, weight: Tensor, adapter: Adapter | None, kernels: LayerKernels, again: bool) -> Operand:
+    def encoded(
+        self,
+        weight: Tensor,
+        adapter: Adapter | None,
+        kernels: LayerKernels,
+        again: bool,
+        learnt: Tensor | None = None,
+    ) -> Operand:
         """Q(W + BA), by the kernels. `again`: the backward pass will ask too."""
         kept, key = self.kept if kernels.from_codes else None, (self, adapter is not None)
         found = kept.codes.pop(key, None) if kept else None
         if found is None:
-            found = kernels.encode(merge(weight, adapter, kernels.transposed), self.fit())
+            found = kernels.encode(merge(weight, adapter, kernels.transposed), self.fit(learnt))
         if kept and (again or not kept.last_pass):
             kept.codes[key] = found
         return found

@@ -189,6 +189,17 @@ static void expand_panel(const void *source, float *panel, i64 first, i64 depth,
         const i64 start = least(column + v * LANES, width - 1), last = least(start + LANES, width) - 1;
         own[v] = start / group == last / group ? start / group : -1;
     }
+    if (LANES < 16 && column + COLUMNS <= width &&
+        column % group + COLUMNS <= group) { /* as nearly all are */
+        const int8_t *codes = b.codes + first * width + column;
+        for (i64 k = first; k < first + depth; k++, codes += width, panel += COLUMNS) {
+            const float zero = b.zeros ? b.zeros[k] : 0, scale = b.scales[k * groups + own[0]];
+            prefetch(codes, 16 * width), prefetch(b.scales, 4 * ((k + 16) * groups + own[0]));
+            for_unrolled (int v = 0; v < VECTORS; v++)
+                ((floats *)panel)[v] = (widen(codes + v * LANES, INT8) - zero) * scale;
+        }
+        return;
+    }
     for (i64 k = first; k < first + depth; k++, panel += COLUMNS) {
         const floats zero = splat(b.zeros ? b.zeros[k] : 0);
         __builtin_prefetch(b.codes + k * width + least(column + 2 * COLUMNS - 1, width - 1), 0, 2);

@@ -22,7 +22,8 @@ SMALL_HEADS = {"head_dim": 32}
 FAMILIES = {
     **{family: {"text_config": SMALL_HEADS} for family in ("qwen3_5", "qwen3_vl")},
     **dict.fromkeys(("nemotron_h", "gpt_oss"), SMALL_HEADS),
-    "gemma4": {}, "lfm2": {},
+    "gemma4": {},
+    "lfm2": {},
 }
 
 
