@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels.layer_trial import LayerTrial
 from hwqat.plugin import QuantizedWeight, fake_quantize_activations
-from hwqat_cpu import dispatch, library, plugin
+from hwqat_cpu import dispatch, float_matmul, library
 from shortcuts import fake_quantize_on_grid, fake_quantize_weight
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
@@ -83,6 +83,7 @@ def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dty
     assert torch.equal(found, fake_quantize_on_grid(weight, *grid, scheme, dtype))
 
 
+@pytest.mark.dot_products
 @given(
     st.sampled_from(["w4a8", "w8a8", "w4a16", "w2a16", "w8a16"]),
     st.sampled_from([8, 32, 72]),
@@ -95,6 +96,7 @@ def test_packed_layers_equal_the_reference(isa, name, group, sizes, dtype):
     assert trial.fault(native(isa, scheme, dtype), "packed_linear") is None
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize(("name", "activations"), [("w8a8", "asymmetric"), ("w4a8", "symmetric")])
 @pytest.mark.parametrize("tokens", [3, 19])
 def test_packed_layers_take_either_kind_of_activations_at_either_width(isa, name, activations, tokens):
@@ -103,6 +105,7 @@ def test_packed_layers_take_either_kind_of_activations_at_either_width(isa, name
     assert trial.fault(native(isa, scheme, torch.float32), "packed_linear") is None
 
 
+@pytest.mark.dot_products
 @pytest.mark.parametrize("code", [-128, 127])
 def test_the_largest_integer_sums_do_not_saturate(isa, code):
     weight = QuantizedWeight(torch.full((1, 4096), code, dtype=torch.int8), torch.ones(1, 1))
@@ -119,10 +122,36 @@ def test_without_the_library_the_reference_runs_and_the_plan_says_so(run, monkey
     assert any("were not built" in note for note in plan.notes)
 
 
+@pytest.mark.parametrize("sizes", [(0, 3, 2), (2, 0, 3), (2, 1, 1), (5, 7, 70), (53, 601, 35), (590, 9, 70)])
+def test_the_float_matmul_takes_any_layout(isa, sizes, on_threads):
+    (rows, depth, width), generator = sizes, torch.Generator().manual_seed(0)
+    a, b = torch.randn(rows, depth, generator=generator), torch.randn(depth, width, generator=generator)
+
+    def layouts(x):
+        wide = torch.nn.functional.pad(x, (0, 1024 - x.shape[1]))[:, : x.shape[1]]
+        return x, x.T.contiguous().T, wide, torch.stack([x, x], -1)[..., 0]
+
+    expected = float_matmul.native_matmul(isa, a, b)
+    torch.testing.assert_close(expected, (a.double() @ b.double()).float(), rtol=1e-5, atol=1e-4)
+    for left, right in zip(layouts(a), layouts(b)[::-1], strict=True):
+        assert torch.equal(
+            on_threads(3, lambda x=left, y=right: float_matmul.native_matmul(isa, x, y)), expected
+        )
+
+
+@pytest.mark.dot_products
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q6_k", "iq4_nl"])
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_packed_layers_read_fp16_scales_over_several_passes(isa, name, tokens):
+    grid = grid_of(make_scheme(name))
+    trial = LayerTrial(torch.float32, torch.device("cpu"), grid, 21, 768, tokens)
+    assert trial.fault(native(isa, grid.scheme, width=768), "packed_linear") is None
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @given(st.integers(0, 9), st.integers(1, 9), st.integers(1, 9), st.booleans(), st.booleans())
 def test_onednn_multiplies_any_layout(m, k, n, flip_a, flip_b):
     generator = torch.Generator().manual_seed(0)
     a, b = torch.randn(m, k, generator=generator), torch.randn(k, n, generator=generator)
     a, b = (x.T.contiguous().T if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
-    torch.testing.assert_close(plugin._onednn_matmul(a, b), a @ b)
+    torch.testing.assert_close(float_matmul.onednn_matmul(a, b), a @ b)

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from hwqat.plugin import (
     hookimpl,
 )
 from hwqat_cpu import dispatch, memory
-from hwqat_cpu.library import allowed_instruction_sets, has_feature
+from hwqat_cpu.adam import adam_step
+from hwqat_cpu.library import allowed_instruction_sets, has_feature, libraries
 
 
 @hookimpl
@@ -75,6 +77,11 @@ def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype) -> bool:
 
 
 @hookimpl
+def hwqat_adam_kernel() -> Callable[..., None] | None:
+    return partial(adam_step, libraries()[-1]) if libraries() else None
+
+
+@hookimpl
 def hwqat_dist_backend() -> str | None:
     return "gloo" if torch.distributed.is_available() and torch.distributed.is_gloo_available() else None
 
@@ -91,19 +98,9 @@ def hwqat_model_kernels(dtype: torch.dtype) -> ModelKernels | None:
 
 @hookimpl
 def hwqat_matmul(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | None:
-    # torch sends fp32 to MKL, which takes a slow path on AMD. The choice goes by name and not by a
-    # timing, because the two round differently and a run must be repeatable.
-    on_amd = "AMD" in _cpu_name() and torch.backends.mkldnn.is_available()
-    return _onednn_matmul if on_amd and dtype == torch.float32 else None
-
-
-def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a.numel() == 0:
-        return a @ b
-    if not b.T.is_contiguous():  # with gaps between its rows, oneDNN would take a loop that is far slower
-        b = b.contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return product
+    # The choice goes by name and not by a timing, because matmuls round differently and a run must be
+    # repeatable.
+    return dispatch.amd_matmul() if "AMD" in _cpu_name() and dtype == torch.float32 else None
 
 
 def _cpu_name() -> str:
