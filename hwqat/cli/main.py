@@ -1,5 +1,7 @@
 """The `hwqat` command."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -51,6 +53,10 @@ def main() -> None:
     Start with `hwqat run qat`, which needs no data and no flags.
     """
     hush_imports()
+    # The libraries make a million objects that live to the end. Looking for garbage among them would take a
+    # second during the imports, and another at the exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
 

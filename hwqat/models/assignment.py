@@ -10,6 +10,7 @@ import torch
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
+from hwqat.models.foreign import check_readable
 from hwqat.models.structure import ModelStructure, Role
 
 FORMAT_VERSION = 1
@@ -77,6 +78,7 @@ class Assignment:
     @classmethod
     def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
         """That of a saved model, or None for one that is read as floats."""
+        check_readable(name, config)
         record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
         if not record or not (quantization or "target" in record):
             return None

@@ -13,23 +13,29 @@ NAMES = {"fp8": "FP8", "mxfp4": "MXFP4", "compressed-tensors": "compressed-tenso
 ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(scale|zero_point)$")
 
 
-def foreign_method(name: str, config: Any) -> str | None:
-    """None for a float model, and for one of hwqat's."""
-    settings = getattr(config, "quantization_config", None)
-    if not settings or hasattr(config, "hwqat"):
-        return None
-    method: str = settings.get("quant_method", "another tool")
-    if method not in NAMES:
-        expand = ', or save from_pretrained("NAME").dequantize()' * (method == "bitsandbytes")
+def foreign_method(config: Any) -> str | None:
+    """One of the `NAMES`, if another tool stored the model so."""
+    method = _settings(config).get("quant_method")
+    return method if method in NAMES else None
+
+
+def check_readable(name: str, config: Any) -> None:
+    if not (settings := _settings(config)):
+        return
+    if (method := settings.get("quant_method", "another tool")) not in NAMES:
+        expand = f', or save from_pretrained("{name}").dequantize()' * (method == "bitsandbytes")
         raise UserError(
             f"{name} was quantized with {method}, which hwqat does not read. Start from the float model"
-            f"{expand.replace('NAME', name)}. It does read {', '.join(NAMES.values())}."
+            f"{expand}. It does read {', '.join(NAMES.values())}."
         )
     if settings.get("transform_config") or settings.get("sparsity_config"):
         raise UserError(
             f"{name} has rotated or sparse weights, which hwqat does not read. Use its float model."
         )
-    return method
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    return {} if hasattr(config, "hwqat") else getattr(config, "quantization_config", None) or {}
 
 
 def expanding(config: Any) -> Any:

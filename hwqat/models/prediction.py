@@ -22,6 +22,7 @@ from hwqat.spill import Spill
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
+TOKEN_TYPES = {"molmo2": "mm_token_type_ids"}  # the families that will not train without, even on text
 
 
 @dataclass(frozen=True)
@@ -132,12 +133,16 @@ class LanguageModel:
         hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
         return Prediction(hidden, weight, head.bias, self.shaping, context.matmul, context.model_kernels)
 
+    def _text(self, ids: Tensor) -> dict[str, Tensor]:
+        types = TOKEN_TYPES.get(self.module.config.model_type)
+        return {"input_ids": ids} | ({types: torch.zeros_like(ids)} if types else {})
+
     def _inputs(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """The model's arguments, and the flat indexes of the supervised positions in them."""
         if batch.position_ids is None:
-            return {"input_ids": batch.input_ids, **batch.images}, batch.supervised
+            return self._text(batch.input_ids) | dict(batch.images), batch.supervised
         # Given neither a mask nor a cache, transformers makes one from the positions.
-        given = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+        given = self._text(batch.input_ids) | {"position_ids": batch.position_ids}
         if not batch.lengths or batch.input_ids.shape[1] <= GROUP_TOKENS:
             return given, batch.supervised
         longest, device = max(map(max, batch.lengths)), batch.input_ids.device

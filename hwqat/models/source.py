@@ -70,7 +70,7 @@ class ModelSource(ModelSpec):
         self.adapter = self._adapter.name if self._adapter else None
         config = self._adapter.config_when_merged(self._stored) if self._adapter else self._stored.config
         super().__init__(self.location.name, config, trust_remote_code, self.location.revision)
-        self.foreign_method = foreign_method(self.name, config)
+        self.foreign_method = foreign_method(config)
         """How another tool quantized it, if one did. It is then read as the float model."""
         if not self._adapter:
             self.outline, self.structure = self._stored.outline, self._stored.structure
@@ -240,7 +240,6 @@ def _open(location: Location, trust: bool) -> ModelSpec:
     with reading("config", name):
         config = AutoConfig.from_pretrained(name, revision=location.revision, trust_remote_code=trust)
         check_config(name, config)
-        foreign_method(name, config)
         spec = ModelSpec(name, config, trust, location.revision)
         check_class(name, spec.outline)
         spec.structure  # noqa: B018  # what is no language model shows here

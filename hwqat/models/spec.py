@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
 
 from hwqat.models.structure import ModelStructure
@@ -64,7 +65,7 @@ class ModelSpec:
 
     def without_weights(self, dtype: torch.dtype) -> Any:
         """Likewise, but the buffers that no file holds, such as rotary frequencies, have their values."""
-        with init_empty_weights(include_buffers=False), torch.random.fork_rng([]), quiet():
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng([]), quiet(), _Undrawn():
             return self._build(dtype)
 
     def _build(self, dtype: torch.dtype) -> Any:
@@ -77,6 +78,15 @@ class ModelSpec:
         if self.trust_remote_code and self.revision and code and "--" not in code:  # in this repository
             options["code_revision"] = self.revision
         return auto.from_config(config, **options)
+
+
+class _Undrawn(TorchFunctionMode):
+    """Skips filling meta tensors at random, which is half the time that building a model takes."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.normal_, nn.init.kaiming_uniform_) and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def auto_class(config: Any, trust_remote_code: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+_TOKENS = {"vocab_size": 320}
 _HEAD = {"head_dim": 16}
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
@@ -19,7 +20,7 @@ def _positions(*sections: int, **more: Any) -> dict[str, Any]:
 _BY_TYPES: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "big_bird": {"attention_type": "original_full"},
-    "blt": {"vocab_size": 320, "encoder_config": {"vocab_size": 320}, "decoder_config": {"vocab_size": 320}},
+    "blt": _TOKENS | {f"{part}_config": _TOKENS for part in ("encoder", "decoder", "patcher")},
     "chameleon emu3": {"vocabulary_map": _IMAGE_TOKENS},
     "codegen gptj": {"rotary_dim": 8},
     "dbrx": {"tie_word_embeddings": False, "attn_config": {"clip_qkv": 8.0, "rope_theta": 10000.0}},
@@ -46,7 +47,8 @@ _BY_TYPES: dict[str, dict[str, Any]] = {
         "downsample_rate": "4/8",
     },
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
-    "helium hunyuan_v1_dense hunyuan_v1_moe ministral": _HEAD,
+    "helium hunyuan_v1_dense ministral": _HEAD,
+    "hunyuan_v1_moe": _HEAD | {"num_experts": 4},
     "hunyuan_vl_text": _HEAD | _positions(2, 2, 2, 2),
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
     "lfm2": _HYBRID | {"block_auto_adjust_ff_dim": False},

@@ -22,7 +22,8 @@ DISTILL_RATES = {2: 2.5e-4, 3: 8e-5, 4: 3e-5, 5: 2e-5, 6: 1.5e-5, 8: 1e-5}
 SCHEME_RATES = {"fp8": 3e-5, "w8a16": 1.5e-6}
 RTN_FACTOR = 3  # plain rounding leaves more to mend
 LORA_FACTOR = 5
-BRIEF_STEPS = 8  # from 4 bits up, calibration leaves little that the model's own text can teach
+# From 4 bits up, calibration leaves little that the model's own text can teach.
+DISTILL_STEPS = dict.fromkeys((4, 5, 6, 8), 8)
 
 
 class QatConfig(TrainingConfig):
@@ -43,7 +44,7 @@ def prepare(config: QatConfig, run: RunContext, lora: Lora | None = None) -> Job
         config.objective == "auto" and config.data.train not in (SELF, [SELF])
     ):
         return training_job(config, run, source, Labels(), default_lr=3e-4 if lora else 2e-5, lora=lora)
-    steps = BRIEF_STEPS if scheme.weight_bits >= 4 else None
+    steps = DISTILL_STEPS.get(scheme.weight_bits)
     return training_job(
         config, run, source, Distill(source), default_lr=rate, default_steps=steps, lora=lora, dropout=False
     )

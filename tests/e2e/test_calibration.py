@@ -95,7 +95,7 @@ def test_a_delayed_start_means_plain_rounding(run):
 
 
 def test_a_model_whose_blocks_are_no_chain_still_gets_searched_scales(quantize, monkeypatch):
-    monkeypatch.setattr(chain, "hidden_of", lambda output: output + 0)
+    monkeypatch.setattr(chain, "hidden_of", lambda output: output[:, :1])  # as if a block pooled its tokens
     report = quantize("quant.scheme=w3a16").report
     assert any("only searches the scales" in note for note in report.plan.notes)
     assert report.quality.result.kl < report.quality.ptq.kl

@@ -260,7 +260,7 @@ def test_a_checkpoint_opened_as_a_model_is_noted_and_can_get_its_scales_back(loa
         (None, lambda model: hwqat.prepare(model, group_size=48), "does not divide"),
         (None, lambda model: hwqat.prepare(model, start_step=3), "hwqat's own trainer"),
         (None, lambda model: hwqat.prepare(model.half()), "fp32 or bf16"),
-        (None, lambda model: hwqat.prepare(model.model), "causal language models"),
+        (None, lambda model: hwqat.prepare(model.model), "which LlamaModel is not"),
         (None, lambda model: hwqat.prepare(model.lm_head), "transformers or peft model"),
         (None, lambda model: hwqat.calibrate(model, IDS), "hwqat.prepare has been called on"),
         (

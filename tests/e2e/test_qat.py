@@ -197,7 +197,7 @@ def test_other_families_need_no_code(run, trained, tmp_path, recipe, family, cha
             r"width 72 of 2 layers \(model.layers.0.mlp.down_proj, model.layers.1",
         ),
         ("gpt2", {}, "Use quant.scheme=w4a16"),
-        ("gpt_oss", {"num_local_experts": 4}, "mixture-of-experts.*quant.skip=experts"),
+        ("inkling2_text", {}, "converts lm_head.weight as it loads"),
     ],
 )
 def test_a_model_that_the_format_cannot_hold_is_refused_in_the_plan(run, tmp_path, family, changes, message):

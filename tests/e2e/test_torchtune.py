@@ -178,7 +178,7 @@ def test_every_config_translates_and_each_other_is_refused_with_its_reason():
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
             with pytest.raises(hwqat.UserError, match=reason):
-                read_request(None, path, [])
+                read_request(None, path, ["model_dir=."])  # which one of them uses, and does not set
             continue
         request = read_request(None, path, [])
         by_name = {

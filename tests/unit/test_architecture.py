@@ -66,7 +66,12 @@ def test_the_structure_of_a_mixture_of_experts(tmp_path):
     [
         ("mamba", AutoModelForCausalLM, "backbone.layers", ()),  # its convolutions are 3-D too
         ("gpt2", AutoModelForCausalLM, "transformer.h", ()),
-        ("llava", AutoModelForImageTextToText, "model.language_model.layers", ("model.vision_tower",)),
+        (
+            "llava",
+            AutoModelForImageTextToText,
+            "model.language_model.layers",
+            ("model.vision_tower", "model.multi_modal_projector"),
+        ),
     ],
 )
 def test_blocks_are_the_language_models_own(family, kind, stack, towers):

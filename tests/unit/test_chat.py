@@ -277,7 +277,7 @@ def test_what_a_template_drops_or_changes_is_named(read, template, messages, not
             "leaves out some of the tool calls",
         ),
         (QWEN, [user("a"), assistant("", tool_calls=[call("{oops")])], "not a JSON object"),
-        (QWEN, [user([{"type": "image_url", "image_url": {}}]), assistant("b")], "text alone"),
+        (QWEN, [user([{"type": "image_url", "image_url": {}}]), assistant("b")], "no processor for images"),
         (QWEN, [user("a"), assistant(None)], "assistant is missing or null"),
         (QWEN, [user("a"), assistant("b", weight=0.5)], "one is 0.5"),
     ],

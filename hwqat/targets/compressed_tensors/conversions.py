@@ -9,25 +9,35 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 
-def needs_own_names(model: Any, layers: Collection[str]) -> bool:
-    """Whether it must be saved under its modules' names, which no conversion matches, with those packed."""
-    if any("experts" not in one.target_patterns[0] for one in _converters(model)):
+def needs_own_names(model: Any, packed: Collection[str], has_float_experts: bool) -> bool:
+    """Whether it must be saved under its modules' names, which no conversion matches.
+
+    In a quantized model, transformers converts nothing rightly but packed experts.
+    """
+    if any(has_float_experts or "experts" not in one.target_patterns[0] for one in _of_weights(model)):
         return True
-    names = revert_weight_conversion(model, {f"{name}.weight_packed": torch.empty(0) for name in layers})
+    if any(re.search(one.target_patterns[0], name) for one in _converters(model) for name in packed):
+        return True
+    names = revert_weight_conversion(model, {f"{name}.weight_packed": torch.empty(0) for name in packed})
     return not all(name.endswith(".weight_packed") for name in names)
 
 
-def unloadable_split(model: Any, packed: Collection[str]) -> str | None:
-    """A float weight that the family's files hold as one. transformers fails on such a family at once."""
+def unloadable(model: Any, packed: Collection[str]) -> str | None:
+    """A float weight that transformers converts whatever its name, and so fails on in a quantized model."""
     keys = "\n".join(f"{name}.weight" for name in packed)
-    for one in _converters(model):
-        if one.target_patterns[1:] and not re.search(
-            f"{one._original_target_patterns[0]}$", keys, re.MULTILINE
-        ):
-            return str(one.source_patterns[0])
+    for one in _of_weights(model):
+        source, target = one._original_source_patterns[0], one._original_target_patterns[0]
+        is_inevitable = one.target_patterns[1:] or re.fullmatch(source, target)
+        if is_inevitable and not re.search(f"{target}$", keys, re.MULTILINE):
+            return str(source).replace("\\", "")
     return None
 
 
 def _converters(model: Any) -> list[Any]:
-    converters = (one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter))
-    return [one for one in converters if all(x.endswith(".weight") for x in one._original_source_patterns)]
+    return [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter)]
+
+
+def _of_weights(model: Any) -> list[Any]:
+    return [
+        one for one in _converters(model) if all(x.endswith(".weight") for x in one._original_source_patterns)
+    ]

@@ -18,7 +18,7 @@ from hwqat.models.files import stored_tensors
 from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
 from hwqat.targets.compressed_tensors import split_experts
-from hwqat.targets.compressed_tensors.conversions import needs_own_names, unloadable_split
+from hwqat.targets.compressed_tensors.conversions import needs_own_names, unloadable
 from hwqat.targets.compressed_tensors.expansion import expansion_cause
 from hwqat.targets.compressed_tensors.layout import (
     EXPERTS,
@@ -116,9 +116,9 @@ class CompressedTensors(Store):
                     f"This model has {kind}, with which the saved format holds one scheme only. "
                     "Do without quant.layers and quant.embedding."
                 )
-        if split := unloadable_split(self.spec.outline, () if kind else linear):
+        if weight := unloadable(self.spec.outline, () if kind else linear):
             raise UserError(
-                f"transformers cannot load this family quantized, because it splits {split} as it loads. "
+                f"transformers cannot load this family quantized, because it converts {weight} as it loads. "
                 "One of llama.cpp's schemes, such as quant.scheme=iq4_nl, gives a folder that hwqat runs."
             )
         fp4 = sorted(FP4 & {scheme.name for scheme in schemes})
@@ -148,8 +148,7 @@ class CompressedTensors(Store):
         return entries | super().config_entries(assignment)
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        layers = weights.assignment.of_role("linear") if weights.assignment else {}
-        renames = not (layers and needs_own_names(self.spec.outline, layers))
+        renames = not (weights.assignment and self._needs_own_names(weights.assignment))
         files, sizes = WeightFiles(self.spec.skeleton(), folder, renames), {}
         for key, weight in weights.items():
             if not isinstance(weight, Tensor):
@@ -185,6 +184,10 @@ class CompressedTensors(Store):
             return cast(Tensor, state[key])
 
         return Weights(source, source.assignment, model.generation_config, load, as_run)
+
+    def _needs_own_names(self, assignment: Assignment) -> bool:
+        floats = {*self.spec.structure.experts} - {*assignment.schemes, *self._split}
+        return needs_own_names(self.spec.outline, assignment.of_role("linear"), bool(floats))
 
     @cached_property
     def _may_expand(self) -> bool:
