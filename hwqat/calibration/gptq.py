@@ -19,7 +19,7 @@ SHRINKAGE = 0.3  # of each input's own energy, times the sample's noise: the roo
 DRIFT_SHARE = 0.75  # undoing all of the earlier layers' error would fit the sample
 INPUTS_AT_ONCE = 64
 SEARCHED_AT_ONCE = 8
-LEAST_BAND, MOST_BANDS = 512, 8
+LEAST_BAND, MOST_BANDS = 192, 8
 
 
 class InputStatistics:

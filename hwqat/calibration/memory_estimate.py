@@ -58,6 +58,11 @@ class BlockSizes:
         return max(MIN_TOKENS_AT_ONCE * self.vocabulary, LOGITS_AT_ONCE)
 
 
+def held_blocks(sizes: BlockSizes, depth: int, tokens: int) -> float:
+    """The further bytes that weighing takes with all blocks on the device, and a batch's activations."""
+    return 4 * depth * (sizes.parameters + min(tokens, TOKENS_AT_ONCE) * (sizes.inputs + sizes.outputs))
+
+
 def calibration_stages(
     sizes: BlockSizes, tokens: int, itemsize: int, spills_activations: bool, is_host: bool
 ) -> dict[str, float]:

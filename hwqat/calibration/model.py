@@ -52,13 +52,16 @@ class Study:
         log: PlanLog,
         stages: Stages = NO_STAGES,
         spills_activations: bool = False,
+        holds_blocks: bool = False,
     ) -> "Study":
         context = original.context
         shelf = Shelf(context.device, context.spill if spills_activations else NO_SPILL)
         if _distinct_phrases(batches) < LEAST_PHRASES:
             cause = "The data has too little that differs"
         elif chain := Chain.of(original, batches):
-            found = stages.once("sensitivity", lambda: measure_sensitivity(chain, batches).flat())
+            found = stages.once(
+                "sensitivity", lambda: measure_sensitivity(chain, batches, holds_blocks).flat()
+            )
             return cls(original, batches, chain, Sensitivity.from_flat(found), shelf)
         else:
             cause = "This model's blocks do not form a plain chain"

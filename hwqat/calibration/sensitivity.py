@@ -2,7 +2,7 @@
 
 Near the float model, the KL that an error e in a layer's output causes is half the mean of (g . e)^2, where g
 is the gradient there of a random function of the logits whose covariance is their Fisher matrix. The pass
-keeps only sums of g^2: one number for each token and one for each output. So it too needs only one block on
+keeps only sums of g^2: one number for each token and one for each output. So it too can do with one block on
 the device at a time.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hwqat.calibration.chain import Call, Chain, Inputs
 from hwqat.distributed import collectives
@@ -56,15 +57,13 @@ class Sensitivity:
         return found
 
 
-def measure_sensitivity(chain: Chain, batches: Sequence[Inputs]) -> Sensitivity:
-    found, rounds = (
-        Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches)),
-        list(_rounds(batches)),
-    )
-    with chain.model.context.blockwise(
-        "Weighing the tokens", 2 * ceil(len(rounds) / collectives.size()) * len(chain.names)
-    ) as advance:
-        for part in collectives.shared(partial(_measure_round, chain, batches, advance), rounds):
+def measure_sensitivity(chain: Chain, batches: Sequence[Inputs], holds_blocks: bool = False) -> Sensitivity:
+    """`holds_blocks`: they all stay on the device, with one batch's activations, so that none runs twice."""
+    found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
+    rounds, held = list(_rounds(batches)), [*map(chain.float_block, chain.names)] if holds_blocks else None
+    steps = 2 * ceil(len(rounds) / collectives.size()) * len(chain.names)
+    with chain.model.context.blockwise("Weighing the tokens", steps) as advance:
+        for part in collectives.shared(partial(_measure_round, chain, batches, held, advance), rounds):
             for key, weights in part.tokens.items():
                 found.tokens[key] = torch.cat([found.tokens.get(key, torch.empty(0)), weights])
             for kind in KINDS[1:]:
@@ -76,11 +75,57 @@ def measure_sensitivity(chain: Chain, batches: Sequence[Inputs]) -> Sensitivity:
 
 
 def _measure_round(
-    chain: Chain, batches: Sequence[Inputs], advance: Callable[[], None], numbers: range
+    chain: Chain,
+    batches: Sequence[Inputs],
+    held: Sequence[nn.Module] | None,
+    advance: Callable[[], None],
+    numbers: range,
 ) -> Sensitivity:
-    model, device, spill = chain.model, chain.model.context.device, chain.model.context.spill
     found, noise = Sensitivity(0), torch.Generator().manual_seed(numbers.start)
-    calls = [chain.calls(batches[number]) for number in numbers]
+    own = [batches[number] for number in numbers]
+    if held is None:
+        reached = _block_by_block(chain, own, found, noise, advance)
+    else:
+        head = _head_to_compute(chain.model)
+        reached = [_whole_batch(chain, inputs, held, head, found, noise) for inputs in own]
+        for _ in range(2 * len(held)):
+            advance()
+    for end, grad in reached:
+        end.to_embedding(grad, found)
+    return found
+
+
+def _whole_batch(
+    chain: Chain,
+    inputs: Inputs,
+    blocks: Sequence[nn.Module],
+    head: Tensor,
+    found: Sensitivity,
+    noise: torch.Generator,
+) -> tuple["_Ends", Tensor]:
+    """Returns the gradient at the first block's input too."""
+    calls, passes = chain.calls(inputs), list[_BlockPass]()
+    hidden = calls[0].hidden
+    for name, block, call in zip(chain.names, blocks, calls, strict=True):
+        passes.append(_BlockPass(chain, name, block, call.given(hidden, chain.model.context.device)))
+        hidden = passes[-1].output.detach()
+    end = _Ends(chain, inputs, hidden)
+    grad = end.from_head(head, found, noise)
+    while passes:
+        grad = passes.pop().backward(grad, found)
+    return end, grad
+
+
+def _block_by_block(
+    chain: Chain,
+    batches: Sequence[Inputs],
+    found: Sensitivity,
+    noise: torch.Generator,
+    advance: Callable[[], None],
+) -> list[tuple["_Ends", Tensor]]:
+    """The same for several batches, keeping only each block's input, from which it runs again."""
+    model, device, spill = chain.model, chain.model.context.device, chain.model.context.spill
+    calls = [chain.calls(inputs) for inputs in batches]
     states = [[own[0].hidden] for own in calls]
     for place, name in enumerate(chain.names):
         block = chain.float_block(name)
@@ -89,7 +134,7 @@ def _measure_round(
                 hidden.append(spill(own[place].given(hidden[-1], device).run(block)).to(HOST))
         del block
         advance()
-    ends = [_Ends(chain, batches[n], own.pop()) for n, own in zip(numbers, states, strict=True)]
+    ends = [_Ends(chain, inputs, own.pop()) for inputs, own in zip(batches, states, strict=True)]
     head = _head_to_compute(model)
     grads = [end.from_head(head, found, noise) for end in ends]
     del head
@@ -97,13 +142,11 @@ def _measure_round(
         block = chain.float_block(name)
         for index, (own, hidden) in enumerate(zip(calls, states, strict=True)):
             call = own[place].given(hidden.pop(), device)
-            grads[index] = _through_block(chain, name, block, call, grads[index], found)
+            grads[index] = _BlockPass(chain, name, block, call).backward(grads[index], found)
             model.context.backend.release_memory()
         del block
         advance()
-    for end, grad in zip(ends, grads, strict=True):
-        end.to_embedding(grad, found)
-    return found
+    return list(zip(ends, grads, strict=True))
 
 
 def _head_to_compute(model: LanguageModel) -> Tensor:
@@ -127,42 +170,48 @@ def _add(sums: dict[str, Tensor], key: str, value: Tensor) -> None:
     sums[key] = sums.get(key, 0) + value.to(HOST)
 
 
-def _through_block(
-    chain: Chain, name: str, block: nn.Module, call: Call, grad: Tensor, found: Sensitivity
-) -> Tensor:
-    """From the gradient at its output to that at its input."""
-    structure = chain.model.structure
-    outputs: dict[str, Tensor] = {}
+class _BlockPass:
+    """One batch's forward pass through a block, with what its backward pass needs."""
 
-    def keep(key: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
-        outputs[key] = output
-        return output.clone()  # the block may go on in place
+    def __init__(self, chain: Chain, name: str, block: nn.Module, call: Call) -> None:
+        self._structure = structure = chain.model.structure
+        self._stacks = {key: stack for key, stack in block.named_parameters(name) if key in structure.experts}
+        self._hidden = call.hidden.detach().requires_grad_()
+        self._layers: dict[str, tuple[GradientEdge, torch.Size]] = {}
 
-    stacks = {key: stack for key, stack in block.named_parameters(name) if key in structure.experts}
-    hidden = call.hidden.detach().requires_grad_()
-    with ExitStack() as hooks, torch.enable_grad(), chain.model.context.autocast():
-        for inner, module in block.named_modules(prefix=name):
-            if inner in structure.linear:
-                hooks.enter_context(module.register_forward_hook(partial(keep, f"{inner}.weight")))
-        for stack in stacks.values():
-            stack.requires_grad_()
-        output = Call(hidden.clone(), call.args, call.kwargs).run(block)
-    wanted = {key: x for key, x in (outputs | stacks).items() if x.requires_grad}
-    # Each norm multiplies the gradient at a state of zeros, such as an untrained token's, by about 1,000.
-    sizes = hidden.detach().norm(dim=-1, keepdim=True)
-    counts = sizes > 1e-6 * sizes.mean()
-    first, *grads = torch.autograd.grad(
-        output, [hidden, *wanted.values()], grad.to(output) * counts, materialize_grads=True
-    )
-    for key, own in zip(wanted, grads, strict=True):
-        squares = (structure.as_rows(key, own) if key in stacks else rows(own)).float().square()
-        if key in stacks:  # the tokens' gradients are independent, so their sum's square has the same mean
-            _add(found.experts, key, squares.sum(0))
-        else:
+        def keep(key: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+            if output.requires_grad:
+                self._layers[key] = get_gradient_edge(output), output.shape
+            return output.clone()  # the block may go on in place
+
+        with ExitStack() as hooks, torch.enable_grad(), chain.model.context.autocast():
+            for inner, module in block.named_modules(prefix=name):
+                if inner in structure.linear:
+                    hooks.enter_context(module.register_forward_hook(partial(keep, f"{inner}.weight")))
+            for stack in self._stacks.values():
+                stack.requires_grad_()
+            self.output = Call(self._hidden.clone(), call.args, call.kwargs).run(block)
+
+    def backward(self, grad: Tensor, found: Sensitivity) -> Tensor:
+        """From the gradient at its output to that at its input."""
+        # Each norm multiplies the gradient at a state of zeros, such as an untrained token's, by about 1,000.
+        sizes = self._hidden.detach().norm(dim=-1, keepdim=True)
+        counts, edges = sizes > 1e-6 * sizes.mean(), [edge for edge, _ in self._layers.values()]
+        wanted: list[Any] = [self._hidden, *self._stacks.values(), *edges]
+        grads = iter(
+            torch.autograd.grad(self.output, wanted, grad.to(self.output) * counts, allow_unused=True)
+        )
+        first = next(grads)
+        for (key, stack), own in zip(self._stacks.items(), grads, strict=False):
+            # The tokens' gradients are independent, so their sum's square has the same mean.
+            own = torch.zeros_like(stack) if own is None else own
+            _add(found.experts, key, self._structure.as_rows(key, own).float().square().sum(0))
+        for (key, (_, shape)), own in zip(self._layers.items(), grads, strict=True):
+            squares = rows(torch.zeros(shape) if own is None else own).float().square()
             found.tokens[key] = torch.cat([found.tokens.get(key, torch.empty(0)), squares.sum(1).to(HOST)])
             _add(found.outputs, key, squares.sum(0))
-    entering: Tensor = first * counts
-    return entering
+        entering: Tensor = first * counts
+        return entering
 
 
 class _Ends:

@@ -4,6 +4,7 @@ The model computes the same function and keeps its architecture, so it still loa
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from hwqat.spill import Shelf
 
 MOST = 16.0
 POWERS = 1 / 8, 1 / 4
+SAMPLED_TOKENS = 4096
 
 
 def smoothing_factors(
@@ -30,7 +32,7 @@ def smoothing_factors(
     """
     by_layer = [torch.cat(one.token_weights(inputs.lengths)) * one.outputs.sum() for one in readers.values()]
     weights = evened(torch.stack(by_layer).sum(0), 0).split(inputs.lengths)
-    importance = InputStatistics.of(inputs, weights, context).factor().importance / sum(inputs.lengths)
+    importance = _importance(inputs, weights, context)
     energy = torch.cat([layer.matrix for layer in readers]).square_().mean(0).cpu()
     candidates = [torch.ones_like(energy)]
     for sizes in (importance, _peaks(inputs)):
@@ -40,6 +42,14 @@ def smoothing_factors(
     losses = [_losses(*reader, candidates, importance, first, weights[0]) for reader in readers.items()]
     best = int(torch.stack(losses).sum(0).argmin())
     return candidates[best].to(context.device) if best else None
+
+
+def _importance(inputs: Shelf, weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
+    """Of each channel, for one token. Only a low power of it is used, so some of the batches will do."""
+    enough = max(SAMPLED_TOKENS, 2 * inputs.stored[0].shape[1])
+    step = max(1, sum(inputs.lengths) // enough)
+    statistics = InputStatistics.of(islice(inputs, 0, None, step), weights[::step], context)
+    return statistics.factor().importance / float(torch.cat(weights[::step]).sum())
 
 
 def _peaks(inputs: Shelf) -> Tensor:

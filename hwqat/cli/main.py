@@ -1,6 +1,5 @@
 """The `hwqat` command."""
 
-import atexit
 import gc
 import io
 import signal
@@ -54,9 +53,8 @@ def main() -> None:
     """
     hush_imports()
     # The libraries make a million objects that live to the end. Looking for garbage among them would take a
-    # second during the imports, and another at the exit.
+    # second during the imports.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from hwqat.calibration.chain import TOKENS_AT_ONCE
-from hwqat.calibration.memory_estimate import BlockSizes, calibration_stages
+from hwqat.calibration.memory_estimate import BlockSizes, calibration_stages, held_blocks
 from hwqat.config.schema import MakingConfig
 from hwqat.distributed import collectives, world
 from hwqat.errors import UserError
@@ -112,10 +112,13 @@ class _Training:
         parts = estimate.parts(estimate.chosen.under(savers))
         models = sum(parts.get(one, 0) for one in ("weights", "teacher", "the process"))
         setup, stages = _placed_for_training(method, room), {"training": sum(parts.values())}
-        for spills in (False, True) if setup.calibration_tokens else ():
-            setup = replace(setup, placement=replace(setup.placement, spills_activations=spills))
+        # Holding the blocks gains too little to be worth a higher peak than training's.
+        ways = [(False, True, stages["training"]), (False, False, room.size), (True, False, room.size)]
+        for spills, holds, most in ways if setup.calibration_tokens else ():
+            placement = replace(setup.placement, spills_activations=spills, holds_blocks=holds)
+            setup = replace(setup, placement=placement)
             stages["calibrating"] = models + max(_calibration_stages(setup).values())
-            if stages["calibrating"] <= room.size:
+            if stages["calibrating"] <= min(most, room.size):
                 break
         if setup.calibration_tokens and not setup.sharding:
             stages["measuring"] = models + _measuring(setup)
@@ -189,6 +192,9 @@ def _calibration_stages(setup: ModelSetup) -> dict[str, float]:
     is_host, spills = setup.context.device == HOST, setup.placement.spills_activations
     stages = calibration_stages(sizes, setup.calibration_tokens, itemsize, spills, is_host)
     stages["weighing the tokens"] += sizes.vocabulary * sizes.width * itemsize * (not is_host)
+    if setup.placement.holds_blocks:
+        depth = len(setup.source.structure.blocks)
+        stages["weighing the tokens"] += held_blocks(sizes, depth, setup.calibration_tokens)
     return stages
 
 

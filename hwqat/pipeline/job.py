@@ -271,9 +271,7 @@ class ModelJob:
                 lambda: shutil.copytree(output / ".calibrated", folder, ignore=others, dirs_exist_ok=True)
             )
             saved = stages.reopen(folder, setup, measured)
-        return stages.measure(saved, setup, start, data, write=True).model_copy(
-            update={"spare_kl": measured.spare_kl}
-        )
+        return stages.with_samples(measured, saved, setup, start, data)
 
     def _results(
         self,

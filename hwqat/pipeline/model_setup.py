@@ -32,6 +32,8 @@ class Placement:
     whole_on_each_rank: bool = False
     """Whether the float model is not sharded while it is only run."""
     spills_activations: bool = False
+    holds_blocks: bool = False
+    """Whether they are all on the device as the tokens are weighed, which spares each a forward pass."""
     cache_bytes: float = float("inf")
     """The most for keys and values, as the model writes `self` text."""
 

@@ -19,38 +19,45 @@ from hwqat.terminal import progress
 
 MAX_ROWS_AT_ONCE = 160
 
+Tasks = tuple[Tensor, Tensor]
+"""(rows, length) tokens, with -1 where the model is to choose, and the uniform numbers that it chooses by."""
+
 
 def write_self_text(
     float_model: LanguageModel, tokenizer: Any, data: Splits, seed: int, cache_bytes: float = inf
 ) -> Iterator[Sample]:
     """All the rows that `data` lacks, in the order that `Splits.with_self` takes them."""
+    vocabulary = min(len(tokenizer), float_model.module.get_input_embeddings().weight.shape[0])
+    by_length: dict[int, list[Tasks]] = {}
     for rows, length, stream in (
         (data.self_eval_rows + data.self_rows, data.self_length, [seed]),
         (data.spare_self_rows, data.spare_self_length, [seed, 1]),
     ):
         if rows:
             random = np.random.default_rng(stream)
-            rounds = ceil(rows / _rows_at_once(float_model.module, length, cache_bytes) / collectives.size())
-            yield from _write_rows(float_model, tokenizer, data.chat_opening, rows, length, rounds, random)
+            tasks = _tasks(tokenizer, vocabulary, data.chat_opening, rows, length, random)
+            by_length.setdefault(length, []).append(tasks)
+    for length, alike in by_length.items():  # a few rows take nearly as long to write as many do
+        given, draws = map(torch.cat, zip(*alike, strict=True))
+        at_once = _rows_at_once(float_model.module, length, cache_bytes) * collectives.size()
+        yield from _write_rows(float_model, given, draws, ceil(len(given) / at_once))
 
 
-def _write_rows(
-    float_model: LanguageModel,
-    tokenizer: Any,
-    chat: list[int],
-    rows: int,
-    length: int,
-    rounds: int,
-    random: np.random.Generator,
-) -> Iterator[Sample]:
-    """Sample at temperature 1, past any end of text, until each row is full.
-
-    A random first token makes a model write on anything. A `chat` opening makes it invent a conversation.
-    The ranks share the rows of each round.
-    """
-    model, device, first = float_model.module, float_model.context.device, opening_tokens(tokenizer)
-    vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
+def _tasks(
+    tokenizer: Any, vocabulary: int, chat: list[int], rows: int, length: int, random: np.random.Generator
+) -> Tasks:
+    """A random first token makes a model write on anything. A `chat` opening makes it invent a conversation."""
     firsts = random.choice(np.setdiff1d(np.arange(vocabulary), list(tokenizer.added_tokens_decoder)), rows)
+    given, start = torch.full((rows, length), -1), opening_tokens(tokenizer)
+    for row, first in enumerate(firsts):
+        opening = chat if chat and row % 4 == 3 else [*start, int(first)]
+        given[row, : len(opening)] = torch.tensor(opening[:length])
+    return given, torch.from_numpy(random.random(given.shape, dtype=np.float32))
+
+
+def _write_rows(float_model: LanguageModel, given: Tensor, draws: Tensor, rounds: int) -> Iterator[Sample]:
+    """Sample at temperature 1, past any end of text, until each row is full. The ranks share each round."""
+    model, device, ranks = float_model.module, float_model.context.device, collectives.size()
     # torch's attention kernels are tiled for long queries. For one token a row, plain products are faster.
     attention = model.config._attn_implementation
     if not float_model.context.model_kernels.attention:
@@ -59,22 +66,15 @@ def _write_rows(
     settings, model.generation_config = model.generation_config, GenerationConfig()
     generate = TextGenerator(float_model)
 
-    def task(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
-        given = torch.full((len(chosen), length), -1)
-        for row, index in enumerate(chosen):
-            opening = chat if chat and index % 4 == 3 else [*first, int(firsts[index])]
-            given[row, : len(opening)] = torch.tensor(opening[:length])
-        return given, torch.from_numpy(random.random(given.shape, dtype=np.float32))
-
     try:
-        with progress("Writing", rounds * (length - 1)) as advance:
-            parts = np.array_split(np.arange(rows), rounds * collectives.size())
-            for start in range(0, len(parts), collectives.size()):
-                tasks = [task(chosen) for chosen in parts[start : start + collectives.size()]]
+        with progress("Writing", rounds * (given.shape[1] - 1)) as advance:
+            parts = torch.arange(len(given)).tensor_split(rounds * ranks)
+            for start in range(0, len(parts), ranks):
+                shares = parts[start : start + ranks]
                 # A sharded model needs every rank in every pass, so one without rows repeats the lead's.
-                given, draws = tasks[world.rank()] if len(tasks[world.rank()][0]) else tasks[0]
-                own = _write(generate, given.to(device), draws.to(device), advance).tolist()
-                for (wanted, _), written in zip(tasks, collectives.gather(own), strict=True):
+                rows = shares[world.rank()] if len(shares[world.rank()]) else shares[0]
+                own = _write(generate, given[rows].to(device), draws[rows].to(device), advance).tolist()
+                for wanted, written in zip(shares, collectives.gather(own), strict=True):
                     yield from map(Sample.of, written[: len(wanted)])
     finally:
         model.generation_config = settings
@@ -82,8 +82,6 @@ def _write_rows(
 
 
 def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) -> Tensor:
-    """`given` is (rows, length), with -1 where the model is to choose, by the uniform number in `draws`."""
-
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         # Inverting the distribution function takes one random number a row; multinomial takes one a token.
         place = ids.shape[1]

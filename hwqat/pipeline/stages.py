@@ -87,7 +87,8 @@ def study(setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept:
     )
     original = LanguageModel(source.float_model(weights, source.dtype), source, setup.context)
     with setup.context.timing("weighing"):
-        return Study.of(original, batches, log, kept, setup.placement.spills_activations)
+        place = setup.placement
+        return Study.of(original, batches, log, kept, place.spills_activations, place.holds_blocks)
 
 
 def spend_budget(setup: ModelSetup, study: Study, kept: Stages) -> Allotment:
@@ -132,9 +133,24 @@ def _measured(saved: Saved, setup: ModelSetup, start: Baseline, data: Splits, wr
     found: dict[str, Any] = {"score": score(model, rows, saved.bytes, start.predictions)}
     if start.spare_predictions:
         found["spare_kl"] = score(model, data.spare, 0, start.spare_predictions).kl
-    texts = zip(continuations(model, setup.source, rows, len(start.texts) * write), start.texts, strict=False)
-    found["samples"] = [Continuation(prompt=prompt, before=old, after=new) for (prompt, new), old in texts]
-    return found
+    return found | {"samples": _samples(model, setup, start, data) if write else []}
+
+
+def with_samples(
+    measured: Measured, saved: Saved, setup: ModelSetup, start: Baseline | None, data: Splits | None
+) -> Measured:
+    """Of a model that is scored already."""
+    if not (start and start.texts and data):
+        return measured
+    with setup.context.timing("measuring"):
+        return measured.model_copy(update={"samples": _samples(_reopened(saved, setup), setup, start, data)})
+
+
+def _samples(model: LanguageModel, setup: ModelSetup, start: Baseline, data: Splits) -> list[Continuation]:
+    texts = zip(
+        continuations(model, setup.source, data.held_out, len(start.texts)), start.texts, strict=False
+    )
+    return [Continuation(prompt=prompt, before=old, after=new) for (prompt, new), old in texts]
 
 
 def stop_at(model: Any, turn_ends: Iterable[int], log: PlanLog, tokenizer: Any) -> None:

@@ -11,9 +11,9 @@ from hwqat.kernels.device import DeviceContext
 from hwqat.pipeline.job import ModelJob
 
 LEAST_PARAMETERS = 10**7  # below this, starting takes longer than working
-# These were fitted to runs of SmolLM2-135M and 1.7B on a CPU.
-HALF_RATE_WIDTH = 1500  # at this width, norms, attention and rounding take as long as the products
-WRITING, CALIBRATING, BUDGETING, STEPPING = 2, 9, 1, 4  # what a token costs, in forward passes
+# These were fitted to SmolLM2-135M on a CPU.
+HALF_RATE_WIDTH = 250  # at this width, norms, attention and rounding take as long as fp32 products
+WRITING, CALIBRATING, BUDGETING, STEPPING = 1.5, 5.5, 1, 3.5  # what a token costs, in forward passes
 SEARCH = 10_000  # in operations a weight
 SECONDS_AN_INPUT = 5e-5  # inputs are rounded one after the other, however fast the device is
 
@@ -32,15 +32,13 @@ def _seconds(job: ModelJob, data: Splits, rate: float, fp32_rate: float) -> floa
     has_budget = bool(setup.quant and setup.quant.budget)
     held_out = data.held_out.tokens + data.spare.tokens + data.self_eval_rows * data.self_length
     models = 2 + (tokens > 0) + bool(setup.quant and job.training)  # that are measured
-    passes: float = (
-        WRITING * (data.self_rows + data.self_eval_rows) * data.self_length + 2 * models * held_out
-    )
+    passes: float = WRITING * (data.self_rows + data.self_eval_rows) * data.self_length + models * held_out
     passes += tokens * (CALIBRATING + BUDGETING * has_budget)
     passes += STEPPING * job.training.tokens(data) / world.size() if job.training else 0
     inputs = len(structure.blocks) * sizes.inputs * (tokens > 0)
     grams = 2 * tokens * len(structure.blocks) * sizes.squared_inputs * (1 + has_budget)
     return (
-        2 * structure.parameters * passes * (1 + HALF_RATE_WIDTH / sizes.width) / rate
+        2 * structure.parameters * passes * (1 / rate + HALF_RATE_WIDTH / sizes.width / fp32_rate)
         + (grams + SEARCH * structure.parameters * (tokens > 0)) / fp32_rate
         + SECONDS_AN_INPUT * inputs
     )

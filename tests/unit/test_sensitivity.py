@@ -31,6 +31,8 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     with torch.no_grad():
         chain = Chain.of(LanguageModel(model, source, on_cpu()), batches)
         found = sensitivity.measure_sensitivity(chain, batches)
+        held = sensitivity.measure_sensitivity(chain, batches, holds_blocks=True)
+    torch.testing.assert_close(held.flat(), found.flat(), rtol=0, atol=0)
 
     structure, seen = source.structure, {}
     for name in *structure.linear, structure.head:

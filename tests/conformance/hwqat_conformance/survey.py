@@ -53,6 +53,8 @@ def survey(family: str, text: str, folder: Path) -> Outcome:
             refusal = _refusal(config := config | {"quant.scheme": "w4a16"}) or ""
         if refusal:
             return Outcome(family, "refused", refusal.replace(model, "It"))
+        if fault := _own_fault(model):
+            return Outcome(family, "not built", fault)
         reports, source = [], ModelSource(model)
         for recipe, more in ("quantize", {}), ("qat", trained):
             reports.append(hwqat.run(recipe, "cpu", config | more | {"output_dir": str(folder / recipe)}))
@@ -88,6 +90,16 @@ def _built(family: str, folder: Path) -> str:
     model = make_model(folder, family)
     _loaded(model)
     return model
+
+
+@torch.no_grad()
+def _own_fault(folder: str) -> str | None:
+    """Why transformers alone cannot run the float model: its shrunk sizes do not fit together."""
+    try:
+        _loaded(folder)(input_ids=IDS, use_cache=False)
+    except RuntimeError as error:
+        return _first_line(error)
+    return None
 
 
 def _refusal(config: dict[str, Any]) -> str | None:
