@@ -1,3 +1,4 @@
+import gc
 import json
 from itertools import count
 from pathlib import Path
@@ -9,6 +10,7 @@ import hwqat
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+gc.set_threshold(10_000, 10, 1000)  # the libraries' million objects make each search for garbage slow
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,7 @@ def _runtime_for(
         raise UserError(f"target={config.target} cannot run {refused[0]}. It runs {names}.")
     target.check(plan.assignment if plan else None)
     files = [*runtime.files, *(path.name for path in target.companions(Path(runtime.files[0])))]
-    log.decide("target", f"{config.target}, as {' and '.join(files)}")
+    log.decide("target", f"{config.target}, as {', '.join(files)}")
     for line in target.notes:
         log.note(line)
     if lack := target.missing_runtime():
