@@ -48,8 +48,9 @@ def _importance(inputs: Shelf, weights: Sequence[Tensor], context: DeviceContext
     """Of each channel, for one token. Only a low power of it is used, so some of the batches will do."""
     enough = max(SAMPLED_TOKENS, 2 * inputs.stored[0].shape[1])
     step = max(1, sum(inputs.lengths) // enough)
-    statistics = InputStatistics.of(islice(inputs, 0, None, step), weights[::step], context)
-    return statistics.factor().importance / float(torch.cat(weights[::step]).sum())
+    sampled = list(weights[::step])
+    statistics = InputStatistics.of(islice(inputs, 0, None, step), sampled, context)
+    return statistics.factor().importance / float(torch.cat(sampled).sum())
 
 
 def _peaks(inputs: Shelf) -> Tensor:

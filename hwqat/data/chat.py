@@ -37,7 +37,8 @@ class ChatTokenizing:
     def encode(self, conversation: Conversation, image: str = "") -> Encoding:
         """With its labels. `image` is the text that stands for one in the turns."""
         self._check_options(conversation.options)
-        write = partial(render, self._tokenizer, **conversation.options | {"image": image})
+        options: dict[str, Any] = conversation.options | {"image": image}
+        write = partial(render, self._tokenizer, **options)
         turns, text = self._accepted(conversation.turns, write)
         messages = [turn.message for turn in turns]
         setting = leading_system(messages), conversation.options
@@ -46,7 +47,7 @@ class ChatTokenizing:
         frame = self._frame[1]
         spans = TurnSpans(write, messages, text, frame)
         self._check_texts(turns, spans, text)
-        self._check_fields(messages, conversation.options | {"image": image}, text)
+        self._check_fields(messages, options, text)
 
         encoding, end = Encoding(self._tokenizer, text, self._most), 0
         for index, turn in enumerate(turns):

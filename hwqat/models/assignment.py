@@ -42,11 +42,11 @@ class Assignment:
         parts += [f"experts {scheme}" for scheme in set(self.of_role("experts").values())]
         routers, own = self.structure.routers, self.structure.own_code
         parts += ["routers in float"] if any(f"{name}.weight" not in self.schemes for name in routers) else []
-        for part, names in (
+        for part, layers in (
             ("small projections", self.structure.sensitive),
             ("towers", self.structure.tower_layers),
         ):
-            parts += [f"{part} in float"] * any(f"{name}.weight" not in self.schemes for name in names)
+            parts += [f"{part} in float"] * any(f"{name}.weight" not in self.schemes for name in layers)
         parts += ["experts in float"] * any(key not in self.schemes for key in self.structure.experts)
         kinds = sorted({kind.__name__ for name, kind in own.items() if name not in routers})
         return "; ".join(parts + [f"{kind} layers in float, for their own code" for kind in kinds])

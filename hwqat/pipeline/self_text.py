@@ -46,7 +46,7 @@ def write_self_text(
 def _tasks(
     tokenizer: Any, vocabulary: int, chat: list[int], rows: int, length: int, random: np.random.Generator
 ) -> Tasks:
-    """A random first token makes a model write on anything. A `chat` opening makes it invent a conversation."""
+    """A random first token makes a model write on anything. A `chat` opening makes it invent a dialogue."""
     firsts = random.choice(np.setdiff1d(np.arange(vocabulary), list(tokenizer.added_tokens_decoder)), rows)
     given, start = torch.full((rows, length), -1), opening_tokens(tokenizer)
     for row, first in enumerate(firsts):

@@ -53,7 +53,8 @@ def _moment(state: dict[str, Any], key: str) -> Moment:
     if not hasattr(held := state[key], "codes"):
         state[key] = held.contiguous()
         return Moment(state[key])
-    return Moment(held.codes.view(torch.uint8), held.scale, _levels(type(held), key == MOMENTS[0]))
+    kind: Any = type(held)
+    return Moment(held.codes.view(torch.uint8), held.scale, _levels(kind, key == MOMENTS[0]))
 
 
 @cache

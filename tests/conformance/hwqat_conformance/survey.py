@@ -16,6 +16,7 @@ from hwqat.kernels.device import DeviceContext
 from hwqat.models.inference import inference_model
 from hwqat.models.source import ModelSource
 from hwqat.models.spec import auto_class, quiet
+from hwqat.output.report import Report
 from hwqat.plan_log import PlanLog
 from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
@@ -59,16 +60,7 @@ def survey(family: str, text: str, folder: Path) -> Outcome:
         for recipe, more in ("quantize", {}), ("qat", trained):
             reports.append(hwqat.run(recipe, "cpu", config | more | {"output_dir": str(folder / recipe)}))
             _check_loads(source, str(folder / recipe / "model"))
-        scores = reports[0].quality
-        if (
-            scores
-            and scores.calibrated
-            and scores.ptq
-            and scores.calibrated.kl > MOST_HARM * scores.ptq.kl + 1e-4
-        ):
-            raise ValueError(
-                f"calibration takes the KL from {scores.ptq.kl:.2g} to {scores.calibrated.kl:.2g}"
-            )
+        _check_calibration(reports[0])
     except Exception as error:
         return Outcome(family, "failed", _first_line(error))
     finally:
@@ -108,6 +100,13 @@ def _refusal(config: dict[str, Any]) -> str | None:
     except hwqat.UserError as error:
         return str(error)
     return None
+
+
+def _check_calibration(report: Report) -> None:
+    assert report.quality
+    rounded, calibrated = (one and one.kl for one in (report.quality.ptq, report.quality.calibrated))
+    if rounded and calibrated and calibrated > MOST_HARM * rounded + 1e-4:
+        raise ValueError(f"calibration takes the KL from {rounded:.2g} to {calibrated:.2g}")
 
 
 def _loaded(folder: str) -> Any:
