@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import multiprocessing
 import sys
 import warnings
@@ -24,8 +25,9 @@ load each result, with the source's class and tensors, and give the logits that 
 family's code, and says nothing of its quality. [Models](models.md) says how wrappers, hybrids and experts are
 treated, and each [runtime](runtimes.md) has its own list.
 
-Of {total} types, {built} can be built: **{passed} pass** ({share:.0%}), the plan refuses {refused}, and
-{failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink.
+Of {total} types, {built} can be built: **{passed} pass** ({share:.1%}), the plan refuses {refused}, and
+{failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink to a model that
+transformers runs.
 
 | A remark | Means |
 |---|---|
@@ -37,11 +39,17 @@ Of {total} types, {built} can be built: **{passed} pass** ({share:.0%}), the pla
 
 def quietly(text: str, family: str) -> Outcome:
     silence = io.StringIO()
+    logging.disable(logging.WARNING)
     with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         with contextlib.redirect_stdout(silence), contextlib.redirect_stderr(silence):
             outcome = survey(family, text, Path(folder))
         print(outcome.family, outcome.status, outcome.remark, flush=True)
         return outcome
+
+
+def cause(remark: str) -> str:
+    """Of a refusal, without the type and the remedy."""
+    return remark.rpartition("does not take: ")[2].partition(". ")[0].removesuffix(".")
 
 
 def page(outcomes: list[Outcome]) -> str:
@@ -51,7 +59,7 @@ def page(outcomes: list[Outcome]) -> str:
     numbers |= {"total": total, "built": total - absent, "absent": absent}
     rows: dict[tuple[str, str], list[str]] = {}
     for one in outcomes:
-        remark = "" if one.status == "not built" else one.remark.replace("|", "\\|")
+        remark = "" if one.status == "not built" else cause(one.remark).replace("|", "\\|")
         rows.setdefault((one.status, remark), []).append(f"`{one.family}`")
     order = sorted(rows, key=lambda row: (("passed", "refused", "failed", "not built").index(row[0]), row[1]))
     table = [f"| {status} | {remark} | {', '.join(rows[status, remark])} |" for status, remark in order]

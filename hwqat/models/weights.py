@@ -20,6 +20,7 @@ from hwqat.models.spec import ModelSpec
 from hwqat.spill import NO_SPILL, Spill
 
 Weight = Tensor | QuantizedWeight
+ZEROES_PADDING = {"youtu"}  # each load zeroes that row of the embedding, which a tied head trains
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Weights:
             rounding = weight_rounding(layer)
             with gathered(module, recurse=layer is not module or rounding is not None):
                 tensor: Tensor = merged_weight(module) if attribute == "weight" else getattr(layer, attribute)
+                padding = getattr(layer, "padding_idx", None) if attribute == "weight" else None
+                if padding is not None and spec.config.model_type in ZEROES_PADDING:
+                    tensor = tensor.index_fill(0, torch.tensor(padding, device=tensor.device), 0)
                 if not assignment or key not in assignment.schemes:
                     return tensor.detach()
                 if isinstance(layer, QatLinear):

@@ -12,6 +12,7 @@ from hwqat_conformance.survey import survey
         ("mamba2", "passed", "w4a16 only"),  # its initialization reads a packed weight
         ("olmo_hybrid", "passed", ""),  # its files split a weight
         ("deepseek_v32", "passed", ""),  # its own code looks at a packed layer
+        ("youtu", "passed", ""),  # loading it zeroes a row that training moves
         ("blip", "refused", "needs pixel_values"),
         ("qianfan_ocr", "refused", "cannot load this family quantized"),
     ],
