@@ -10,7 +10,7 @@ import torch
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
-from hwqat.models.foreign import check_readable
+from hwqat.models.foreign import refusal
 from hwqat.models.structure import ModelStructure, Role
 
 FORMAT_VERSION = 1
@@ -78,7 +78,8 @@ class Assignment:
     @classmethod
     def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
         """That of a saved model, or None for one that is read as floats."""
-        check_readable(name, config)
+        if cause := refusal(name, config):
+            raise UserError(cause)
         record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
         if not record or not (quantization or "target" in record):
             return None

@@ -6,8 +6,6 @@ from typing import Any
 
 from compressed_tensors.utils import get_direct_state_dict
 
-from hwqat.errors import UserError
-
 NAMES = {"fp8": "FP8", "mxfp4": "MXFP4", "compressed-tensors": "compressed-tensors"}
 # What such a model holds for rounding its activations and its cache, which the float model does not do.
 ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(scale|zero_point)$")
@@ -19,19 +17,19 @@ def foreign_method(config: Any) -> str | None:
     return method if method in NAMES else None
 
 
-def check_readable(name: str, config: Any) -> None:
+def refusal(name: str, config: Any) -> str | None:
+    """Of a model that cannot be read as floats."""
     if not (settings := _settings(config)):
-        return
+        return None
     if (method := settings.get("quant_method", "another tool")) not in NAMES:
         expand = f', or save from_pretrained("{name}").dequantize()' * (method == "bitsandbytes")
-        raise UserError(
+        return (
             f"{name} was quantized with {method}, which hwqat does not read. Start from the float model"
             f"{expand}. It does read {', '.join(NAMES.values())}."
         )
     if settings.get("transform_config") or settings.get("sparsity_config"):
-        raise UserError(
-            f"{name} has rotated or sparse weights, which hwqat does not read. Use its float model."
-        )
+        return f"{name} has rotated or sparse weights, which hwqat does not read. Use its float model."
+    return None
 
 
 def _settings(config: Any) -> dict[str, Any]:

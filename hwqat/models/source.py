@@ -30,7 +30,7 @@ from hwqat.models.files import (
     stored_tensors,
     weight_files,
 )
-from hwqat.models.foreign import NAMES, expand_rest, expanding, foreign_method
+from hwqat.models.foreign import NAMES, expand_rest, expanding, foreign_method, refusal
 from hwqat.models.location import Location
 from hwqat.models.processor import load_processor
 from hwqat.models.reading import reading
@@ -286,7 +286,7 @@ def _check_files(spec: ModelSpec, folder: Path) -> ModelSpec:
     record, quantization = getattr(spec.config, "hwqat", {}), getattr(spec.config, "quantization_config", {})
     with reading("weights", spec.name):
         stored = stored_tensors(folder)
-        if "target" in record:  # in a form that only their target knows
+        if "target" in record or refusal(spec.name, spec.config):  # in a form that only their writer knows
             return spec
         extras = _extras(spec, folder, stored)
         check_tensors(spec, {key: x for key, x in stored.items() if key not in extras}, bool(quantization))
