@@ -43,7 +43,6 @@ $(ARM)/runner: $(KERNELS) tests/emulation/runner.c
 # Every target's files, in their own runtimes. For fewer: make runtimes RUNTIMES=mlx
 runtimes: llama.cpp $(RUNTIMES:%=$(VENV)/.runtime-%)
 	HWQAT_VLLM_PINS=$(abspath $(VENV))/vllm-pins $(MAKE) test TESTS=runtimes ARGS="$(ARGS)"
-	$(MAKE) test ARGS="tests/e2e/test_target_llama_cpp.py $(ARGS)"
 
 llama.cpp: $(LLAMA_CPP)/bin/llama-perplexity
 

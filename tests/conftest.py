@@ -1,4 +1,3 @@
-import gc
 import json
 from itertools import count
 from pathlib import Path
@@ -7,10 +6,11 @@ import pytest
 from hypothesis import settings
 
 import hwqat
+from hwqat_conformance.haste import hasten
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-gc.set_threshold(10_000, 10, 1000)  # the libraries' million objects make each search for garbage slow
+hasten()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ from hwqat.data.samples import Sample
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
-from hwqat_conformance.processes import complete, overrides
 from shortcuts import load_float, load_for_inference, on_cpu
 
 IDS = torch.arange(2, 34).view(1, -1)
@@ -115,13 +114,3 @@ def test_a_block_at_a_time_gives_the_whole_models_state_on_an_image(tmp_path, fa
         hidden = call.given(hidden, torch.device("cpu")).run(chain.float_block(name))
     assert chain.shares == (family == "gemma4")
     torch.testing.assert_close(hidden, seen[0], rtol=1e-4, atol=1e-4)
-
-
-def test_a_hybrid_wrapper_with_experts_trains_on_two_ranks_as_on_one(run, assets, tmp_path):
-    model = make_model(tmp_path / "model", "qwen3_5_moe", text_config={"head_dim": 32})
-    config = assets.training(assets.text) | {"model": model, "quant.scheme": "w4a16", "train.steps": 2}
-    config |= {"quant.calibration_tokens": 256, "objective": "labels"}
-    alone = run("qat", *overrides(config))
-    config |= {"train.batch_size": 1, "output_dir": tmp_path / "two"}
-    complete(["run", "qat", "--device", "cpu", *overrides(config)], ranks=2)
-    assert type(alone)(None, tmp_path / "two").losses == pytest.approx(alone.losses, rel=1e-3)

@@ -258,3 +258,13 @@ def test_embeddings_experts_and_float_codes_give_one_devices_result(
     one = run("qat", *common, "train.batch_size=2")
     complete(arguments("qat", *common, "train.batch_size=1"), ranks=2)
     assert_same_run(one.folder, tmp_path / "ranks", 1e-3)
+
+
+def test_a_hybrid_wrapper_with_experts_trains_on_two_ranks_as_on_one(run, assets, tmp_path):
+    model = make_model(tmp_path / "model", "qwen3_5_moe", text_config={"head_dim": 32})
+    config = assets.training(assets.text) | {"model": model, "quant.scheme": "w4a16", "train.steps": 2}
+    config |= {"quant.calibration_tokens": 256, "objective": "labels"}
+    alone = run("qat", *overrides(config))
+    config |= {"train.batch_size": 1, "output_dir": tmp_path / "two"}
+    complete(["run", "qat", "--device", "cpu", *overrides(config)], ranks=2)
+    assert column(tmp_path / "two", "loss") == pytest.approx(alone.losses, rel=1e-3)

@@ -34,11 +34,10 @@ def test_qat_runs_through_the_npu_plugin_on_its_stand_in(assets, tmp_path):
     assert report["speed"]["peak_memory_bytes"] > 0
 
 
-@pytest.mark.parametrize("name", ["checks.py", "large_models.py"])
-def test_the_simulated_device_and_the_interpreted_triton_kernels(name):
+def test_the_simulated_device_and_the_interpreted_triton_kernels():
     pytest.importorskip("triton")
-    checks = Path(__file__).parent / "on_simulated_device" / name
-    command = sys.executable, "-m", "pytest", "-q", "--noconftest", checks
+    checks = sorted(Path(__file__).parent.glob("on_simulated_device/*.py"))
+    command = sys.executable, "-m", "pytest", "-q", "--noconftest", *checks
     run = call(*command, HWQAT_SIMULATE="cuda", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert run.returncode == 0, run.stdout
 

@@ -20,6 +20,7 @@ from hwqat.targets.gguf.blocks import LAYOUTS
 from hwqat.testing import make_model
 from shortcuts import load_for_inference
 
+pytestmark = pytest.mark.runtimes
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH"
 )

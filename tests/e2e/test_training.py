@@ -14,8 +14,6 @@ from hwqat.config.schema import Optimizer
 from hwqat.testing import make_model
 from hwqat.train.schedule import learning_rate
 
-pytestmark = pytest.mark.arithmetic
-
 
 @pytest.fixture
 def tokens(tmp_path):

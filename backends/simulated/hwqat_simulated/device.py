@@ -84,9 +84,9 @@ class SimulatedDevice:
             args = args[0], indices, *args[2:]
         if _takes_a_number_for_a_tensor(operator, args):
             operator = operator.overloadpacket  # which picks the overload for scalars
-        return self._on_host(
-            partial(_in_fp32, operator) if name == "_fused_sgd_" else operator, *args, **kwargs
-        )
+        if widening := WIDENED.get(name):
+            operator = partial(widening, operator)
+        return self._on_host(operator, *args, **kwargs)
 
     def _copy(self, source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
         source_view, target_view = (t if t.is_cpu else self._memory.host_view(t) for t in (source, target))
@@ -96,6 +96,9 @@ class SimulatedDevice:
     def _register_operators(self) -> None:
         self._any.fallback(self._run_operator, KEY)
         self._aten.impl("_copy_from", self._copy, KEY)
+        # torch sends the convolutions of a device that it does not know to these two.
+        self.implement("convolution_overrideable", torch.convolution)
+        self.implement("convolution_backward_overrideable", _convolution_backward)
         for name in LAYOUT_OPS:
             self._aten.impl(name, partial(_operator(name).redispatch, HOST_KERNELS), KEY)
         # A composite kernel wins over the fallback, and would take several trips to the host for one.
@@ -172,6 +175,18 @@ def _in_fp32(step: Any, /, *lists: list[Tensor], **settings: Any) -> None:
     for tensors, results in zip(lists, wide, strict=True):
         for tensor, result in zip(tensors, results, strict=True):
             tensor.copy_(result)
+
+
+def _counting(histc: Any, values: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike the accelerators, the host has no histogram of integers."""
+    return histc(values.float(), *args, **kwargs).to(values.dtype)
+
+
+WIDENED: dict[str, Callable[..., Any]] = {"_fused_sgd_": _in_fp32, "histc": _counting}
+
+
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    return torch.ops.aten.convolution_backward(gradient, x, weight, [gradient.shape[1]], *settings)
 
 
 def _operator(name: str) -> Any:

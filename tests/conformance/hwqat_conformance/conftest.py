@@ -6,6 +6,9 @@ import pytest
 from filelock import FileLock
 
 from hwqat.backend import discovery
+from hwqat_conformance.haste import hasten
+
+hasten()
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from filelock import FileLock
+from safetensors.torch import load_file, save_file
 
 import hwqat
 from hwqat.config.loading import load_config
@@ -79,11 +80,19 @@ def test_family(backend, family, assets, shared, tmp_path):
     """`qat`, in the dtype that users get."""
     with FileLock(shared / f"{family}.lock"):
         if not (model := shared / f"{family}.model").exists():
-            make_model(tmp_path / "model", family, **FAMILIES[family])
+            soften_attention(make_model(tmp_path / "model", family, **FAMILIES[family]), family)
             shutil.copytree(tmp_path / "model", model)
     config = example_of("qat", assets) | {"model": str(model), "train.steps": 2, "train.save_every": 0}
     dtype = "bf16" if "bf16" in backend.capabilities.fast_dtypes else "fp32"
     check_recipe(backend, "qat", config | {"data.max_eval_tokens": 48}, [dtype], shared / family, tmp_path)
+
+
+def soften_attention(folder, family):
+    """Gemma 4 leaves the scale of its scores to its norms. Untrained, they are too sharp for bf16."""
+    if family == "gemma4":
+        weights = load_file(path := f"{folder}/model.safetensors")
+        softer = {key: x * len(x) ** -0.5 for key, x in weights.items() if key.endswith("q_norm.weight")}
+        save_file({key: x.clone() for key, x in (weights | softer).items()}, path, {"format": "pt"})
 
 
 def check_recipe(backend, name, config, dtypes, shared, tmp_path):

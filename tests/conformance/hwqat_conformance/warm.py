@@ -6,7 +6,9 @@ from importlib import import_module
 
 from hwqat.backend.extensions import hide
 from hwqat.recipe import find_recipe, recipe_names
+from hwqat_conformance.haste import hasten
 
+hasten()
 hide()
 for _name in recipe_names():
     find_recipe(_name)

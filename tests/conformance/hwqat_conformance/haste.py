@@ -1,0 +1,9 @@
+"""What a process of tests can do without."""
+
+import gc
+import os
+
+
+def hasten() -> None:
+    gc.set_threshold(10_000, 10, 1000)  # the libraries' million objects make each search for garbage slow
+    os.fsync = lambda _: None  # no test cuts the power, and the waits are a tenth of a tiny run
