@@ -26,8 +26,8 @@ family's code, and says nothing of its quality. [Models](models.md) says how wra
 treated, and each [runtime](runtimes.md) has its own list.
 
 Of {total} types, {built} can be built: **{passed} pass** ({share:.1%}), the plan refuses {refused}, and
-{failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink to a model that
-transformers runs.
+{failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink
+to a model that transformers runs.
 
 | A remark | Means |
 |---|---|

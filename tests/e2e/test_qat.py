@@ -16,7 +16,6 @@ from hwqat.models.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float
 
-
 IDS = torch.arange(2, 42).view(2, 20)
 LEARNING = "objective=labels", "optimizer.lr=1e-2"  # so that the run ships what it trained
 
