@@ -38,7 +38,8 @@ def test_the_simulated_device_and_the_interpreted_triton_kernels():
     pytest.importorskip("triton")
     checks = sorted(Path(__file__).parent.glob("on_simulated_device/*.py"))
     command = sys.executable, "-m", "pytest", "-q", "--noconftest", *checks
-    run = call(*command, HWQAT_SIMULATE="cuda", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    # Collecting them imports Triton, before the simulation can ask for its interpreter.
+    run = call(*command, HWQAT_SIMULATE="cuda", TRITON_INTERPRET="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert run.returncode == 0, run.stdout
 
 
