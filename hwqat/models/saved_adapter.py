@@ -22,6 +22,7 @@ from hwqat.models.location import Location
 from hwqat.models.reading import reading
 from hwqat.models.spec import ModelSpec, quiet, untied
 from hwqat.models.structure import has_own_code, matches
+from hwqat.models.unwrapped import are_unwrapped, retarget, wrapped_name, wrapper_paths
 from hwqat.models.weights import Weights
 
 CONFIG = "adapter_config.json"
@@ -57,10 +58,14 @@ class SavedAdapter:
             )
         self.folder = location.fetch()
         self._is_verified = False
+        self._moves: dict[str, str] = {}
+        """Where the base holds its parts, if the adapter was trained on a wrapper's language model."""
 
     def config_when_merged(self, base: ModelSpec) -> Any:
         """It may have another vocabulary, biases, and a head of its own. The merge is rehearsed on the meta
         device, so whatever can be refused without the base's weights is refused here."""
+        if are_unwrapped(base.structure, (key.removeprefix(PREFIX) for key in self._tensors)):
+            self._follow_into(base)
         config, model = copy.deepcopy(base.config), base.skeleton()
         text = config.get_text_config()
         text.vocab_size += self._vocabulary(base) - base.vocabulary
@@ -113,6 +118,13 @@ class SavedAdapter:
                 return read_tensors(path)
         raise UserError(f"{self.name} has no {' or '.join(FORMS.values())}. Save or download it again.")
 
+    def _follow_into(self, wrapper: ModelSpec) -> None:
+        paths = self._moves = wrapper_paths(wrapper.structure)
+        prefixed = {PREFIX + own: PREFIX + path for own, path in paths.items()}
+        self._tensors = {wrapped_name(prefixed, key): x for key, x in self._tensors.items()}
+        with self._merging():
+            retarget(self.config, wrapper.structure)
+
     def _tables(self, base: ModelSpec) -> dict[str, Tensor]:
         """The embedding and the head, as far as the adapter holds them whole."""
         forms = "", "base_layer.", "token_adapter.base_layer."
@@ -151,7 +163,8 @@ class SavedAdapter:
             if is_wrapper and has_own_code(own := layer.get_base_layer()):
                 self._refuse(f"{name} is a {type(own).__name__}, which is more than a linear layer.")
         renames = getattr(model, "_checkpoint_conversion_mapping", {})
-        options = {"torch_device": "cpu", "key_mapping": renames, "strict_adapter_check": "ignore"}
+        moves = {f"^{re.escape(own)}": path for own, path in self._moves.items()}
+        options = {"torch_device": "cpu", "key_mapping": moves or renames, "strict_adapter_check": "ignore"}
         try:
             found = wrapped.load_adapter(str(self.folder), "default", **options)
         except KeyError as error:  # peft's way to tell that a saved module is absent

@@ -112,7 +112,18 @@ def _as_it_began(job: ModelJob, then: Identity, first_method: bool, output: Outp
     if first_method and not changed:
         then = _as_read_today(then, job)
     _check_same_run(then, job, changed, output)
+    if first_method:
+        _note_floats(job)
     return job
+
+
+def _note_floats(job: ModelJob) -> None:
+    setup, note = job.setup, job.planned_in.log.note
+    rounds = setup.quant or (setup.lora and setup.lora.quantize_base)
+    if setup.source.structure.sensitive and rounds:
+        note("The release that began this run rounded small projections. From here on they stay in float.")
+    if setup.source.structure.towers:
+        note("The result has the towers in float, though the release that began this run may not have.")
 
 
 def _as_read_today(then: Identity, job: ModelJob) -> Identity:

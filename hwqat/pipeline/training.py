@@ -1,6 +1,7 @@
 """The training stage: its plan, and the trainer that it starts."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import torch
@@ -12,6 +13,7 @@ from hwqat.data.splits import Splits
 from hwqat.distributed import world
 from hwqat.errors import UserError
 from hwqat.models.prediction import LanguageModel
+from hwqat.models.unwrapped import unwrapped_name, wrapper_paths
 from hwqat.models.weights import Weights
 from hwqat.output.folder import Output
 from hwqat.output.report import Allotment, Speed
@@ -93,7 +95,8 @@ class TrainingPlan:
         """From the checkpoint, if there is one."""
         config, backend, resumed = self.config, setup.context.backend, self.resumed
         if resumed:
-            (snapshot := Snapshot(resumed.folder)).restore_model(model.module)
+            former_name = partial(unwrapped_name, wrapper_paths(setup.source.structure))
+            (snapshot := Snapshot(resumed.folder, former_name)).restore_model(model.module)
         updater = Updater(model.module.parameters(), self.optimizer)
         seed_rank(backend, config.seed, resumed.progress.step if resumed else 0)
         if resumed:

@@ -10,7 +10,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,8 @@ from hwqat.train.torchao_optimizers import blank_state, state_parts, state_value
 def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend, frozen_too: bool) -> None:
     """Without `frozen_too`, frozen parameters are left out: the input model has them."""
     tensors = {
-        key: tensor
-        for key, tensor in _model_tensors(model).items()
+        f"model/{name}": tensor
+        for name, tensor in _model_tensors(model).items()
         if frozen_too or tensor.requires_grad or not isinstance(tensor, torch.nn.Parameter)
     }
     for name, parameter, stepped in _trained(model, updater):
@@ -59,8 +59,10 @@ def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend,
 class Snapshot(dcp.FileSystemReader):
     """Each rank reads what it needs by itself."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, former_name: Callable[[str], str] = str) -> None:
+        """A tensor that is not stored under its name is looked for under its `former_name`."""
         super().__init__(folder)
+        self._former_name = former_name
         self._metadata = super().read_metadata()
         self._stored: dict[str, Any] = self._metadata.state_dict_metadata
 
@@ -68,7 +70,7 @@ class Snapshot(dcp.FileSystemReader):
         return self._metadata
 
     def restore_model(self, model: Any) -> None:
-        tensors = _model_tensors(model)
+        tensors = {f"model/{self._name(name)}": tensor for name, tensor in _model_tensors(model).items()}
         if missing := [key for key, t in tensors.items() if t.requires_grad and key not in self._stored]:
             raise UserError(f"The checkpoint {self.path} lacks {first_few(missing)}.")
         self._fill({key: tensor.detach() for key, tensor in tensors.items() if key in self._stored})
@@ -81,7 +83,8 @@ class Snapshot(dcp.FileSystemReader):
             if stored.startswith("optimizer/") and not stored.endswith("/step"):
                 _, name, key, span, part = stored.split("/")
                 pieces[name][key][range(*map(int, span.split("-")))][part] = stored
-        for name, parameter, stepped in _trained(model, updater):
+        for own, parameter, stepped in _trained(model, updater):
+            name = self._name(own)
             if (counter := f"optimizer/{name}/step") in self._stored:
                 step = self._read({"step": counter})["step"]
                 optimizer.state[stepped]["step"] = step.to(stepped.device) if updater.how.fused else step
@@ -97,6 +100,10 @@ class Snapshot(dcp.FileSystemReader):
         states = self._read({kind: f"random/{world.rank()}/{kind}" for kind in ("host", "device")})
         torch.set_rng_state(states["host"])
         backend.set_rng_state(states["device"])
+
+    def _name(self, name: str) -> str:
+        former = self._former_name(name)
+        return former if f"model/{name}" not in self._stored and f"model/{former}" in self._stored else name
 
     def _recut(
         self, optimizer: Any, key: str, spans: dict[range, dict[str, str]], rows: range, like: Tensor
@@ -144,7 +151,7 @@ def _model_tensors(model: Any) -> dict[str, Tensor]:
     persistent = model.state_dict().keys()
     named = (*model.named_parameters(), *model.named_buffers())
     # In format version 1 a fit's spacing is called its steps.
-    kept = {f"model/{name}": tensor for name, tensor in named if name in persistent}
+    kept = {name: tensor for name, tensor in named if name in persistent}
     return {re.sub(r"\.spacing$", ".steps", key): tensor for key, tensor in kept.items()}
 
 

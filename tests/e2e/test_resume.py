@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import hwqat
-from hwqat.pipeline import stages
+from hwqat.pipeline import stages, training
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 from hwqat.train import checkpoints
@@ -290,3 +290,22 @@ def test_no_run_overwrites_its_input_model(new):
         with pytest.raises(hwqat.UserError, match="would overwrite the input model"):
             run.start(f"model={model}", **options)
     assert run.files == files
+
+
+def test_a_checkpoint_of_a_wrappers_language_model_alone_resumes(assets, tmp_path):
+    """The first release built only that, and so its names lack the wrapper's part."""
+    config = assets.training(assets.text) | {"model": make_model(tmp_path / "m", "qwen3_5"), "train.steps": 3}
+    unbroken, broken = (Run("full", config, tmp_path / name) for name in ("unbroken", "broken"))
+    unbroken.start()
+    save = torch.distributed.checkpoint.save
+
+    def save_alone(tensors, **options):
+        assert any(".language_model." in key for key in tensors)
+        save({key.replace(".language_model.", "."): x for key, x in tensors.items()}, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed.checkpoint, "save", save_alone)
+        patch.setattr(training, "METHOD", 1)
+        broken.stop_in(1)
+    assert any("towers in float" in note for note in broken.start(resume=True).plan.notes)
+    assert (broken.steps, broken.files) == (unbroken.steps, unbroken.files)

@@ -193,7 +193,8 @@ import sys, torch, compressed_tensors, transformers
 assert all(sys.argv[1] in one.__file__ for one in (compressed_tensors, transformers))
 for folder in sys.argv[2:]:
     transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    (kind,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, kind).from_pretrained(folder)
     torch.save(model(torch.arange(32)[None]).logits.detach().float(), f"{folder}.pt")
 """
 

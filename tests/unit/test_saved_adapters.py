@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import hwqat
 from hwqat.models.source import ModelSource
@@ -109,6 +109,27 @@ def test_an_export_gives_the_logits_of_pefts_own_model(bases, tmp_path, case):
     expected = logits(adapt(bases[base], config, tmp_path / "adapter", vocabulary))
     found = logits(exported(tmp_path / "adapter", tmp_path / "out"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5", {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
+        (
+            "qwen3_5",
+            {"target_modules": r"model\.layers\.1\..*_proj", "alpha_pattern": {"^model.*up_proj": 3}},
+        ),
+        ("llama4", {"target_modules": ["q_proj", "lm_head"], "rank_pattern": {"model.layers.0.*": 2}}),
+        ("llama4", {"target_modules": ["q_proj"], "layers_to_transform": [1]}),
+    ],
+)
+def test_an_adapter_of_the_language_model_alone_is_merged_into_its_wrapper(tmp_path, family, settings):
+    adapted = adapt(base := make_model(tmp_path / "base", family), lora(**settings), tmp_path / "adapter")
+    hwqat.export(str(tmp_path / "adapter"), "float", tmp_path / "out")
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    ids = torch.arange(20, 52)[None]
+    torch.testing.assert_close(merged(input_ids=ids).logits, adapted(input_ids=ids).logits, rtol=0, atol=1e-3)
+    assert merged.state_dict().keys() == ModelSource(base).structure.shapes.keys()
 
 
 def test_a_quantized_model_keeps_the_head_that_the_adapter_trained(bases, run, tmp_path):

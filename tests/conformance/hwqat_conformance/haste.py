@@ -6,4 +6,4 @@ import os
 
 def hasten() -> None:
     gc.set_threshold(10_000, 10, 1000)  # the libraries' million objects make each search for garbage slow
-    os.fsync = lambda _: None  # no test cuts the power, and the waits are a tenth of a tiny run
+    os.fsync = lambda fd: None  # no test cuts the power, and waiting is a tenth of a run
