@@ -12,6 +12,8 @@ from hwqat.backend.discovery import select
 
 PLAIN, TORCHAO, LIMIT = "plain fine-tuning", "torchao QAT", "matmul"
 SIDES = ["plain", "torchao", "full", "qat", "qat quant.backward=int8"]
+# A step takes as long after a brief calibration as after a whole one.
+STARTS = {"rtn": ["quant.init=rtn"], "calibrated": ["quant.init=calibrated", "quant.calibration_tokens=1024"]}
 
 
 def main() -> None:
@@ -23,9 +25,7 @@ def main() -> None:
     parser.add_argument(
         "--peers-keep-memory", action="store_true", help="give the peers hwqat's malloc settings"
     )
-    parser.add_argument(
-        "--init", choices=["rtn", "calibrated"], default="calibrated", help="the latter learns scales too"
-    )
+    parser.add_argument("--init", choices=STARTS, default="calibrated", help="the latter learns scales too")
     parser.add_argument("--plot", type=Path, default=Path("outputs/step.svg"))
     arguments = parser.parse_args()
     work, dtype, keep = Workload.of(arguments), arguments.dtype, arguments.peers_keep_memory
@@ -40,7 +40,7 @@ def main() -> None:
             best = "bf16 weights" if "bf16" in dtypes else "fp32"
             sides[f"{TORCHAO}, {best}"] = partial(work.peer, best, True, keep)
         else:
-            init = [f"quant.init={arguments.init}"] * recipe.startswith("qat")
+            init = STARTS[arguments.init] * recipe.startswith("qat")
             sides[f"hwqat {side}"] = partial(work.hwqat, recipe, f"dtype={dtype}", *init, *overrides)
     flop = {name: work.flop(all_weights="lora" not in name) for name in sides}
 
