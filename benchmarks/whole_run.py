@@ -14,10 +14,10 @@ from hwqat.config.schema import RunConfig
 OURS = [sys.executable, "-m", "hwqat"]
 
 
-def timed(command: list[str], folder: Path) -> float:
+def timed(command: list[str], overrides: list[str], folder: Path) -> float:
     folder.mkdir()
     started = time.perf_counter()
-    subprocess.run([*command, "run", "qat"], cwd=folder, check=True, stdout=sys.stderr)
+    subprocess.run([*command, "run", "qat", *overrides], cwd=folder, check=True, stdout=sys.stderr)
     return time.perf_counter() - started
 
 
@@ -25,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="The other install's hwqat command.")
     parser.add_argument("text", help="Data that both models are measured on.")
+    parser.add_argument("overrides", nargs="*", help="For both sides, such as dtype=fp32 if held to AVX2.")
     parser.add_argument("--rounds", type=int, default=1)
     given = parser.parse_args()
     sides = {"this": OURS, "other": [str(given.other.resolve())]}
@@ -32,7 +33,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         for number in range(given.rounds):
             for name, command in sides.items():
-                seconds[name].append(timed(command, Path(folder, f"{name}{number}")))
+                seconds[name].append(timed(command, given.overrides, Path(folder, f"{name}{number}")))
         runs, scores = [Path(folder, f"{name}0/outputs/qat") for name in sides], Path(folder, "scores.json")
         compare = ["compare", RunConfig().model, *map(str, runs), "--data", given.text, "--json", str(scores)]
         subprocess.run([*OURS, *compare], check=True)

@@ -238,7 +238,7 @@ class Lora(Section):
 
 class Train(Section):
     steps: Positive | None = None
-    """Optimizer steps. When set it wins over train.epochs, and the data repeats as needed."""
+    """Optimizer steps; they win over train.epochs, and data repeats. Calibrated 4-bit QAT on `self`: 8."""
     epochs: Positive = 1
     """Passes over the data."""
     steps_per_epoch: Positive | None = None

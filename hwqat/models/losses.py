@@ -10,6 +10,8 @@ from hwqat.kernels import reference
 from hwqat.models.likeliest import Likeliest
 from hwqat.models.prediction import Prediction
 
+ROWS_AT_ONCE = 4096  # of the head's gradient. Adding a whole product would make up to two more of its size
+
 
 class _HeadGradients:
     """Carries the gradient of each chunk's logits back through the head."""
@@ -37,7 +39,9 @@ class _HeadGradients:
         elif p.matmul is torch.mm and grad.dtype == torch.float32:
             self.weight.addmm_(grad.T, p.hidden[chunk])
         else:
-            self.weight = self.weight.float().add_(p.matmul(grad.T, p.hidden[chunk]))
+            self.weight = self.weight.float()
+            for sums, part in zip(self.weight.split(ROWS_AT_ONCE), grad.split(ROWS_AT_ONCE, 1), strict=True):
+                sums += p.matmul(part.T, p.hidden[chunk])
 
 
 def _sums(
