@@ -86,6 +86,7 @@ class Files:
         folder = self.folder / f"{recipe}-{size}"
         if not (path := folder / "model.gguf").exists():
             config = {"model": self.arguments.model, "target": "llama.cpp", "quant.size": size}
+            config |= {"train.steps": 64} if recipe == "qat" else {}
             hwqat.run(recipe, self.arguments.device, config | {"output_dir": folder}, overwrite=True)
         return path
 
