@@ -35,6 +35,7 @@ FAMILIES = {
 def small_chunks(monkeypatch):
     monkeypatch.setattr(prediction, "LOGITS_AT_ONCE", 1)
     monkeypatch.setattr(prediction, "MIN_TOKENS_AT_ONCE", 5)
+    monkeypatch.setattr("hwqat.models.losses.ROWS_AT_ONCE", 100)
 
 
 def load(folder):
