@@ -14,11 +14,14 @@ export PATH := $(PATH):$(LLAMA_CPP)/bin
 # The installs compile nothing, so each module must be cached at its first import. Many tests start a process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-avx2 test-arm runtimes llama.cpp conformance families hardware sanitize lint
+.PHONY: run resolve test test-avx2 test-arm runtimes llama.cpp conformance families hardware sanitize lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
 	$(BIN)/hwqat run qat $(ARGS)
+
+resolve: $(VENV)/.installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" .ci/resolve
 
 # The slow files go first, so that neither worker is left alone with one.
 test: $(VENV)/.installed-dev
