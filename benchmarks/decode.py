@@ -117,7 +117,7 @@ def main() -> None:
     hush_imports()
     import torch
 
-    from hwqat.models.source import ModelSource
+    from hwqat.sources.source import ModelSource
 
     sides: dict[str, Side] = {}
     sizes: dict[str, int] = {}  # of the weights as they are stored, all of which each token reads

@@ -20,8 +20,8 @@ from quality import as_text, run_context
 import hwqat
 from hwqat.config.schema import EvalData
 from hwqat.evaluation.comparison import Compared, Reference
-from hwqat.models.source import ModelSource
-from hwqat.pipeline.comparing import open_rival
+from hwqat.running.comparing import open_rival
+from hwqat.sources.source import ModelSource
 
 CONTEXT, CHUNKS = 512, 16
 STOCK = "llama-quantize, with an imatrix"

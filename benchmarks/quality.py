@@ -23,11 +23,11 @@ from hwqat.config.schema import EvalData, Optimizer, TrainData
 from hwqat.data.batches import Batch, Order
 from hwqat.evaluation.perplexity import score, score_float
 from hwqat.kernels.device import DeviceContext
-from hwqat.models.losses import token_loss
+from hwqat.losses.token_losses import token_loss
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
 from hwqat.plan_log import PlanLog
 from hwqat.recipe import RunContext
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
 from hwqat.train.schedule import learning_rate
 

@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
 from hwqat.backend.discovery import select
-from hwqat.calibration.planning import plan_quantization
 from hwqat.config.loading import load_config
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
@@ -27,13 +26,14 @@ from hwqat.distributed import world
 from hwqat.distributed.dtensors import local
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.fused import use_kernels
-from hwqat.models.prediction import Shaping
-from hwqat.models.source import ModelSource
+from hwqat.models.prediction import LogitTransform
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.plan_log import PlanLog
+from hwqat.planning.step_memory import Estimate
+from hwqat.sources.source import ModelSource
+from hwqat.targets.quant_plan import plan_quantization
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
-from hwqat.train.memory_estimate import Estimate
 from hwqat.train.objectives import Labels
 from hwqat.train.optimizer import OptimizerPlan, Updater
 from hwqat_recipes.qat import QatConfig
@@ -80,7 +80,7 @@ def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
     with FakeTensorMode(allow_non_fake_inputs=True), EveryNumberIsOne():
         model.to_empty(device=context.device)
         model.train()
-        language_model.shaping = Shaping()
+        language_model.shaping = LogitTransform()
         updater = Updater(model.parameters(), OptimizerPlan(config, torch.float32, context, log))
         tracker = MemTracker()
         tracker.track_external(*map(local, model.parameters()))

@@ -39,7 +39,7 @@ class Workload:
         hush_imports()
         import torch
 
-        from hwqat.models.source import ModelSource
+        from hwqat.sources.source import ModelSource
 
         layers = ModelSource(self.model).skeleton().modules()
         weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
@@ -64,7 +64,7 @@ class Workload:
         """Of a step's tensors at their peak, as the plan counts them from the model's shapes."""
         hush_imports()
         config, job, _ = self._job(recipe, overrides)
-        from hwqat.train.memory_estimate import Estimate
+        from hwqat.planning.step_memory import Estimate
 
         estimate = Estimate(config, job.setup.rehearse(), None, self.length)
         return estimate.total(estimate.chosen)

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hwqat.errors import RunError, UserError
-from hwqat.pipeline.runner import run
+from hwqat.running.runner import run
 
 __all__ = ["RunError", "UserError", "calibrate", "export", "prepare", "run", "save"]
 

@@ -12,10 +12,12 @@ BAD_PATH = errno.ENAMETOOLONG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENO
 
 
 @contextmanager
-def explaining(place: object = None, savers: str = "", way_on: Callable[[], str] = str) -> Iterator[None]:
+def explaining(
+    place: object = None, savers: str = "", resume_hint: Callable[[], str] = str
+) -> Iterator[None]:
     """Turn a full disk, exhausted memory, a lost rank or a path that cannot be used into a message.
 
-    `place` is where the work writes, `savers` how it could take less memory, and `way_on` what is left of it.
+    `place` is where the work writes, `savers` how it could take less memory, and `resume_hint` what is left of it.
     """
     try:
         yield
@@ -42,4 +44,4 @@ def explaining(place: object = None, savers: str = "", way_on: Callable[[], str]
             raise UserError(f"A path cannot be used: {cause}") from error
         else:
             raise
-        raise RunError(re.sub("\n ", "\n", f"{message} {way_on()}").strip()) from error
+        raise RunError(re.sub("\n ", "\n", f"{message} {resume_hint()}").strip()) from error

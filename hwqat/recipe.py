@@ -19,15 +19,15 @@ from hwqat.config.schema import (
 from hwqat.data.batches import Batch
 from hwqat.errors import UserError
 from hwqat.evaluation.tasks import LmEvalTasks
-from hwqat.models.generation import TextGenerator
-from hwqat.models.losses import token_log_probs, token_loss
+from hwqat.inference.generation import TextGenerator
+from hwqat.losses.token_losses import token_log_probs, token_loss
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
 from hwqat.output.folder import Output
 from hwqat.output.report import Continuation, Results, Speed
-from hwqat.pipeline.context import RunContext
-from hwqat.pipeline.planning import quantizing_job, training_job
-from hwqat.pipeline.registry import Job, Recipe, find_recipe, recipe_names
+from hwqat.planning.context import RunContext
+from hwqat.planning.jobs import quantizing_job, training_job
+from hwqat.running.registry import Job, Recipe, find_recipe, recipe_names
+from hwqat.sources.source import ModelSource
 from hwqat.train.objectives import Distill, Labels, Objective, Preference
 
 __all__ = [

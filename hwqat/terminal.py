@@ -22,7 +22,7 @@ random.setstate(_state)
 SECONDS_BETWEEN_LINES = 15
 
 
-class Forgiving:
+class IgnoringBrokenPipe:
     """A stream that drops what it cannot write, as when its terminal or the reader of its pipe has gone."""
 
     def __init__(self, stream: Any) -> None:
@@ -49,14 +49,14 @@ class Forgiving:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def forgiving_stderr() -> redirect_stderr[Any]:
+def ignoring_broken_stderr() -> redirect_stderr[Any]:
     """Inside, no line of progress or warning ends the work, whoever prints it."""
-    return redirect_stderr(Forgiving(sys.stderr))
+    return redirect_stderr(IgnoringBrokenPipe(sys.stderr))
 
 
 def say(line: str) -> None:
     if is_lead():
-        print(line, file=Forgiving(sys.stderr), flush=True)
+        print(line, file=IgnoringBrokenPipe(sys.stderr), flush=True)
 
 
 def hush_imports() -> None:

@@ -4,11 +4,11 @@ import torch
 
 from hwqat.backend.discovery import select
 from hwqat.grids.schemes import grid_of
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
+from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
-from hwqat.models.inference import inference_model
-from hwqat.models.source import ModelSource
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
 
 
@@ -35,4 +35,4 @@ def fake_quantize_weight(weight, scheme, dtype):
 
 
 def fake_quantize_on_grid(weight, spacing, scales, scheme, dtype):
-    return grid_of(scheme).encode(weight, Fit(spacing, scales)).dequantize(dtype)
+    return grid_of(scheme).encode(weight, QuantParams(spacing, scales)).dequantize(dtype)

@@ -5,7 +5,7 @@ from math import ceil
 import numpy as np
 import torch
 
-from hwqat.calibration.chain import TOKENS_AT_ONCE, Inputs
+from hwqat.calibration.block_sequence import TOKENS_AT_ONCE, Inputs
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
 from hwqat.kernels.device import HOST

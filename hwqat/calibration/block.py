@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.chain import Call
+from hwqat.calibration.block_sequence import Call
 from hwqat.calibration.copies import with_kernels
+from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import InputStatistics, round_layer
-from hwqat.calibration.guide import Guide
 from hwqat.calibration.passes import Passes, Reached
 from hwqat.calibration.smoothing import fold, smoothing_factors
 from hwqat.distributed import collectives
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
+from hwqat.memory.spill import ActivationStore
 from hwqat.output.report import Experts
-from hwqat.spill import Shelf
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Siblings:
 
     layers: list[QatLinear]
     earlier: list[nn.Module]
-    float_inputs: Shelf
+    float_inputs: ActivationStore
 
     def keep(self, x: Tensor, dtype: torch.dtype) -> None:
         self.float_inputs.append(rows(x).to(dtype))
@@ -42,23 +42,25 @@ def calibrate_block(
     block: nn.Module,
     probe: Call,
     calls: Sequence[Call],
-    exact: Shelf,
-    drifted: Shelf,
-    guides: Mapping[nn.Module, Guide],
+    exact: ActivationStore,
+    drifted: ActivationStore,
+    guides: Mapping[nn.Module, ErrorWeights],
     context: DeviceContext,
     stored: torch.dtype,
-) -> tuple[Shelf, Shelf, Experts]:
+) -> tuple[ActivationStore, ActivationStore, Experts]:
     """Fill the fits of the fp32 block's QAT layers, which start switched off, and change its weights.
 
     `exact` are the inputs of its `calls` in the float model, and `drifted` those that the blocks quantized so
     far give in their place. Returns its outputs in both. `probe` is a call with a few tokens.
     """
 
-    def given(states: Shelf) -> Iterator[Call]:
+    def given(states: ActivationStore) -> Iterator[Call]:
         return (call.given(hidden, context.device) for call, hidden in zip(calls, states, strict=True))
 
     groups, fast = _find_siblings(block, probe, exact), with_kernels(block, context)
-    guides = {one: guides.get(one) or Guide.even(one.out_features) for own in groups for one in own.layers}
+    guides = {
+        one: guides.get(one) or ErrorWeights.even(one.out_features) for own in groups for one in own.layers
+    }
     with ExitStack() as hooks, context.autocast():
         for siblings in groups:
             hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
@@ -93,7 +95,7 @@ def search_scales(block: nn.Module) -> None:
 
 
 def _round_siblings(
-    siblings: _Siblings, passes: Passes, guides: Mapping[nn.Module, Guide], context: DeviceContext
+    siblings: _Siblings, passes: Passes, guides: Mapping[nn.Module, ErrorWeights], context: DeviceContext
 ) -> None:
     floats, seen = siblings.float_inputs, siblings.float_inputs.like()
 
@@ -113,7 +115,7 @@ def _round_siblings(
         context.backend.release_memory()
         return sums
 
-    def rounded(layer: QatLinear) -> tuple[Tensor, Fit]:
+    def rounded(layer: QatLinear) -> tuple[Tensor, QuantParams]:
         return _rounded(layer, statistics, guides[layer].outputs)
 
     results = collectives.shared(rounded, siblings.layers)
@@ -124,7 +126,7 @@ def _round_siblings(
 
 def _rounded(
     layer: QatLinear, statistics: Callable[[QatLinear], InputStatistics] | None, outputs: Tensor | None
-) -> tuple[Tensor, Fit]:
+) -> tuple[Tensor, QuantParams]:
     kernels, signed = layer.kernels, not layer.positive_scales
     return round_layer(  # which frees the statistics early, if nothing else holds them
         layer.matrix,
@@ -136,13 +138,13 @@ def _rounded(
     )
 
 
-def _switch_on(layer: QatLinear, weight: Tensor, fit: Fit) -> None:
+def _switch_on(layer: QatLinear, weight: Tensor, fit: QuantParams) -> None:
     layer.weight.copy_(layer.turn(weight))
     layer.set_fit(fit)
     layer.enabled = True
 
 
-def _find_siblings(block: nn.Module, probe: Call, shelf: Shelf) -> list[_Siblings]:
+def _find_siblings(block: nn.Module, probe: Call, shelf: ActivationStore) -> list[_Siblings]:
     ran: list[tuple[nn.Module, Tensor]] = []
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:

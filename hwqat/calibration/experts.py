@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.gptq import InputStatistics, evened, round_layer
+from hwqat.calibration.gptq import InputStatistics, normalize_weights, round_layer
 from hwqat.distributed import collectives
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.output.report import Experts
@@ -58,11 +58,11 @@ def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) 
 
 def _round_expert(
     mixture: Any, stacks: dict[str, Tensor], batches: list[Routed], context: DeviceContext, expert: int
-) -> tuple[dict[str, tuple[Tensor, Fit]], int]:
+) -> tuple[dict[str, tuple[Tensor, QuantParams]], int]:
     """Its matrices as `round_layer` gives them, and how many tokens it saw."""
     rounding = mixture.weight_rounding
 
-    def rounded(name: str, statistics: InputStatistics | None) -> tuple[Tensor, Fit]:
+    def rounded(name: str, statistics: InputStatistics | None) -> tuple[Tensor, QuantParams]:
         grid = rounding.kernels[name].grid
         return round_layer(stacks[name][expert].contiguous(), statistics, grid, not rounding.positive_scales)
 
@@ -75,7 +75,7 @@ def _round_expert(
 
     def statistics(inputs: Tensor, exact: Tensor | None = None) -> InputStatistics:
         sums = InputStatistics(inputs.shape[1], context, PRIOR_TOKENS)
-        sums.add(inputs, exact, evened(shares.float().square()))
+        sums.add(inputs, exact, normalize_weights(shares.float().square()))
         return sums
 
     def activated(matrix: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hwqat.calibration.sensitivity import NOT_FINITE
 from hwqat.errors import RunError
 from hwqat.grids.grid import Grid
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import HOST, DeviceContext
 
 DAMPING = 0.002  # of the inputs' mean energy
@@ -131,7 +131,7 @@ def round_layer(
     signed: bool,
     transposed: bool = False,
     outputs: Tensor | None = None,
-) -> tuple[Tensor, Fit]:
+) -> tuple[Tensor, QuantParams]:
     """Bring `x @ Q.T` close to `f @ weight.T`, for an fp32 (out, in) weight. This undoes earlier errors too.
 
     Returns each weight as it stood when it was rounded, so in the cell of its code, and the scales.
@@ -151,42 +151,48 @@ def round_layer(
     del pull
     if not transposed:
         return round_rows(target, factor, grid, signed)
-    importance = (torch.ones(len(weight)) if outputs is None else evened(outputs)).to(weight.device)
-    fits = []
+    importance = (torch.ones(len(weight)) if outputs is None else normalize_weights(outputs)).to(
+        weight.device
+    )
+    found = []
 
-    def search(_: Tensor, rows: Tensor) -> Fit:
+    def search(_: Tensor, rows: Tensor) -> QuantParams:
         """An input has scales of its own, which can wait until the earlier errors have moved its weights."""
-        fits.append(grid.search(rows, importance, signed))
-        return _for_each_weight(fits[-1], len(weight))
+        found.append(grid.search(rows, importance, signed))
+        return _for_each_weight(found[-1], len(weight))
 
     moved = _compensate(target.T, factor, grid, search, SEARCHED_AT_ONCE)
-    return moved, Fit.join(fits).rows(factor.order.argsort().to(weight.device))
+    return moved, QuantParams.join(found).rows(factor.order.argsort().to(weight.device))
 
 
-def round_rows(weight: Tensor, factor: Factor, grid: Grid, signed: bool) -> tuple[Tensor, Fit]:
+def round_rows(weight: Tensor, factor: Factor, grid: Grid, signed: bool) -> tuple[Tensor, QuantParams]:
     """The same for some rows of a plain weight, which do not depend on the others."""
-    fit = grid.search(weight, evened(factor.importance, 0).to(weight.device), signed)
-    by_group, size = fit.map(lambda part: part.T.contiguous()), weight.shape[1] // fit.scales.shape[1]
+    params = grid.search(weight, normalize_weights(factor.importance, 0).to(weight.device), signed)
+    by_group, size = params.map(lambda part: part.T.contiguous()), weight.shape[1] // params.scales.shape[1]
     moved = _compensate(
         weight.T, factor, grid, lambda inputs, _: by_group.rows(inputs // size), INPUTS_AT_ONCE
     )
-    return moved.T.contiguous(), fit
+    return moved.T.contiguous(), params
 
 
-def evened(weights: Tensor, floor: float = 0.1) -> Tensor:
+def normalize_weights(weights: Tensor, floor: float = 0.1) -> Tensor:
     """With a mean of 1, and none under `floor`: what a sample finds unimportant may matter elsewhere."""
     mean = weights.mean()
     return weights / mean * (1 - floor) + floor if mean > 0 else torch.ones_like(weights)
 
 
-def _for_each_weight(fit: Fit, width: int) -> Fit:
-    return fit.map(lambda part: part.repeat_interleave(width // part.shape[1], dim=1))
+def _for_each_weight(params: QuantParams, width: int) -> QuantParams:
+    return params.map(lambda part: part.repeat_interleave(width // part.shape[1], dim=1))
 
 
 def _compensate(
-    target: Tensor, factor: Factor, grid: Grid, fit_of: Callable[[Tensor, Tensor], Fit], at_once: int
+    target: Tensor,
+    factor: Factor,
+    grid: Grid,
+    params_of: Callable[[Tensor, Tensor], QuantParams],
+    at_once: int,
 ) -> Tensor:
-    """`target` is (in, out). `fit_of` gets the numbers of the next inputs, and their rows as they stand."""
+    """`target` is (in, out). `params_of` gets the numbers of the next inputs, and their rows as they stand."""
     # With gram = U @ U.T for an upper triangular U, input j is best moved by the errors of the earlier
     # inputs times U[:j, j] / U[j, j]. This is GPTQ's update, without inverting anything.
     order, feed = factor.order.to(target.device), factor.lower.T.flip(0, 1).contiguous()
@@ -195,10 +201,12 @@ def _compensate(
     for start in range(0, len(target), at_once):
         end = min(start + at_once, len(target))
         moved[start:end] += feed[start:end, :start] @ errors[:start]
-        fit = fit_of(order[start:end], moved[start:end])
-        for j, (scales, inverses) in enumerate(zip(fit.scales, fit.scales.reciprocal(), strict=True), start):
+        params = params_of(order[start:end], moved[start:end])
+        for j, (scales, inverses) in enumerate(
+            zip(params.scales, params.scales.reciprocal(), strict=True), start
+        ):
             row = moved[j].addmv_(errors[start:j].T, feed[j, start:j]) if j > start else moved[j]
-            zero = None if fit.zero_points is None else fit.zero_points[j - start]
+            zero = None if params.zero_points is None else params.zero_points[j - start]
             codes = grid.nearest(row * inverses, zero)
             torch.addcmul(target[j], codes if zero is None else codes - zero, scales, value=-1, out=errors[j])
     return moved[order.argsort()]

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.block import calibrate_block, search_scales
-from hwqat.calibration.chain import PROBE_TOKENS, Call, Chain, Inputs, probe_of
+from hwqat.calibration.block_sequence import PROBE_TOKENS, BlockSequence, Call, Inputs, probe_of
 from hwqat.calibration.copies import fp32_copy
+from hwqat.calibration.embeddings import EMBEDDING, calibrate_embeddings, cast_keeping_codes, put_tables
+from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.experts import calibrate_experts
-from hwqat.calibration.guide import Guide
 from hwqat.calibration.sensitivity import Sensitivity, measure_sensitivity
-from hwqat.calibration.tables import EMBEDDING, calibrate_tables, in_own_cells, put_tables
 from hwqat.calibration.writing import put_values
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.qat_weights import WeightRounding, weight_rounding
 from hwqat.layers.replacing import holding
+from hwqat.memory.spill import NO_SPILL, ActivationStore
 from hwqat.models.prediction import LanguageModel
 from hwqat.output.report import Experts
-from hwqat.output.stages import NO_STAGES, Stages, Tensors
+from hwqat.output.stage_cache import NO_STAGES, Stages, Tensors
 from hwqat.plan_log import PlanLog
-from hwqat.spill import NO_SPILL, Shelf
 from hwqat.terminal import say
 
 PHRASE = 8  # tokens
@@ -33,14 +33,14 @@ LEAST_PHRASES = 64  # fitted to fewer, a model is worse on other text than plain
 
 
 @dataclass(frozen=True)
-class Study:
+class CalibrationSet:
     """The float model on the calibration data. Without a chain, nothing is known but its weights."""
 
     original: LanguageModel
     batches: Sequence[Inputs]
-    chain: Chain | None
+    chain: BlockSequence | None
     sensitivity: Sensitivity
-    shelf: Shelf
+    shelf: ActivationStore
     """An empty one. Activations wait on its like."""
 
     @classmethod
@@ -53,12 +53,12 @@ class Study:
         stages: Stages = NO_STAGES,
         spills_activations: bool = False,
         holds_blocks: bool = False,
-    ) -> "Study":
+    ) -> "CalibrationSet":
         context = original.context
-        shelf = Shelf(context.device, context.spill if spills_activations else NO_SPILL)
+        shelf = ActivationStore(context.device, context.spill if spills_activations else NO_SPILL)
         if _distinct_phrases(batches) < LEAST_PHRASES:
             cause = "The data has too little that differs"
-        elif chain := Chain.of(original, batches):
+        elif chain := BlockSequence.of(original, batches):
             found = stages.once(
                 "sensitivity", lambda: measure_sensitivity(chain, batches, holds_blocks).flat()
             )
@@ -75,7 +75,7 @@ class Study:
         bare = ([replace(one, hidden=torch.empty(0)) for one in own] for own in recorded)
         return list(zip(*bare, strict=True))
 
-    def first_states(self, embedding: Tensor | None = None) -> Shelf:
+    def first_states(self, embedding: Tensor | None = None) -> ActivationStore:
         """What the first block is given, with those values in the embedding."""
         states = map(self.chain.first_state, self.batches) if self.chain else ()
         with holding(
@@ -85,7 +85,9 @@ class Study:
 
 
 @torch.no_grad()
-def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt: bool = False) -> Experts:
+def calibrate_model(
+    model: Any, study: CalibrationSet, stages: Stages = NO_STAGES, adopt: bool = False
+) -> Experts:
     """Rewrite the tables and blocks of the prepared `model`, which may be sharded, wrapped or on the host.
 
     The ranks share the work, which is done on copies of the float model's. What `stages` hold is not done
@@ -95,9 +97,9 @@ def calibrate_model(model: Any, study: Study, stages: Stages = NO_STAGES, adopt:
         return _calibrate_model(model, study, stages, adopt)
 
 
-def _calibrate_model(model: Any, study: Study, stages: Stages, adopt: bool) -> Experts:
+def _calibrate_model(model: Any, study: CalibrationSet, stages: Stages, adopt: bool) -> Experts:
     original, names = study.original, study.original.structure.blocks
-    tables = stages.once("tables", lambda: calibrate_tables(model, original, study.sensitivity))
+    tables = stages.once("tables", lambda: calibrate_embeddings(model, original, study.sensitivity))
     put_tables(model, original, tables, adopt)
     done, states, experts = _finished_blocks(study, stages)
     for name, values in zip(names, done, strict=False):
@@ -129,8 +131,8 @@ def _calibrate_model(model: Any, study: Study, stages: Stages, adopt: bool) -> E
 
 
 def _finished_blocks(
-    study: Study, stages: Stages
-) -> tuple[list[Tensors], tuple[Shelf, Shelf] | None, Experts]:
+    study: CalibrationSet, stages: Stages
+) -> tuple[list[Tensors], tuple[ActivationStore, ActivationStore] | None, Experts]:
     """And the hidden states after them, in the float model and in the quantized one, and their experts."""
     if (states := stages.recall("states")) is None:
         return [], None, Experts()
@@ -139,7 +141,7 @@ def _finished_blocks(
     if len(blocks := [one for one in recalled if one is not None]) < len(recalled):
         return [], None, Experts()
 
-    def shelf(numbers: range) -> Shelf:  # a matmul may round otherwise at a file's alignment
+    def shelf(numbers: range) -> ActivationStore:  # a matmul may round otherwise at a file's alignment
         return study.shelf.like(states[str(number)].clone() for number in numbers)
 
     half = len(states) // 2
@@ -151,12 +153,18 @@ def _finished_blocks(
 
 
 def _calibrate(
-    work: nn.Module, name: str, calls: Sequence[Call], exact: Shelf, drifted: Shelf, study: Study
-) -> tuple[Shelf, Shelf, Experts]:
+    work: nn.Module,
+    name: str,
+    calls: Sequence[Call],
+    exact: ActivationStore,
+    drifted: ActivationStore,
+    study: CalibrationSet,
+) -> tuple[ActivationStore, ActivationStore, Experts]:
     found, context = study.sensitivity, study.original.context
     layers = {f"{inner}.weight": layer for inner, layer in work.named_modules(prefix=name)}
     guides = {
-        layers[key]: Guide(found.tokens[key], found.outputs[key]) for key in layers.keys() & found.tokens
+        layers[key]: ErrorWeights(found.tokens[key], found.outputs[key])
+        for key in layers.keys() & found.tokens
     }
     probe = calls[0].given(exact.stored[0][:1, :PROBE_TOKENS], context.device)
     stored = study.original.module.config.dtype
@@ -198,7 +206,7 @@ def _values(work: nn.Module, target: nn.Module) -> Tensors:
                 continue
             dtype = getattr(layer, attribute).dtype
             if attribute == "weight" and isinstance(module, QatLinear):
-                value = in_own_cells(value, dtype, module.quantized, module.turn)
+                value = cast_keeping_codes(value, dtype, module.quantized, module.turn)
             elif (rounding := weight_rounding(module)) and attribute in rounding.kernels:
                 value = _stack_in_own_cells(rounding, attribute, value, dtype)
             values[attribute] = value.to(dtype)
@@ -208,8 +216,8 @@ def _values(work: nn.Module, target: nn.Module) -> Tensors:
 
 def _stack_in_own_cells(rounding: WeightRounding, name: str, stack: Tensor, dtype: torch.dtype) -> Tensor:
     matrices = rounding.oriented(name, stack)
-    encode = partial(rounding.kernels[name].grid.encode, fit=rounding.fit(name))
-    narrow = in_own_cells(matrices.flatten(0, 1), dtype, encode)
+    encode = partial(rounding.kernels[name].grid.encode, params=rounding.fit(name))
+    narrow = cast_keeping_codes(matrices.flatten(0, 1), dtype, encode)
     return rounding.oriented(name, narrow.view(matrices.shape)).contiguous()
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hwqat.calibration.chain import Call, hidden_of
+from hwqat.calibration.block_sequence import Call, hidden_of
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.qat_weights import WeightRounding
 from hwqat.layers.replacing import standing_in
-from hwqat.spill import Shelf
+from hwqat.memory.spill import ActivationStore
 
 
 class Reached(Exception):
@@ -23,13 +23,17 @@ class Passes:
     """A part whose layers are all rounded, such as the attention, runs once more, and is then recalled."""
 
     def __init__(
-        self, block: nn.Module, calls: Callable[[], Iterable[Call]], shelf: Shelf, context: DeviceContext
+        self,
+        block: nn.Module,
+        calls: Callable[[], Iterable[Call]],
+        shelf: ActivationStore,
+        context: DeviceContext,
     ) -> None:
         self._block, self._calls, self._shelf, self._context = block, calls, shelf, context
-        self._finished: dict[str, tuple[Shelf, int | None]] = {}
+        self._finished: dict[str, tuple[ActivationStore, int | None]] = {}
         """Each one's outputs, and if it returns a tuple, how many Nones follow them."""
 
-    def run(self) -> Shelf:
+    def run(self) -> ActivationStore:
         """The block's outputs, unless its passes are ended early."""
         recalled = {
             name: partial(_recall, iter(shelf), nones) for name, (shelf, nones) in self._finished.items()
@@ -55,7 +59,7 @@ def _is_rounded(part: nn.Module) -> bool:
     return len(states) > 1 and all(states)
 
 
-def _keep(shelf: Shelf, forms: list[int | None], _: nn.Module, __: Any, output: Any) -> None:
+def _keep(shelf: ActivationStore, forms: list[int | None], _: nn.Module, __: Any, output: Any) -> None:
     rest = output[1:] if type(output) is tuple else ()
     forms.append(len(rest) if type(output) is tuple else None)
     if isinstance(output, Tensor | tuple) and all(one is None for one in rest):

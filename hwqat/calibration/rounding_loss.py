@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hwqat.calibration.gptq import evened
+from hwqat.calibration.gptq import normalize_weights
 from hwqat.grids.grid import Grid
 
 SAMPLED_WEIGHTS = 1 << 15
@@ -32,6 +32,6 @@ class SampledRows:
 
     def loss(self, grid: Grid, importance: Tensor, signed: bool) -> float:
         """The whole matrix's squared errors, each weighted by its row and its column's `importance`."""
-        fit = grid.search(self.weight, evened(importance, 0), signed)
-        errors = grid.encode(self.weight, fit).dequantize(torch.float32) - self.weight
+        params = grid.search(self.weight, normalize_weights(importance, 0), signed)
+        errors = grid.encode(self.weight, params).dequantize(torch.float32) - self.weight
         return float(self.shares @ errors.square() @ importance)

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from hwqat.calibration.chain import Call, Chain, Inputs
+from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
 from hwqat.kernels.device import HOST
 from hwqat.layers.dense import rows
 from hwqat.layers.replacing import standing_in
-from hwqat.models.prediction import LanguageModel, Prediction, Shaping
+from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
 
 TOKENS_A_ROUND = 4096  # whose inputs to every block wait on the host, or in the spill, for the backward pass
 KINDS = "tokens", "outputs", "grams", "experts"
@@ -57,7 +57,9 @@ class Sensitivity:
         return found
 
 
-def measure_sensitivity(chain: Chain, batches: Sequence[Inputs], holds_blocks: bool = False) -> Sensitivity:
+def measure_sensitivity(
+    chain: BlockSequence, batches: Sequence[Inputs], holds_blocks: bool = False
+) -> Sensitivity:
     """`holds_blocks`: they all stay on the device, with one batch's activations, so that none runs twice."""
     found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
     rounds, held = list(_rounds(batches)), [*map(chain.float_block, chain.names)] if holds_blocks else None
@@ -75,7 +77,7 @@ def measure_sensitivity(chain: Chain, batches: Sequence[Inputs], holds_blocks: b
 
 
 def _measure_round(
-    chain: Chain,
+    chain: BlockSequence,
     batches: Sequence[Inputs],
     held: Sequence[nn.Module] | None,
     advance: Callable[[], None],
@@ -96,7 +98,7 @@ def _measure_round(
 
 
 def _whole_batch(
-    chain: Chain,
+    chain: BlockSequence,
     inputs: Inputs,
     blocks: Sequence[nn.Module],
     head: Tensor,
@@ -117,7 +119,7 @@ def _whole_batch(
 
 
 def _block_by_block(
-    chain: Chain,
+    chain: BlockSequence,
     batches: Sequence[Inputs],
     found: Sensitivity,
     noise: torch.Generator,
@@ -173,7 +175,7 @@ def _add(sums: dict[str, Tensor], key: str, value: Tensor) -> None:
 class _BlockPass:
     """One batch's forward pass through a block, with what its backward pass needs."""
 
-    def __init__(self, chain: Chain, name: str, block: nn.Module, call: Call) -> None:
+    def __init__(self, chain: BlockSequence, name: str, block: nn.Module, call: Call) -> None:
         self._structure = structure = chain.model.structure
         self._stacks = {key: stack for key, stack in block.named_parameters(name) if key in structure.experts}
         self._hidden = call.hidden.detach().requires_grad_()
@@ -217,7 +219,7 @@ class _BlockPass:
 class _Ends:
     """What the model does with one batch before its first block and after its last."""
 
-    def __init__(self, chain: Chain, inputs: Inputs, last: Tensor) -> None:
+    def __init__(self, chain: BlockSequence, inputs: Inputs, last: Tensor) -> None:
         self._model, structure = chain.model, chain.model.structure
         self._embedding, self._head = map(
             chain.model.module.get_submodule, (structure.embedding, structure.head)
@@ -236,7 +238,7 @@ class _Ends:
 
         def head(hidden: Tensor) -> Tensor:
             self._final = rows(hidden)
-            return Shaping.probe(self._head.out_features).to(hidden.device).view(1, 1, -1)
+            return LogitTransform.probe(self._head.out_features).to(hidden.device).view(1, 1, -1)
 
         with (
             torch.enable_grad(),
@@ -244,25 +246,28 @@ class _Ends:
             standing_in(chain.model.module, {structure.head: head}),
         ):
             shaped = chain.run_around(inputs, block).logits
-        self._shaping = Shaping()
+        self._transform = LogitTransform()
         with suppress(UserError):  # the plain logits then stand for them
-            self._shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
+            self._transform = LogitTransform.fit(shaped.detach().flatten().float().cpu())
 
     def from_head(self, weight: Tensor, found: Sensitivity, noise: torch.Generator) -> Tensor:
         """The gradient at the last block's output. `weight` is the head's, ready to compute with."""
-        context, shaping, key = self._model.context, self._shaping, self._key(self._model.structure.head)
+        context, transform, key = self._model.context, self._transform, self._key(self._model.structure.head)
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
-        prediction, grad = Prediction(hidden, weight, bias, shaping, context.matmul), torch.empty_like(hidden)
+        prediction, grad = (
+            Prediction(hidden, weight, bias, transform, context.matmul),
+            torch.empty_like(hidden),
+        )
         image_token = getattr(self._model.module.config, "image_token_id", None)
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
         for chunk in prediction.chunks():
             logits = prediction.logits(chunk)
-            drawn = fisher_draw(logits, noise).mul_(shaping.scale)
+            drawn = fisher_draw(logits, noise).mul_(transform.scale)
             if in_images.any():  # what a model predicts there, it never learnt
                 drawn *= ~in_images[chunk, None]
-            if shaping.cap is not None:
-                drawn *= 1 - (logits / shaping.cap).square()
+            if transform.cap is not None:
+                drawn *= 1 - (logits / transform.cap).square()
             grad[chunk] = context.matmul(drawn.to(context.dtype), weight)
             x, squares = hidden[chunk].float(), drawn.square_()
             _add(found.grams, key, (x * squares.sum(1, keepdim=True)).T @ x)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hwqat.calibration.gptq import InputStatistics, evened
-from hwqat.calibration.guide import Guide
+from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.gptq import InputStatistics, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.spill import Shelf
+from hwqat.memory.spill import ActivationStore
 
 MOST = 16.0
 POWERS = 1 / 8, 1 / 4
@@ -23,7 +23,7 @@ SAMPLED_TOKENS = 4096
 
 
 def smoothing_factors(
-    inputs: Shelf, readers: Mapping[QatLinear, Guide], context: DeviceContext
+    inputs: ActivationStore, readers: Mapping[QatLinear, ErrorWeights], context: DeviceContext
 ) -> Tensor | None:
     """What to divide each channel of the (tokens, in) inputs by, if anything promises less loss.
 
@@ -31,7 +31,7 @@ def smoothing_factors(
     others lose as much, so each candidate's loss is estimated.
     """
     by_layer = [torch.cat(one.token_weights(inputs.lengths)) * one.outputs.sum() for one in readers.values()]
-    weights = evened(torch.stack(by_layer).sum(0), 0).split(inputs.lengths)
+    weights = normalize_weights(torch.stack(by_layer).sum(0), 0).split(inputs.lengths)
     importance = _importance(inputs, weights, context)
     energy = torch.cat([layer.matrix for layer in readers]).square_().mean(0).cpu()
     candidates = [torch.ones_like(energy)]
@@ -44,7 +44,7 @@ def smoothing_factors(
     return candidates[best].to(context.device) if best else None
 
 
-def _importance(inputs: Shelf, weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
+def _importance(inputs: ActivationStore, weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
     """Of each channel, for one token. Only a low power of it is used, so some of the batches will do."""
     enough = max(SAMPLED_TOKENS, 2 * inputs.stored[0].shape[1])
     step = max(1, sum(inputs.lengths) // enough)
@@ -53,17 +53,22 @@ def _importance(inputs: Shelf, weights: Sequence[Tensor], context: DeviceContext
     return statistics.factor().importance / float(torch.cat(sampled).sum())
 
 
-def _peaks(inputs: Shelf) -> Tensor:
+def _peaks(inputs: ActivationStore) -> Tensor:
     """A token's range is set by its largest channel, so a channel counts by how often it comes near that."""
     relative = (x.float() / x.abs().amax(1, keepdim=True).clamp(min=1e-20) for x in inputs)
     return torch.stack([x.square_().square_().sum(0) for x in relative]).sum(0).sqrt().cpu()
 
 
 def _losses(
-    layer: QatLinear, guide: Guide, candidates: list[Tensor], importance: Tensor, x: Tensor, weights: Tensor
+    layer: QatLinear,
+    guide: ErrorWeights,
+    candidates: list[Tensor],
+    importance: Tensor,
+    x: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     """With each of the candidates, from rounding the weight and from rounding inputs such as `x`."""
-    kernels, by_row = layer.kernels, evened(guide.outputs) * guide.outputs.mean()
+    kernels, by_row = layer.kernels, normalize_weights(guide.outputs) * guide.outputs.mean()
     grid, signed, losses = kernels.grid, not layer.positive_scales, torch.zeros(len(candidates))
     if not kernels.transposed:  # else a channel has scales of its own
         sample = SampledRows.of(layer.matrix, by_row)

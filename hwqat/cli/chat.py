@@ -39,11 +39,11 @@ def chat(
     """
     backend = select(device)  # before torch is imported, so that a vendor's package cannot break that
 
+    from hwqat.inference.conversation import Conversation
+    from hwqat.inference.generation import TextGenerator
+    from hwqat.inference.model import inference_model
     from hwqat.kernels.device import DeviceContext
-    from hwqat.models.conversation import Conversation
-    from hwqat.models.generation import TextGenerator
-    from hwqat.models.inference import inference_model
-    from hwqat.models.source import ModelSource
+    from hwqat.sources.source import ModelSource
     from hwqat.targets.saving import read_weights
 
     source = ModelSource(model, **opening)

@@ -46,9 +46,9 @@ def compare(
     from hwqat.config.loading import load_config
     from hwqat.config.schema import EvalData
     from hwqat.kernels.device import DeviceContext
-    from hwqat.models.source import ModelSource
-    from hwqat.pipeline import comparing
-    from hwqat.pipeline.context import RunContext
+    from hwqat.planning.context import RunContext
+    from hwqat.running import comparing
+    from hwqat.sources.source import ModelSource
 
     config, log = load_config(EvalData, {"eval": data, "max_eval_tokens": tokens}), PlanLog(shown=True)
     backend.activate()

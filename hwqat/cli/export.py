@@ -24,7 +24,7 @@ from hwqat.targets.registry import export_formats
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run Python code of its own.")
 def export(model: str, format_name: str, output: Path, overwrite: bool, **opening: Any) -> None:
     """Write MODEL, a folder or a hub name, in another format without changing a code, and run it."""
-    from hwqat.models.source import ModelSource
+    from hwqat.sources.source import ModelSource
     from hwqat.targets import exporting
 
     done = exporting.export(ModelSource(model, **opening), format_name, output, overwrite, "--overwrite")

@@ -18,8 +18,8 @@ from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_
 from hwqat.distributed import world
 from hwqat.errors import RunError, UserError
 from hwqat.machine_errors import explaining
-from hwqat.pipeline.registry import find_recipe, ready_configs, recipe_names
-from hwqat.terminal import Forgiving, hush_imports, say
+from hwqat.running.registry import find_recipe, ready_configs, recipe_names
+from hwqat.terminal import IgnoringBrokenPipe, hush_imports, say
 
 
 class _Commands(click.Group):
@@ -96,7 +96,7 @@ def run(ctx: click.Context, /, recipe: str, overrides: tuple[str, ...], **option
 
     if world.is_lead():
         # A model's report is in its folder, so its run has succeeded even if nobody reads the summary.
-        with redirect_stdout(Forgiving(sys.stdout)) if report.model else nullcontext():
+        with redirect_stdout(IgnoringBrokenPipe(sys.stdout)) if report.model else nullcontext():
             print_summary(report)
             sys.stdout.flush()
     collectives.leave()
@@ -136,7 +136,7 @@ def translate(file: str, overrides: tuple[str, ...]) -> None:
     """Print hwqat's own config for a torchtune one, with what replaces each key that is not honoured."""
     from hwqat.config.loading import load_config
     from hwqat.config.writing import to_yaml
-    from hwqat.pipeline.request import read_request
+    from hwqat.running.request import read_request
 
     request = read_request(None, file, overrides)
     config = load_config(find_recipe(request.recipe).config, request.settings)

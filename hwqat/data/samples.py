@@ -8,16 +8,18 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from hwqat.data.images import ImageProcessing
-
 IGNORE = -100
 OPEN_ROWS = 64
+
+
+class ImageInputs(Protocol):
+    def inputs(self, rows: Sequence["Sample"], length: int) -> dict[str, Any]:
+        """Return the model's keyword arguments for the images of those rows."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Pictures:
     checksum: int
     end: int
     """The number of tokens up to the end of the last."""
-    processing: "ImageProcessing | None"
+    processing: ImageInputs | None
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Corpus:
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
         """Of each sample's table, and of its pictures."""
-        self._processing: ImageProcessing | None = None
+        self._processing: ImageInputs | None = None
         self.tokens = self.rows_with_images = 0
         for sample in samples:
             pictures = [replace(one, processing=None) for one in sample.pictures]

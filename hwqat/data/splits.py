@@ -19,7 +19,7 @@ from hwqat.plan_log import PlanLog
 AUTO = "auto"
 SELF_ROWS = 128
 SELF_EVAL_TOKENS = 4096
-SPARE_TOKENS = 2048
+VALIDATION_TOKENS = 2048
 SELF_DESCRIPTION = (
     "text that the float model wrote, which flatters the result; set data.eval to check on yours"
 )
@@ -43,10 +43,10 @@ class Splits:
     """What comes before the user's first words, for the model to go on from."""
     turn_ends: frozenset[int] = frozenset()
     """The tokens that end the learnt turns."""
-    spare: Corpus = field(default_factory=Corpus)
+    validation: Corpus = field(default_factory=Corpus)
     """Rows that are neither trained on nor scored in the report."""
-    spare_self_rows: int = 0
-    spare_self_length: int = 0
+    self_validation_rows: int = 0
+    self_validation_length: int = 0
 
     @property
     def train_rows(self) -> int:
@@ -76,8 +76,10 @@ class Splits:
         samples = iter(written)
         held_out = Corpus(chain(self.held_out, islice(samples, self.self_eval_rows)))
         train = Corpus(chain(self.train, islice(samples, self.self_rows))) if self.self_rows else self.train
-        whole = replace(self, train=train, held_out=held_out, spare=Corpus(chain(self.spare, samples)))
-        return replace(whole, self_rows=0, self_eval_rows=0, spare_self_rows=0)
+        whole = replace(
+            self, train=train, held_out=held_out, validation=Corpus(chain(self.validation, samples))
+        )
+        return replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0)
 
 
 def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Splits:
@@ -101,12 +103,12 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         raise UserError("Rows with images cannot be packed. Set data.packed=false.")
     if len(train) and len(held_out) and train[0].content == held_out[0].content:
         log.note("data.eval begins with the same row as data.train, so it may be text that the run learns.")
-    limit, spare = config.max_eval_tokens, Corpus()
+    limit, validation = config.max_eval_tokens, Corpus()
     if not eval_names and len(train) < 2 and self_if_scarce:
         eval_names = [SELF]
     if len(held_out) and limit is not None:
         scored = held_out.spread(limit, len(held_out))
-        spare = _beside(held_out, set(scored), min(limit, SPARE_TOKENS))
+        validation = _beside(held_out, set(scored), min(limit, VALIDATION_TOKENS))
         held_out = Corpus(map(held_out.__getitem__, scored))
     elif not eval_names:
         if len(train) < 2:
@@ -133,7 +135,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         self_length=length,
         chat_opening=chat_opening,
         turn_ends=turn_ends,
-        spare=spare,
+        validation=validation,
     )
     if train_names:
         tokens = splits.train.tokens + splits.self_rows * length

@@ -5,9 +5,9 @@ import torch
 
 from hwqat.data.batches import image_inputs
 from hwqat.data.samples import IGNORE, Corpus
-from hwqat.models.generation import TextGenerator
+from hwqat.inference.generation import TextGenerator
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 
 OPENING_TOKENS = 16
 NEW_TOKENS = 32

@@ -10,7 +10,7 @@ import torch
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
 from hwqat.errors import RunError
-from hwqat.models.losses import token_loss, token_scores
+from hwqat.losses.token_losses import token_loss, token_scores
 from hwqat.models.prediction import LanguageModel, Prediction
 from hwqat.output.report import Score
 

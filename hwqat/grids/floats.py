@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hwqat.grids.codebook import CodebookGrid
 from hwqat.grids.grid import MIN_SCALE
-from hwqat.grids.table import TableGrid
 
 # NVFP4 divides its E4M3 scales by one more for the whole layer. A fixed power of two keeps every weight
 # exact in bf16, and suits the servers that fuse layers and need theirs equal. It holds weights up to 42.
@@ -37,7 +37,7 @@ class SmallFloat:
 E2M1, E4M3 = SmallFloat(1, 1.0, 6.0), SmallFloat(3, 2.0**-6, 448.0)
 
 
-class Fp8Grid(TableGrid):
+class Fp8Grid(CodebookGrid):
     code_dtype = torch.bfloat16
     values = E4M3.values()
 
@@ -52,7 +52,7 @@ class Fp8Grid(TableGrid):
         return groups / spacing  # for this format torchao and compressed-tensors divide
 
 
-class Fp4Grid(TableGrid):
+class Fp4Grid(CodebookGrid):
     code_dtype = scale_dtype = torch.bfloat16
     learns_scales = False  # they have three bits after the point, or none
     values = E2M1.values()

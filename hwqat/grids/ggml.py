@@ -7,24 +7,24 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from hwqat.grids.codebook import CodebookGrid
 from hwqat.grids.grid import divide, extremes
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.offsets import OffsetGrid
 from hwqat.grids.refined import fitted_scales
-from hwqat.grids.table import TableGrid
-from hwqat.grids.tensors import Fit, QuantizedWeight
+from hwqat.grids.tensors import QuantizedWeight, QuantParams
 
-TABLE_SCHEMES = {"auto": "q6_k", "int4": "iq4_nl", "int8": "q8_0"}
+EMBEDDING_SCHEMES = {"auto": "q6_k", "int4": "iq4_nl", "int8": "q8_0"}
 
 
 class GgmlGrid(IntegerGrid):
     is_adjustable = False
     scale_dtype = torch.float16
-    table_schemes = {"auto": "q8_0", "int4": "q4_0", "int8": "q8_0"}
+    embedding_schemes = {"auto": "q8_0", "int4": "q4_0", "int8": "q8_0"}
 
-    def encode(self, weight: Tensor, fit: Fit | None = None) -> QuantizedWeight:
-        if fit:
-            return super().encode(weight, fit)
+    def encode(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
+        if params:
+            return super().encode(weight, params)
         # llama.cpp takes codes from the scale before it is rounded, and has its own ways with ties.
         groups = self.groups(weight)
         exact = self.span(groups)[0]
@@ -45,7 +45,7 @@ class Q4Grid(GgmlGrid):
 
 
 class Q5Grid(Q4Grid):
-    table_schemes = TABLE_SCHEMES
+    embedding_schemes = EMBEDDING_SCHEMES
 
 
 class Q8Grid(GgmlGrid):
@@ -60,11 +60,11 @@ class GgmlOffsetGrid(OffsetGrid):
     """Q4_1 and Q5_1."""
 
     scale_dtype = torch.float16
-    table_schemes = TABLE_SCHEMES
+    embedding_schemes = EMBEDDING_SCHEMES
 
-    def encode(self, weight: Tensor, fit: Fit | None = None) -> QuantizedWeight:
-        if fit:
-            return super().encode(weight, fit)
+    def encode(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
+        if params:
+            return super().encode(weight, params)
         groups = self.groups(weight)
         least = groups.amin(-1)
         exact = divide(groups.amax(-1) - least, self.limits[1])
@@ -72,12 +72,12 @@ class GgmlOffsetGrid(OffsetGrid):
         return QuantizedWeight(codes.to(self.code_dtype).flatten(1), exact.half(), offsets=least.half())
 
 
-class Iq4Grid(TableGrid):
+class Iq4Grid(CodebookGrid):
     """IQ4_NL: each weight picks one of 16 values, which lie closer together near zero."""
 
     values = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
     scale_dtype = torch.float16
-    table_schemes = TABLE_SCHEMES
+    embedding_schemes = EMBEDDING_SCHEMES
 
     @property
     def search_factors(self) -> Sequence[float]:
@@ -92,15 +92,15 @@ class Iq4Grid(TableGrid):
         halves = (2 * x).ceil_().clamp_(-256, 256).nan_to_num_().int().add_(256)
         return _by_halves(self, x.device).index_select(0, halves.flatten()).view(x.shape)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> Fit:
+    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         spanning = self.span(groups)[0]
         exact = fitted_scales(self, groups, importance, (spanning * one for one in self.search_factors))
-        return Fit(scales := self.storable(exact), scales)
+        return QuantParams(scales := self.storable(exact), scales)
 
 
 @cache
-def _by_halves(grid: TableGrid, device: torch.device) -> Tensor:
-    return TableGrid.nearest(grid, torch.arange(-256, 257, device=device) / 2)
+def _by_halves(grid: CodebookGrid, device: torch.device) -> Tensor:
+    return CodebookGrid.nearest(grid, torch.arange(-256, 257, device=device) / 2)
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hwqat.grids.scheme import Scheme
-from hwqat.grids.tensors import Fit, QuantizedWeight, by_rows, row_slices
+from hwqat.grids.tensors import QuantizedWeight, QuantParams, by_rows, row_slices
 
 MIN_SCALE = 2.0**-23  # torchao's floor, for groups of zeros; fp16 holds it too
 WEIGHTS_IN_CACHE = 1 << 18  # which a CPU searches at once
@@ -36,7 +36,7 @@ class Grid(ABC):
     scale_dtype: ClassVar[torch.dtype | None] = None
     """The dtype that its format prescribes for scales. None: the model's."""
     code_dtype: ClassVar[torch.dtype] = torch.int8
-    table_schemes: ClassVar[Mapping[str, str]] = {"int4": "w4a16", "int8": "w8a16"}
+    embedding_schemes: ClassVar[Mapping[str, str]] = {"int4": "w4a16", "int8": "w8a16"}
     """The scheme of the embedding and the head beside it, for each `quant.embedding` that is not float."""
 
     @property
@@ -92,35 +92,35 @@ class Grid(ABC):
         """The nearest (out, groups) scales that the scheme can save, in fp32. None of them is zero."""
         return away_from_zero(scales).to(self.scheme.scale_dtype).float()
 
-    def fit(self, weight: Tensor) -> Fit:
+    def params_by_range(self, weight: Tensor) -> QuantParams:
         """Scales from each group's range, for an (out, in) weight."""
         exact, zero_points = self.span(self.groups(weight))
         scales = self.storable(exact)
-        return Fit(scales, scales, zero_points)
+        return QuantParams(scales, scales, zero_points)
 
-    def search(self, weight: Tensor, importance: Tensor, signed: bool) -> Fit:
+    def search(self, weight: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         """For each group, the scale with the least squared error, each input weighted by its `importance`."""
         at_once = WEIGHTS_IN_CACHE if weight.is_cpu else WEIGHTS_A_LAUNCH
         groups, rows = self.groups(weight), max(1, at_once // weight.shape[1])
         found = [self._search(part, importance.view(groups.shape[1:]), signed) for part in groups.split(rows)]
-        return Fit.join(found)
+        return QuantParams.join(found)
 
-    def encode(self, weight: Tensor, fit: Fit | None = None) -> QuantizedWeight:
-        """Round an (out, in) weight to the nearest codes. The scales of `fit` must be storable."""
-        fit = fit or self.fit(weight)
-        by_group = fit.map(lambda part: part.unsqueeze(-1))
+    def encode(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
+        """Round an (out, in) weight to the nearest codes. The scales of `params` must be storable."""
+        params = params or self.params_by_range(weight)
+        by_group = params.map(lambda part: part.unsqueeze(-1))
         codes = self.nearest(self._in_units(self.groups(weight), by_group.spacing), by_group.zero_points)
-        return self.with_fit(codes.to(self.code_dtype).flatten(1), fit)
+        return self.with_params(codes.to(self.code_dtype).flatten(1), params)
 
-    def encode_by_rows(self, weight: Tensor, fit: Fit | None = None) -> QuantizedWeight:
+    def encode_by_rows(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
         """The same, with no float copy of the whole weight."""
         return QuantizedWeight.join(
-            [self.encode(weight[rows], fit and fit.rows(rows)) for rows in row_slices(weight)]
+            [self.encode(weight[rows], params and params.rows(rows)) for rows in row_slices(weight)]
         )
 
-    def with_fit(self, codes: Tensor, fit: Fit) -> QuantizedWeight:
-        zero_points = None if fit.zero_points is None else fit.zero_points.to(torch.int8)
-        return QuantizedWeight(codes, fit.scales.to(self.scheme.scale_dtype), zero_points)
+    def with_params(self, codes: Tensor, params: QuantParams) -> QuantizedWeight:
+        zero_points = None if params.zero_points is None else params.zero_points.to(torch.int8)
+        return QuantizedWeight(codes, params.scales.to(self.scheme.scale_dtype), zero_points)
 
     def scale_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         """From the gradient of the dequantized weight, in fp32: a weight is its code times its scale."""
@@ -163,7 +163,7 @@ class Grid(ABC):
     def _search_start(self, groups: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
         return self.span(groups)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> Fit:
+    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         spanning, zero_points = self._search_start(groups, signed)
         zero = None if zero_points is None else zero_points.unsqueeze(-1)
         best, least = spanning, torch.full_like(spanning, torch.inf)
@@ -175,7 +175,7 @@ class Grid(ABC):
             error = squares.mul_(importance).sum(-1) * scales.square()
             best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
         best = self.storable(best)  # neighbours that share a second scale may have chosen apart
-        return Fit(best, best, zero_points)
+        return QuantParams(best, best, zero_points)
 
 
 def divide(x: Tensor, by: float) -> Tensor:

@@ -8,12 +8,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from hwqat.grids.ggml import TABLE_SCHEMES, Iq4Grid
+from hwqat.grids.ggml import EMBEDDING_SCHEMES, Iq4Grid
 from hwqat.grids.grid import Grid, divide, extremes
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.offsets import OffsetGrid
 from hwqat.grids.refined import fitted_scales, least_error
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 
 BLOCK = 256
 LEAST_FP16, GREATEST_FP16 = 2.0**-24, 65504.0
@@ -69,7 +69,7 @@ class Multiples:
 class TwoLevels(Grid):
     is_adjustable = False
     scale_dtype = torch.float32  # which holds a unit times a multiple exactly
-    table_schemes = TABLE_SCHEMES
+    embedding_schemes = EMBEDDING_SCHEMES
     signed_scales: ClassVar[bool] = True
 
     @property
@@ -92,10 +92,12 @@ class SignedTwoLevels(TwoLevels):
     def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:
         return divide(extremes(groups), self.limits[0]), None
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> Fit:
+    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         spanning = self.span(groups)[0]
         exact = fitted_scales(self, groups, importance, (spanning * one for one in self.search_factors))
-        return least_error(self, groups, importance, (Fit(x, x) for x in self.multiples.around(exact)))
+        return least_error(
+            self, groups, importance, (QuantParams(x, x) for x in self.multiples.around(exact))
+        )
 
 
 class SymmetricKGrid(SignedTwoLevels, IntegerGrid):

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from hwqat.grids.grid import Grid, divide
 from hwqat.grids.refined import fitted_lines, least_error
-from hwqat.grids.tensors import Fit, QuantizedWeight
+from hwqat.grids.tensors import QuantizedWeight, QuantParams
 
 
 class OffsetGrid(Grid):
-    """A `Fit` holds each offset as the fractional code that stands for zero, so it follows a learnt scale."""
+    """A `QuantParams` holds each offset as the fractional code that stands for zero, so it follows a learnt scale."""
 
     code_dtype = torch.uint8
 
@@ -43,20 +43,20 @@ class OffsetGrid(Grid):
     def storable_offsets(self, offsets: Tensor) -> Tensor:
         return offsets.to(self.scheme.scale_dtype).float()
 
-    def fit(self, weight: Tensor) -> Fit:
+    def params_by_range(self, weight: Tensor) -> QuantParams:
         groups = self.groups(weight)
         offsets = self.storable_offsets(self._least(groups))
         return _as_fit(self.storable(divide(groups.amax(-1) - offsets, self.limits[1])), offsets)
 
-    def with_fit(self, codes: Tensor, fit: Fit) -> QuantizedWeight:
-        assert fit.zero_points is not None
-        offsets, dtype = self.storable_offsets(-fit.zero_points * fit.scales), self.scheme.scale_dtype
-        return QuantizedWeight(codes, fit.scales.to(dtype), offsets=offsets.to(dtype))
+    def with_params(self, codes: Tensor, params: QuantParams) -> QuantizedWeight:
+        assert params.zero_points is not None
+        offsets, dtype = self.storable_offsets(-params.zero_points * params.scales), self.scheme.scale_dtype
+        return QuantizedWeight(codes, params.scales.to(dtype), offsets=offsets.to(dtype))
 
     def _least(self, groups: Tensor) -> Tensor:
         return groups.amin(-1)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> Fit:
+    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         least, top = self._least(groups), self.limits[1]
         whole = (groups.amax(-1) - least) / top
         # What a narrower grid leaves out lies at the upper end, or at the lower one.
@@ -76,8 +76,8 @@ class MlxGrid(OffsetGrid):
     """MLX's affine mode, whose scales and offsets have the model's dtype."""
 
     group_sizes = 32, 64, 128
-    table_schemes = {"auto": "mlx6", "int4": "mlx4", "int8": "mlx8"}
+    embedding_schemes = {"auto": "mlx6", "int4": "mlx4", "int8": "mlx8"}
 
 
-def _as_fit(scales: Tensor, offsets: Tensor) -> Fit:
-    return Fit(scales, scales, -offsets / scales)
+def _as_fit(scales: Tensor, offsets: Tensor) -> QuantParams:
+    return QuantParams(scales, scales, -offsets / scales)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hwqat.grids.grid import MIN_SCALE, Grid, away_from_zero
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 
 
 def fitted_scales(grid: Grid, groups: Tensor, importance: Tensor, starts: Iterable[Tensor]) -> Tensor:
@@ -43,16 +43,18 @@ def fitted_lines(
     return best, mean - best * middle
 
 
-def least_error(grid: Grid, groups: Tensor, importance: Tensor, fits: Iterable[Fit]) -> Fit:
+def least_error(grid: Grid, groups: Tensor, importance: Tensor, fits: Iterable[QuantParams]) -> QuantParams:
     """Group by group."""
     best, least = None, torch.full_like(groups[..., 0], torch.inf)
-    for fit in fits:
-        zero = None if fit.zero_points is None else fit.zero_points.unsqueeze(-1)
-        x = groups * fit.scales.reciprocal().unsqueeze(-1)
+    for params in fits:
+        zero = None if params.zero_points is None else params.zero_points.unsqueeze(-1)
+        x = groups * params.scales.reciprocal().unsqueeze(-1)
         codes = grid.nearest(x, zero)
         error = x.sub_(codes if zero is None else codes - zero).square_().mul_(importance).sum(-1)
-        error, so_far = error * fit.scales.square(), (best or fit).parts()
-        best = Fit(**{name: torch.where(error < least, x, so_far[name]) for name, x in fit.parts().items()})
+        error, so_far = error * params.scales.square(), (best or params).parts()
+        best = QuantParams(
+            **{name: torch.where(error < least, x, so_far[name]) for name, x in params.parts().items()}
+        )
         least = torch.minimum(error, least)
     assert best is not None
     return best

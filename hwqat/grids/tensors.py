@@ -98,7 +98,7 @@ class QuantizedActivations(Tensors):
 
 
 @dataclass(frozen=True)
-class Fit(Tensors):
+class QuantParams(Tensors):
     """A grid laid over one weight. All are fp32, of (out, groups).
 
     A weight's code is chosen in units of `spacing`, and stands for a multiple of `scales`. The two start

@@ -14,8 +14,8 @@ from hwqat.backend.hook_results import Matmul, ModelKernels
 from hwqat.errors import UserError
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
+from hwqat.memory.spill import NO_SPILL, Spill
 from hwqat.plan_log import PlanLog
-from hwqat.spill import NO_SPILL, Spill
 from hwqat.stopwatch import Stopwatch
 from hwqat.terminal import progress
 

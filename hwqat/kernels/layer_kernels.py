@@ -9,7 +9,7 @@ from torch import Tensor
 from hwqat.backend.hook_results import Matmul, QuantKernels
 from hwqat.grids.activations import fake_quantize_activations, fake_quantize_blocks, quantize_activations
 from hwqat.grids.grid import Grid
-from hwqat.grids.tensors import Fit, QuantizedActivations, QuantizedWeight, Tensors
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams, Tensors
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,23 @@ class LayerKernels:
     def __deepcopy__(self, _: object) -> "LayerKernels":
         return self
 
-    def encode(self, weight: Tensor, fit: Fit | None = None) -> Operand:
+    def encode(self, weight: Tensor, params: QuantParams | None = None) -> Operand:
         native, weight = self.native, weight.contiguous()
         by_range: Any = native.quantize_weight if self.from_codes else native.fake_quantize_weight
         on_grid: Any = native.quantize_on_grid if self.from_codes else native.fake_quantize_on_grid
-        if fit and fit.zero_points is not None and native.quantize_with_offsets:
-            return self.grid.with_fit(native.quantize_with_offsets(weight, fit.spacing, fit.zero_points), fit)
-        if fit:
-            found = on_grid(weight, fit.spacing, fit.scales) if on_grid else self.grid.encode(weight, fit)
+        if params and params.zero_points is not None and native.quantize_with_offsets:
+            return self.grid.with_params(
+                native.quantize_with_offsets(weight, params.spacing, params.zero_points), params
+            )
+        if params:
+            found = (
+                on_grid(weight, params.spacing, params.scales)
+                if on_grid
+                else self.grid.encode(weight, params)
+            )
         else:
             found = by_range(weight) if by_range else self.grid.encode(weight)
-        return Rounded(found, fit.scales if fit else None) if isinstance(found, Tensor) else found
+        return Rounded(found, params.scales if params else None) if isinstance(found, Tensor) else found
 
     def encode_input(self, x: Tensor) -> Operand:
         if not (self.from_codes and self.grid.rounds_activations):

@@ -10,7 +10,7 @@ from torch import Tensor
 from hwqat.backend.hook_results import TensorFunction
 from hwqat.grids.activations import fake_quantize_activations, fake_quantize_blocks, quantize_activations
 from hwqat.grids.grid import Grid
-from hwqat.grids.tensors import Fit, QuantizedActivations, QuantizedWeight, Tensors
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams, Tensors
 from hwqat.kernels import int8_gradients
 from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
@@ -90,15 +90,17 @@ class LayerTrial(Trial):
             x = self._sample(0).to(input_dtype)
             self._compare_values(self._run(kernel, x, *more), definition(x))
 
-    def _try_with_fit(self, kernel: Callable[..., Any], finish: Callable[[QuantizedWeight], Any]) -> None:
+    def _try_with_params(self, kernel: Callable[..., Any], finish: Callable[[QuantizedWeight], Any]) -> None:
         """Spacing and scales as training leaves them: of either sign, clipping some weights, and apart."""
-        spans = self.grid.fit(self._sample(0))
+        spans = self.grid.params_by_range(self._sample(0))
         if spans.zero_points is not None:  # the kernel has no place for those
             raise Mismatch(UNCHECKED)
         shrink, sign, drift = torch.rand(3, *spans.scales.shape, generator=torch.Generator().manual_seed(2))
         signed = spans.scales * (0.6 + shrink / 2) * torch.where(sign < 0.5, -1, 1)
-        fit = Fit(signed, signed * (0.9 + drift / 5)).map(self.grid.storable)
-        self._try_rounding(kernel, lambda x: finish(self.grid.encode(x, fit)), fit.spacing, fit.scales)
+        params = QuantParams(signed, signed * (0.9 + drift / 5)).map(self.grid.storable)
+        self._try_rounding(
+            kernel, lambda x: finish(self.grid.encode(x, params)), params.spacing, params.scales
+        )
 
     def _try_fake_quantize_weight(self, kernel: TensorFunction) -> None:
         self._try_rounding(kernel, lambda x: self.grid.encode(x).dequantize(self.dtype))
@@ -107,7 +109,7 @@ class LayerTrial(Trial):
         self._try_rounding(kernel, lambda x: fake_quantize_activations(x, self.grid.scheme, self.dtype))
 
     def _try_fake_quantize_on_grid(self, kernel: Callable[..., Tensor]) -> None:
-        self._try_with_fit(kernel, lambda weight: weight.dequantize(self.dtype))
+        self._try_with_params(kernel, lambda weight: weight.dequantize(self.dtype))
 
     def _try_quantize_weight(self, kernel: Callable[..., Tensors]) -> None:
         self._try_rounding(kernel, self.grid.encode)
@@ -116,15 +118,15 @@ class LayerTrial(Trial):
         self._try_rounding(kernel, lambda x: quantize_activations(x, self.grid.scheme))
 
     def _try_quantize_on_grid(self, kernel: Callable[..., Tensors]) -> None:
-        self._try_with_fit(kernel, lambda weight: weight)
+        self._try_with_params(kernel, lambda weight: weight)
 
     def _try_quantize_with_offsets(self, kernel: Callable[..., Tensor]) -> None:
-        fit = self.grid.fit(0.8 * self._sample(0))  # so that some weights are clipped
-        if fit.zero_points is None:
+        params = self.grid.params_by_range(0.8 * self._sample(0))  # so that some weights are clipped
+        if params.zero_points is None:
             raise Mismatch(UNCHECKED)
         for input_dtype in dict.fromkeys((torch.float32, self.dtype)):
-            expected = self.grid.encode(x := self._sample(0).to(input_dtype), fit).codes
-            codes = self._run(kernel, x, fit.spacing, fit.zero_points)
+            expected = self.grid.encode(x := self._sample(0).to(input_dtype), params).codes
+            codes = self._run(kernel, x, params.spacing, params.zero_points)
             self._expect(codes, expected.float(), torch.zeros(()), expected.dtype)
 
     def _try_fake_quantize_blocks(self, kernel: Callable[..., Tensor]) -> None:
@@ -137,7 +139,9 @@ class LayerTrial(Trial):
             self._compare_values(self._run(kernel, coded), coded.dequantize(self.dtype))
 
     def _try_scale_gradient(self, kernel: Callable[..., Tensor]) -> None:
-        weight = self.grid.encode(x := self._sample(0), self.grid.fit(x))  # a learnt scale is never zero
+        weight = self.grid.encode(
+            x := self._sample(0), self.grid.params_by_range(x)
+        )  # a learnt scale is never zero
         for dtype in dict.fromkeys((torch.float32, self.dtype)):
             grad = self._sample(1).to(dtype)
             sizes = grad.float().view(*weight.scales.shape, -1).norm(dim=-1)

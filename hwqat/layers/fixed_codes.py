@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.grids.tensors import Fit, QuantizedWeight
+from hwqat.grids.tensors import QuantizedWeight, QuantParams
 from hwqat.kernels.layer_kernels import LayerKernels, Operand
 from hwqat.layers.lora import Adapter
 from hwqat.layers.relative_scales import RelativeScalesLinear
@@ -35,7 +35,7 @@ class FixedCodesLinear(RelativeScalesLinear):
         fixed._bytes_a_row = row.shape[1]
         return fixed
 
-    def packed(self, weight: Tensor, fit: Fit | None) -> Tensor:
+    def packed(self, weight: Tensor, fit: QuantParams | None) -> Tensor:
         """The `codes` for that weight."""
         return as_floats(self.kernels.grid.pack(self.kernels.grid.encode(self.turn(weight), fit).codes))
 
@@ -52,7 +52,7 @@ class FixedCodesLinear(RelativeScalesLinear):
         grid, fit = self.kernels.grid, self.fit()
         assert fit is not None
         width = self.out_features if self.kernels.transposed else self.in_features
-        return grid.with_fit(grid.unpack(as_bytes(self.codes, self._bytes_a_row), width), fit)
+        return grid.with_params(grid.unpack(as_bytes(self.codes, self._bytes_a_row), width), fit)
 
     def encoded(
         self,

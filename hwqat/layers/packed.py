@@ -80,40 +80,40 @@ class PackedLinear(nn.Module):
         return finish(self.product(rows(x).to(self.kernels.dtype)), x, self.bias)
 
 
-class PackedTable(nn.Module):
+class _PackedVocabulary(nn.Module):
     """An embedding or a head that holds codes."""
 
-    table: QuantizedWeight
+    quantized: QuantizedWeight
     dtype: torch.dtype
 
     @cached_property
     def weight(self) -> Tensor:
         """For the few models whose own code looks at it. They do so for every token, so it is kept."""
-        return self.table.dequantize(self.dtype)
+        return self.quantized.dequantize(self.dtype)
 
 
-class PackedEmbedding(PackedTable):
-    def __init__(self, table: QuantizedWeight, dtype: torch.dtype) -> None:
+class PackedEmbedding(_PackedVocabulary):
+    def __init__(self, quantized: QuantizedWeight, dtype: torch.dtype) -> None:
         super().__init__()
-        self.table, self.dtype = table, dtype
+        self.quantized, self.dtype = quantized, dtype
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.table.rows(ids.flatten()).dequantize(self.dtype).view(*ids.shape, -1)
+        return self.quantized.rows(ids.flatten()).dequantize(self.dtype).view(*ids.shape, -1)
 
 
-class PackedHead(PackedTable, PackedLinear):
-    def __init__(self, table: QuantizedWeight, bias: Any, kernels: LayerKernels, shardable: bool) -> None:
-        super().__init__(table, bias, kernels, shardable)
-        self.table, self.dtype = table, kernels.dtype
+class PackedHead(_PackedVocabulary, PackedLinear):
+    def __init__(self, quantized: QuantizedWeight, bias: Any, kernels: LayerKernels, shardable: bool) -> None:
+        super().__init__(quantized, bias, kernels, shardable)
+        self.quantized, self.dtype = quantized, kernels.dtype
 
 
 def weight_bytes(model: nn.Module) -> int:
     """Of a model that is loaded for inference. A tied table counts once."""
     modules = list(model.modules())
-    heads = [module.table for module in modules if isinstance(module, PackedHead)]
+    heads = [module.quantized for module in modules if isinstance(module, PackedHead)]
     sizes = [parameter.nbytes for parameter in model.parameters()]
     sizes += [module.packed_bytes for module in modules if isinstance(module, PackedLinear)]
     for module in modules:
-        if isinstance(module, PackedEmbedding) and all(module.table is not head for head in heads):
-            sizes += [part.nbytes for part in module.table.parts().values()]
+        if isinstance(module, PackedEmbedding) and all(module.quantized is not head for head in heads):
+            sizes += [part.nbytes for part in module.quantized.parts().values()]
     return sum(sizes)

@@ -8,7 +8,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from hwqat.distributed.dtensors import keep_rows
-from hwqat.grids.tensors import Fit, QuantizedWeight
+from hwqat.grids.tensors import QuantizedWeight, QuantParams
 from hwqat.kernels.layer_kernels import LayerKernels, Operand
 from hwqat.layers.code_cache import KeepsCodes, encoded_input
 from hwqat.layers.dense import dense, finish, rows
@@ -55,7 +55,7 @@ class _QuantizedProduct(torch.autograd.Function):
 class QatLinear(KeepsCodes):
     """Stands in for a linear layer, with the same parameters under the same names.
 
-    After `add_fit` it also has the parts of a `Fit` as parameters, for calibration to fill. Without them,
+    After `add_fit` it also has the parts of a `QuantParams` as parameters, for calibration to fill. Without them,
     each pass takes the scales from the weight's range.
     """
 
@@ -96,13 +96,13 @@ class QatLinear(KeepsCodes):
 
     def add_fit(self, positive_scales: bool = False, device: str | None = None) -> None:
         grid, (height, width) = self.kernels.grid, self.turn(self.weight).shape
-        for name, part in grid.fit(torch.zeros(1, width, device="cpu")).parts().items():
+        for name, part in grid.params_by_range(torch.zeros(1, width, device="cpu")).parts().items():
             ones = torch.ones(height, part.shape[1], device=device or self.weight.device)
             is_learnt = name == "scales" and grid.learns_scales and self.weight.requires_grad
             setattr(self, name, nn.Parameter(ones, is_learnt))
         self.positive_scales = positive_scales
 
-    def set_fit(self, fit: Fit) -> None:
+    def set_fit(self, fit: QuantParams) -> None:
         for name, part in fit.parts().items():
             keep_rows(getattr(self, name), part)
 
@@ -111,12 +111,12 @@ class QatLinear(KeepsCodes):
         return self.scales
 
     @torch.no_grad()
-    def fit(self, learnt: Tensor | None = None) -> Fit | None:
+    def fit(self, learnt: Tensor | None = None) -> QuantParams | None:
         """`learnt` are the `learnt_scales`, if they are at hand."""
         if self.spacing is None:
             return None
         learnt = self.learnt_scales() if learnt is None else learnt
-        fit = Fit(self.spacing, learnt, self.zero_points).map(lambda x: x.detach().float())
+        fit = QuantParams(self.spacing, learnt, self.zero_points).map(lambda x: x.detach().float())
         scales = fit.scales.abs() if self.positive_scales else fit.scales
         return replace(fit, scales=self.kernels.grid.storable(scales))
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.layer_kernels import LayerKernels
 from hwqat.layers.dense import rows
 
@@ -34,17 +34,17 @@ class WeightRounding(nn.Module):
 
     def add_fit(self, name: str, weight: Tensor, positive_scales: bool, device: str | None = None) -> None:
         *heights, width = self.oriented(name, weight).shape
-        blank = self.kernels[name].grid.fit(torch.zeros(1, width, device="cpu")).parts()
+        blank = self.kernels[name].grid.params_by_range(torch.zeros(1, width, device="cpu")).parts()
         for part in sorted(blank.keys() - {"spacing"}):
             ones = torch.ones(prod(heights), blank[part].shape[1], device=device or weight.device)
             setattr(self, _key(name, part), nn.Parameter(ones, False))
         self.positive_scales = positive_scales
 
-    def fit(self, name: str = "weight") -> Fit | None:
+    def fit(self, name: str = "weight") -> QuantParams | None:
         scales, zero_points = (getattr(self, _key(name, part), None) for part in ("scales", "zero_points"))
-        return None if scales is None else Fit(scales, scales, zero_points).map(Tensor.detach)
+        return None if scales is None else QuantParams(scales, scales, zero_points).map(Tensor.detach)
 
-    def set_fit(self, name: str, fit: Fit, rows: slice) -> None:
+    def set_fit(self, name: str, fit: QuantParams, rows: slice) -> None:
         for part, values in fit.parts().items():
             if part != "spacing":
                 getattr(self, _key(name, part))[rows] = values

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.layers.qat_linear import QatLinear
 
 
@@ -17,7 +17,7 @@ class RelativeScalesLinear(QatLinear):
     typical weight, at any bit width. Weight decay pulls a scale back to where it started, and not to zero.
     """
 
-    def set_fit(self, fit: Fit) -> None:
+    def set_fit(self, fit: QuantParams) -> None:
         super().set_fit(replace(fit, scales=torch.zeros_like(fit.scales), spacing=fit.scales))
 
     def learnt_scales(self) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.layers.replacing import standing_in
-from hwqat.spill import Spill
+from hwqat.memory.spill import Spill
 
 
 def place_for_visits(model: nn.Module, blocks: Sequence[str], device: torch.device, widen: bool) -> None:

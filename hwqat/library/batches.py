@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwqat.calibration.chain import TOKENS_AT_ONCE, Inputs
+from hwqat.calibration.block_sequence import TOKENS_AT_ONCE, Inputs
 from hwqat.errors import UserError
 from hwqat.models.spec import ModelSpec
 from hwqat.plan_log import PlanLog

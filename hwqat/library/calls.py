@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.model import Study, calibrate_model
-from hwqat.calibration.planning import plan_quantization
+from hwqat.calibration.model import CalibrationSet, calibrate_model
 from hwqat.config.loading import load_config
 from hwqat.config.schema import Section, TrainedQuantization
 from hwqat.distributed import world
@@ -24,12 +23,13 @@ from hwqat.library.live_model import Layout, check_adapters, describe, note_drop
 from hwqat.machine_errors import explaining
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan, prepare_model
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
-from hwqat.output.recognising import MODEL_FILES, WEIGHT_FILES
+from hwqat.output.migration import MODEL_FILES, WEIGHT_FILES
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
 from hwqat.targets import exporting
 from hwqat.targets.destination import writing_to
+from hwqat.targets.quant_plan import plan_quantization
 from hwqat.targets.saving import save_model
 from hwqat.terminal import say
 
@@ -71,13 +71,13 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     follower.follow(plain, plan.use)
     for module in map(plain.get_submodule, plan.assignment.of_role("linear")):
         if (layer := base_layer(module)).spacing is not None:
-            layer.set_fit(layer.kernels.grid.fit(merged_weight(module)))
+            layer.set_fit(layer.kernels.grid.params_by_range(merged_weight(module)))
     setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log, Layout.of(plain)))
     return model
 
 
 def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -> None:
-    """Fit a prepared model's codes and scales to data, which wins back most of what rounding costs.
+    """QuantParams a prepared model's codes and scales to data, which wins back most of what rounding costs.
 
     A batch is a tensor of token ids, or the model's keyword arguments. Batches are read until they have
     given `calibration_tokens` tokens. The model's weights change, also those that are frozen.
@@ -93,7 +93,7 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -
             prepared.follower.bind(layer, context, prepared.plan.use)
     original = LanguageModel(Weights.of(plain, spec).assemble(spec.dtype).to(first.device), spec, context)
     with torch.autocast(first.device.type, enabled=False), torch.no_grad():
-        calibrate_model(plain, Study.of(original, inputs, prepared.log))
+        calibrate_model(plain, CalibrationSet.of(original, inputs, prepared.log))
         # Calibration saw each adapter merged, and wrote the sum back.
         for name in filter(spec.structure.is_in_block, spec.structure.linear):
             if (adapter := Adapter.of(module := plain.get_submodule(name))) and adapter.b.any():

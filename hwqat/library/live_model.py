@@ -18,10 +18,10 @@ from hwqat.errors import UserError, first_few
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
 from hwqat.layers.qat_weights import weight_rounding
-from hwqat.models.files import stored_tensors
 from hwqat.models.spec import ModelSpec, untied
 from hwqat.models.structure import ModelStructure, has_own_code
 from hwqat.plan_log import PlanLog
+from hwqat.sources.files import stored_tensors
 
 
 @dataclass(frozen=True)
@@ -94,15 +94,15 @@ def describe(model: Any) -> ModelSpec:
             f"hwqat quantizes causal language and image-text models, which {type(model).__name__} is not."
         )
     _check_layers(model, spec.structure)
-    tables = [model.get_submodule(name).weight for name in spec.structure.tables]
-    if spec.structure.ties and tables[0] is not tables[-1]:  # the user gave it a head of its own
+    embeddings = [model.get_submodule(name).weight for name in spec.structure.embeddings]
+    if spec.structure.ties and embeddings[0] is not embeddings[-1]:  # the user gave it a head of its own
         return ModelSpec(spec.name, untied(config), spec.trust_remote_code)
     return spec
 
 
 def _check_layers(model: nn.Module, structure: ModelStructure) -> None:
     """A saved model has the layers that its config describes, and none that the user put in their place."""
-    for name, kind in {**structure.linear, **structure.tables}.items():
+    for name, kind in {**structure.linear, **structure.embeddings}.items():
         layer: Any = model.get_submodule(name)
         layer = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
         if name in structure.own_code or isinstance(layer, QatLinear | AuxiliaryTrainingWrapper):

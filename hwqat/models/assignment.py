@@ -10,7 +10,6 @@ import torch
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
-from hwqat.models.foreign import refusal
 from hwqat.models.structure import ModelStructure, Role
 
 FORMAT_VERSION = 1
@@ -36,9 +35,9 @@ class Assignment:
         others = [one for one in self.of_role("linear").values() if self.asked or one != self.main]
         parts = [self.asked or str(self.main)]
         parts += [f"{count} layer{'s' * (count > 1)} {one}" for one, count in Counter(others).items()]
-        tables = list(dict.fromkeys(self.of_role("table").values()))
-        names = ("embedding", "head") if tables[1:] else ("embedding and head",)
-        parts += [f"{name} {scheme}" for name, scheme in zip(names, tables, strict=False)]
+        embeddings = list(dict.fromkeys(self.of_role("embedding").values()))
+        names = ("embedding", "head") if embeddings[1:] else ("embedding and head",)
+        parts += [f"{name} {scheme}" for name, scheme in zip(names, embeddings, strict=False)]
         parts += [f"experts {scheme}" for scheme in set(self.of_role("experts").values())]
         routers, own = self.structure.routers, self.structure.own_code
         parts += ["routers in float"] if any(f"{name}.weight" not in self.schemes for name in routers) else []
@@ -78,8 +77,6 @@ class Assignment:
     @classmethod
     def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
         """That of a saved model, or None for one that is read as floats."""
-        if cause := refusal(name, config):
-            raise UserError(cause)
         record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
         if not record or not (quantization or "target" in record):
             return None

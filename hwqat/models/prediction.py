@@ -17,8 +17,8 @@ from hwqat.layers.packed_attention import GROUP_TOKENS, SampleMask, shorter_rows
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.layers.replacing import standing_in
 from hwqat.layers.tied import tied_lookup
+from hwqat.memory.spill import Spill
 from hwqat.models.spec import ModelSpec
-from hwqat.spill import Spill
 
 LOGITS_AT_ONCE = 1 << 23
 MIN_TOKENS_AT_ONCE = 256  # below this, reading the head's weight costs more than multiplying by it
@@ -26,7 +26,7 @@ TOKEN_TYPES = {"molmo2": "mm_token_type_ids"}  # the families that will not trai
 
 
 @dataclass(frozen=True)
-class Shaping:
+class LogitTransform:
     """What a model makes of its head's output z: `scale * z`, or `cap * tanh(scale * z / cap)`."""
 
     scale: float = 1.0
@@ -39,14 +39,14 @@ class Shaping:
         return probe
 
     @classmethod
-    def fit(cls, shaped: Tensor) -> "Shaping":
+    def fit(cls, shaped: Tensor) -> "LogitTransform":
         """From what a model made of `probe`. This spares knowing each family's names for the two."""
         probe = cls.probe(len(shaped))
         scale, top = float(shaped[0] / probe[0]), float(shaped[1])
-        shaping = cls(scale, None if math.isclose(top, scale * 2.0**40, rel_tol=1e-3) else top)
-        if not torch.allclose(shaping(probe), shaped, rtol=1e-4, atol=1e-4):
+        transform = cls(scale, None if math.isclose(top, scale * 2.0**40, rel_tol=1e-3) else top)
+        if not torch.allclose(transform(probe), shaped, rtol=1e-4, atol=1e-4):
             raise UserError("This model changes its logits in a way that is neither a scale nor a soft cap.")
-        return shaping
+        return transform
 
     def __call__(self, z: Tensor) -> Tensor:
         if self.cap is not None:
@@ -61,7 +61,7 @@ class Prediction:
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    shaping: Shaping
+    transform: LogitTransform
     matmul: Matmul
     kernels: ModelKernels | None = None
 
@@ -82,9 +82,9 @@ class Prediction:
     def logits(self, chunk: slice, widen: bool = True) -> Tensor:
         """(tokens, vocabulary), in fp32. Without `widen`, as the matmul left them if nothing follows it."""
         z = self.matmul(self.hidden[chunk], self.weight.T)
-        if not widen and self.bias is None and self.shaping == Shaping():
+        if not widen and self.bias is None and self.transform == LogitTransform():
             return z
-        return self.shaping(z.float() if self.bias is None else z.float().add_(self.bias))
+        return self.transform(z.float() if self.bias is None else z.float().add_(self.bias))
 
 
 class LanguageModel:
@@ -94,8 +94,8 @@ class LanguageModel:
         self.module = module
         self.structure = spec.structure
         self.context = context
-        self.shaping: Shaping | None = None
-        if not issubclass(self.structure.tables.get(self.structure.head, object), torch.nn.Linear):
+        self.transform: LogitTransform | None = None
+        if not issubclass(self.structure.embeddings.get(self.structure.head, object), torch.nn.Linear):
             raise UserError("This model's head is not a linear layer, so hwqat cannot take its loss.")
 
     def predict(self, batch: Batch) -> Prediction:
@@ -107,9 +107,9 @@ class LanguageModel:
 
         def note_input(hidden: Tensor) -> Tensor:
             inputs.append(hidden)
-            if self.shaping is not None:  # what becomes of it is known, so nothing is uploaded
+            if self.transform is not None:  # what becomes of it is known, so nothing is uploaded
                 return torch.zeros(1, 1, head.out_features, device=hidden.device)
-            return Shaping.probe(head.out_features).to(hidden.device).view(1, 1, -1)
+            return LogitTransform.probe(head.out_features).to(hidden.device).view(1, 1, -1)
 
         stand_ins: dict[str, Callable[[Tensor], Tensor]] = {self.structure.head: note_input}
         if look_up := tied_lookup(embedding, head, aliases):
@@ -121,17 +121,17 @@ class LanguageModel:
             raise UserError(
                 "This model does not call its head once in a pass, so hwqat cannot take its loss."
             )
-        if self.shaping is None:
-            self.shaping = Shaping.fit(shaped.detach().flatten().float().cpu())
+        if self.transform is None:
+            self.transform = LogitTransform.fit(shaped.detach().flatten().float().cpu())
         if isinstance(head, PackedHead):
-            weight = head.table.dequantize(context.dtype)
+            weight = head.quantized.dequantize(context.dtype)
         elif rounding := weight_rounding(head):
             weight = rounding.rounded("weight", head.weight, context.dtype)
         else:
             weight = aliases[0] if aliases else head.weight
         hidden = inputs[0].flatten(0, -2).index_select(0, supervised)
         hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
-        return Prediction(hidden, weight, head.bias, self.shaping, context.matmul, context.model_kernels)
+        return Prediction(hidden, weight, head.bias, self.transform, context.matmul, context.model_kernels)
 
     def _text(self, ids: Tensor) -> dict[str, Tensor]:
         types = TOKEN_TYPES.get(self.module.config.model_type)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from hwqat.budget.choices import Budget
 from hwqat.grids.scheme import Scheme
 from hwqat.kernels.choosing import KernelChooser, Use
 from hwqat.kernels.layer_kernels import LayerKernels
@@ -14,7 +15,6 @@ from hwqat.layers.qat_linear import QatLinear, QatLora
 from hwqat.layers.qat_weights import WeightRounding
 from hwqat.layers.replacing import as_subclass
 from hwqat.models.assignment import Assignment
-from hwqat.models.budget import Budget
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ def prepare_model(
         transposed = [one for one in by_attribute if f"{name}.{one}" in structure.transposed_experts]
         rounding = WeightRounding(owner := model.get_submodule(name), by_attribute, transposed)
         for attribute in by_attribute if fits_all and plan.calibration_tokens else ():
-            if name in structure.tables or structure.is_in_block(name):
+            if name in structure.embeddings or structure.is_in_block(name):
                 rounding.add_fit(attribute, owner.get_parameter(attribute), plan.positive_scales, fits_on)

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hwqat.errors import UserError, suggestion
 
-Role = Literal["linear", "table", "experts"]
+Role = Literal["linear", "embedding", "experts"]
 # transformers' subclasses whose own `forward` is only another way to take the same product.
 PLAIN_SUBCLASSES = "FalconLinear", "ErgoLinearWithFP32Output"
 MODALITY = re.compile(r"vision|visual|image|audio")
@@ -38,7 +38,7 @@ class ModelStructure:
     """Every linear layer but the head, with its class."""
     own_code: Mapping[str, type[nn.Module]]
     """Those that derive from one but may compute something else. They are never replaced or adapted."""
-    tables: Mapping[str, type[nn.Module]]
+    embeddings: Mapping[str, type[nn.Module]]
     """The same for the embedding and the head. A head with code of its own counts as a mere `nn.Module`."""
     embedding: str
     head: str
@@ -89,7 +89,7 @@ class ModelStructure:
             blocks=blocks,
             linear={name: kinds[name] for name in linear if name != head},
             own_code=own,
-            tables={name: kind for name, kind in kinds.items() if name in (embedding, head)},
+            embeddings={name: kind for name, kind in kinds.items() if name in (embedding, head)},
             embedding=embedding,
             head=head,
             experts=experts,
@@ -142,7 +142,7 @@ class ModelStructure:
 
     def role(self, key: str) -> Role:
         """Of a weight that can be quantized."""
-        return "experts" if key in self.experts else "linear" if _owner(key) in self.linear else "table"
+        return "experts" if key in self.experts else "linear" if _owner(key) in self.linear else "embedding"
 
     def is_transposed(self, layer: str) -> bool:
         """GPT-2's Conv1D keeps its weight as (in, out)."""

@@ -15,9 +15,9 @@ from hwqat.kernels.device import host_backend
 from hwqat.layers.lora import base_layer, merged_weight
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.qat_weights import weight_rounding
+from hwqat.memory.spill import NO_SPILL, Spill
 from hwqat.models.assignment import Assignment
 from hwqat.models.spec import ModelSpec
-from hwqat.spill import NO_SPILL, Spill
 
 Weight = Tensor | QuantizedWeight
 ZEROES_PADDING = {"youtu"}  # each load zeroes that row of the embedding, which a tied head trains

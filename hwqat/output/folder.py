@@ -23,8 +23,8 @@ from hwqat.errors import UserError, is_full_disk
 from hwqat.output.atomic import complete, files_in, make_empty, partial, write_whole
 from hwqat.output.ledger import LEDGER, Ledger, free_name, keep_as_yours
 from hwqat.output.manifest import MANIFEST
+from hwqat.output.migration import CHECKPOINT, is_report_page, stored_object, stored_report
 from hwqat.output.pages import model_card, report_page
-from hwqat.output.recognising import CHECKPOINT, is_report_page, stored_object, stored_report
 from hwqat.output.report import Report
 from hwqat.terminal import say
 
@@ -186,7 +186,7 @@ class Output:
         """For the lead alone: hand the user a result of a run that cannot finish, under a free name."""
         return (self / name).rename(free_name(self._root / name, "kept"))
 
-    def way_on(self) -> str:
+    def resume_hint(self) -> str:
         """After a failure, for one rank to say: what is left of the run."""
         steps = self.checkpoint_steps() if self._makes_model else []
         if steps and (self._has_saved or self._resume):
@@ -200,7 +200,7 @@ class Output:
         return (
             f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
             f"The disk has {free / 1e9:.1f} GB left. Free some space: it must hold one checkpoint more than "
-            f"train.keep_last. {self.way_on()}"
+            f"train.keep_last. {self.resume_hint()}"
         ).strip()
 
     @property

@@ -17,7 +17,7 @@ from pydantic import AfterValidator
 from hwqat.errors import UserError
 from hwqat.output.atomic import files_in, sync, write_whole
 from hwqat.output.manifest import MANIFEST, measure_file
-from hwqat.output.recognising import checkpoint_files, recognise_run
+from hwqat.output.migration import checkpoint_files, recognise_run
 from hwqat.output.report import Record
 from hwqat.terminal import say
 

@@ -50,7 +50,7 @@ class Estimate(Record):
     kl: float
 
 
-class Allotment(Record):
+class BitAllocation(Record):
     """How a budget was spent. Checkpoints hold it."""
 
     schemes: dict[str, str]

@@ -7,7 +7,7 @@ from pathlib import Path
 from hwqat.output.atomic import files_in
 from hwqat.output.ledger import keep_as_yours
 from hwqat.output.manifest import measure_file
-from hwqat.output.recognising import stored_object
+from hwqat.output.migration import stored_object
 
 RECORD = ".hwqat-files.json"
 FORMAT_VERSION = 1

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from hwqat.backend.hook_results import Matmul
 from hwqat.data.samples import Corpus, Sample
 from hwqat.distributed import collectives
-from hwqat.models.prediction import Prediction, Shaping
+from hwqat.models.prediction import LogitTransform, Prediction
 from hwqat.output.manifest import Damaged, read_manifest, write_manifest
-from hwqat.output.report import Allotment, Continuation, Experts, Layer, Record, Score
+from hwqat.output.report import BitAllocation, Continuation, Experts, Layer, Record, Score
 from hwqat.train.identity import Identity
 
 
@@ -36,7 +36,7 @@ class Baseline:
     texts: list[str]
     spare_predictions: list[Prediction] = field(default_factory=list)
     rounded: Measured | None = None
-    allotment: Allotment | None = None
+    allotment: BitAllocation | None = None
 
     def store(self, folder: Path, self_text: Corpus, run: Identity) -> None:
         first, lists = self.predictions[0], {"hidden": self.predictions, "spare": self.spare_predictions}
@@ -46,7 +46,7 @@ class Baseline:
             "float": self.float_score.model_dump(),
             "ptq": self.rounded and self.rounded.model_dump()["score"],
             "ptq_spare_kl": self.rounded and self.rounded.spare_kl,
-            "shaping": asdict(first.shaping),
+            "shaping": asdict(first.transform),
             "before": self.texts,
             "allotment": self.allotment and self.allotment.model_dump(),
             "run": run.model_dump(mode="json"),
@@ -68,13 +68,13 @@ class Baseline:
             record, tensors = read_manifest(folder), load_file(folder / "float.safetensors")
             with (folder / "self.jsonl").open() as file:
                 text = Corpus(Sample.of(json.loads(line)["input_ids"]) for line in file)
-            head = tensors["weight"], tensors.get("bias"), Shaping(**record["shaping"]), matmul
+            head = tensors["weight"], tensors.get("bias"), LogitTransform(**record["shaping"]), matmul
             held_out, spare = (
                 [Prediction(tensors[f"{kind}.{index}"], *head) for index in range(_count(tensors, kind))]
                 for kind in ("hidden", "spare")
             )
             rounded = record["ptq"] and Measured(score=record["ptq"], spare_kl=record.get("ptq_spare_kl"))
-            allotment = Allotment(**record["allotment"]) if record.get("allotment") else None
+            allotment = BitAllocation(**record["allotment"]) if record.get("allotment") else None
             texts = record.get("before", [])
             baseline = cls(Score(**record["float"]), held_out, texts, spare, rounded, allotment)
             return baseline, text, Identity.model_validate(record["run"])

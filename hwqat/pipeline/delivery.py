@@ -4,16 +4,16 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from hwqat.calibration.allotting import allotted, evenly
+from hwqat.budget.allocation import allotted, evenly
+from hwqat.budget.options import plan_budget
 from hwqat.config.schema import Kernels, MakingConfig, Quantization
 from hwqat.distributed import collectives, world
 from hwqat.errors import UserError
 from hwqat.models.prepare import QuantPlan
-from hwqat.models.source import ModelSource
 from hwqat.output.folder import Output
 from hwqat.output.report import TargetRecord
 from hwqat.plan_log import PlanLog
-from hwqat.targets.budgeting import plan_budget
+from hwqat.sources.source import ModelSource
 from hwqat.targets.exporting import checked_target, write_checked
 from hwqat.targets.registry import RUNTIMES, find_target
 from hwqat.targets.saving import store_of

@@ -7,33 +7,33 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hwqat.calibration.allotting import allotted
-from hwqat.calibration.model import Study, calibrate_model
+from hwqat.budget.allocation import allotted
+from hwqat.calibration.model import CalibrationSet, calibrate_model
 from hwqat.config.schema import MakingConfig
 from hwqat.data.samples import Corpus
-from hwqat.data.spare import with_spare
 from hwqat.data.splits import Splits
+from hwqat.data.validation import with_validation
 from hwqat.distributed import collectives, world
 from hwqat.evaluation.perplexity import scored_tokens
-from hwqat.models.adapters import save_adapter
+from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.output.atomic import make_empty, scratch
 from hwqat.output.folder import RUN, STAGES, Output
 from hwqat.output.manifest import MANIFEST, Damaged, read_manifest, write_manifest
-from hwqat.output.report import Allotment, Results, Speed
-from hwqat.output.stages import Stages
+from hwqat.output.report import BitAllocation, Results, Speed
+from hwqat.output.stage_cache import Stages
 from hwqat.pipeline import stages, verdict
 from hwqat.pipeline.baseline import Baseline, Measured
-from hwqat.pipeline.context import RunContext
 from hwqat.pipeline.delivery import deliver
-from hwqat.pipeline.fitting import disk_needed
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.training import TrainingPlan
-from hwqat.spill import Spill
+from hwqat.planning.context import RunContext
+from hwqat.planning.memory import disk_needed
 from hwqat.targets.destination import check_free_disk
 from hwqat.targets.registry import RUNTIMES
 from hwqat.targets.saving import read_weights
 from hwqat.terminal import say
+from hwqat.train.adapters import save_adapter
 from hwqat.train.identity import Identity
 from hwqat.train.observers import log_files
 from hwqat.train.stored_teacher import bytes_a_token
@@ -69,9 +69,9 @@ class ModelJob:
         return self.imitates and self.setup.relative_scales
 
     def with_data(self, as_read: Splits) -> "ModelJob":
-        log, data = self.planned_in.log, replace(as_read, spare=Corpus())
+        log, data = self.planned_in.log, replace(as_read, validation=Corpus())
         if self.chooses:
-            data = with_spare(as_read, self.spare_limit, log)
+            data = with_validation(as_read, self.spare_limit, log)
         return replace(self, as_read=as_read, data=data)
 
     def reserve(self, output: Output) -> None:
@@ -165,7 +165,7 @@ class ModelJob:
     def _saves_adapter(self) -> bool:
         return bool(self.setup.lora) and not self.setup.calibration_tokens
 
-    def _settled(self, allotment: Allotment | None) -> ModelSetup:
+    def _settled(self, allotment: BitAllocation | None) -> ModelSetup:
         """With the schemes that a budget was spent on."""
         quant, log = self.setup.quant, self.planned_in.log
         return (
@@ -174,7 +174,7 @@ class ModelJob:
 
     def _baseline(
         self, weights: Weights, data: Splits, output: Output
-    ) -> tuple[Baseline, Splits, Study | None]:
+    ) -> tuple[Baseline, Splits, CalibrationSet | None]:
         """With the data, now whole. Both are stored, and a later start takes them from there.
 
         Any study that a budget needed comes too, since calibration needs the same.
@@ -228,7 +228,13 @@ class ModelJob:
         return baseline, self_text
 
     def _calibrated(
-        self, model: Any, weights: Weights, study: Study | None, start: Baseline, data: Splits, output: Output
+        self,
+        model: Any,
+        weights: Weights,
+        study: CalibrationSet | None,
+        start: Baseline,
+        data: Splits,
+        output: Output,
     ) -> Measured:
         """Calibrate and measure the model that will be trained, and keep a copy if the run may ship that."""
         assert self.training is not None

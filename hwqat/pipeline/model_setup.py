@@ -13,12 +13,12 @@ from hwqat.layers.fixed_codes import fix_codes
 from hwqat.layers.fused import use_kernels
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.relative_scales import RelativeScalesLinear
-from hwqat.models.adapters import add_adapters
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan, prepare_model
-from hwqat.models.source import ModelSource
 from hwqat.models.structure import ModelStructure
 from hwqat.models.weights import Weights
+from hwqat.sources.source import ModelSource
+from hwqat.train.adapters import add_adapters
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
 

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from hwqat.calibration.allotting import allot
+from hwqat.budget.allocation import allot
 from hwqat.calibration.batches import calibration_batches
-from hwqat.calibration.model import Study
+from hwqat.calibration.model import CalibrationSet
 from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError, is_machine_failure
 from hwqat.evaluation.continuations import continuations
 from hwqat.evaluation.perplexity import score, score_float
+from hwqat.inference.model import frozen_dtype, inference_model, visiting_float_model
+from hwqat.inference.self_text import write_self_text
 from hwqat.kernels.device import HOST
 from hwqat.layers.visiting import place_for_visits
-from hwqat.models.inference import frozen_dtype, inference_model, visiting_float_model
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
-from hwqat.output.report import Allotment, Continuation
-from hwqat.output.stages import NO_STAGES, Stages
+from hwqat.output.report import BitAllocation, Continuation
+from hwqat.output.stage_cache import NO_STAGES, Stages
 from hwqat.pipeline.baseline import Baseline, Measured
 from hwqat.pipeline.model_setup import ModelSetup
-from hwqat.pipeline.self_text import write_self_text
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import Saved, read_weights, save_model
 from hwqat.terminal import say
 
@@ -50,7 +50,7 @@ def self_text(model: LanguageModel, setup: ModelSetup, data: Splits, seed: int, 
         rows = write_self_text(model, setup.source.tokenizer, data, seed, setup.placement.cache_bytes)
         return {str(number): torch.tensor(row.table[0]) for number, row in enumerate(rows)}
 
-    if not (data.self_rows or data.self_eval_rows or data.spare_self_rows):
+    if not (data.self_rows or data.self_eval_rows or data.self_validation_rows):
         return Corpus()
     with setup.context.timing("writing"):
         rows = kept.once("self", write)
@@ -61,7 +61,7 @@ def measure_float(model: LanguageModel, source: ModelSource, data: Splits, sampl
     say("Measuring the float model")
     with model.context.timing("measuring"):
         scored = score_float(model, data.held_out, source.structure.parameters * source.dtype.itemsize)
-        spare = score_float(model, data.spare, 0, scored[1][0])[1] if len(data.spare) else []
+        spare = score_float(model, data.validation, 0, scored[1][0])[1] if len(data.validation) else []
         texts = [text for _, text in continuations(model, source, data.held_out, samples)]
     return Baseline(*scored, texts, spare)
 
@@ -80,7 +80,9 @@ def save_rounded(setup: ModelSetup, weights: Weights, folder: Path) -> Saved:
         raise UserError(f"The saved format cannot hold {source.name} quantized: {error}\n{advice}") from error
 
 
-def study(setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept: Stages = NO_STAGES) -> Study:
+def study(
+    setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept: Stages = NO_STAGES
+) -> CalibrationSet:
     source, batches = (
         setup.source,
         calibration_batches(data, setup.calibration_tokens, setup.source.context_length),
@@ -88,14 +90,14 @@ def study(setup: ModelSetup, weights: Weights, data: Corpus, log: PlanLog, kept:
     original = LanguageModel(source.float_model(weights, source.dtype), source, setup.context)
     with setup.context.timing("weighing"):
         place = setup.placement
-        return Study.of(original, batches, log, kept, place.spills_activations, place.holds_blocks)
+        return CalibrationSet.of(original, batches, log, kept, place.spills_activations, place.holds_blocks)
 
 
-def spend_budget(setup: ModelSetup, study: Study, kept: Stages) -> Allotment:
+def spend_budget(setup: ModelSetup, study: CalibrationSet, kept: Stages) -> BitAllocation:
     assert setup.quant is not None
     assert setup.quant.budget is not None
     if record := kept.recall_record("allotment"):
-        return Allotment.model_validate(record)
+        return BitAllocation.model_validate(record)
     with setup.context.timing("budgeting"):
         own = allot(study, setup.quant.budget, not setup.quant.positive_scales)
     allotment = collectives.gather(own)[0]  # the ranks' arithmetic may differ, and they must agree
@@ -132,7 +134,7 @@ def _measured(saved: Saved, setup: ModelSetup, start: Baseline, data: Splits, wr
     setup.context.backend.release_memory()
     found: dict[str, Any] = {"score": score(model, rows, saved.bytes, start.predictions)}
     if start.spare_predictions:
-        found["spare_kl"] = score(model, data.spare, 0, start.spare_predictions).kl
+        found["spare_kl"] = score(model, data.validation, 0, start.spare_predictions).kl
     return found | {"samples": _samples(model, setup, start, data) if write else []}
 
 

@@ -4,11 +4,11 @@ import time
 
 import torch
 
-from hwqat.calibration.memory_estimate import BlockSizes
 from hwqat.data.splits import Splits
 from hwqat.distributed import world
 from hwqat.kernels.device import DeviceContext
 from hwqat.pipeline.job import ModelJob
+from hwqat.planning.costs import BlockSizes
 
 LEAST_PARAMETERS = 10**7  # below this, starting takes longer than working
 # These were fitted to SmolLM2-135M on a CPU.
@@ -30,7 +30,7 @@ def _seconds(job: ModelJob, data: Splits, rate: float, fp32_rate: float) -> floa
     setup, structure = job.setup, job.setup.source.structure
     sizes, tokens = BlockSizes.of(structure), min(setup.calibration_tokens, data.train_tokens)
     has_budget = bool(setup.quant and setup.quant.budget)
-    held_out = data.held_out.tokens + data.spare.tokens + data.self_eval_rows * data.self_length
+    held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
     models = 2 + (tokens > 0) + bool(setup.quant and job.training)  # that are measured
     passes: float = WRITING * (data.self_rows + data.self_eval_rows) * data.self_length + models * held_out
     passes += tokens * (CALIBRATING + BUDGETING * has_budget)

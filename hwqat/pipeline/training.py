@@ -13,13 +13,13 @@ from hwqat.data.splits import Splits
 from hwqat.distributed import world
 from hwqat.errors import UserError
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.unwrapped import unwrapped_name, wrapper_paths
 from hwqat.models.weights import Weights
 from hwqat.output.folder import Output
-from hwqat.output.report import Allotment, Speed
+from hwqat.output.report import BitAllocation, Speed
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.stages import float_model
 from hwqat.plan_log import PlanLog
+from hwqat.sources.unwrapped import unwrapped_name, wrapper_paths
 from hwqat.targets.saving import read_weights
 from hwqat.terminal import progress
 from hwqat.train.block_options import BlockOptions
@@ -117,7 +117,7 @@ class TrainingPlan:
         )
 
     def train(
-        self, trainer: Trainer, identity: Identity, allotment: Allotment | None, output: Output
+        self, trainer: Trainer, identity: Identity, allotment: BitAllocation | None, output: Output
     ) -> Speed:
         done, backend = self.resumed.progress if self.resumed else Progress(), trainer.model.context.backend
         checkpoints = Checkpoints(

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from hwqat.budget.choices import Budget
 from hwqat.config.schema import MakingConfig, TrainingConfig
-from hwqat.models.budget import Budget
 from hwqat.output.report import Quality, Score
 from hwqat.pipeline.baseline import Baseline, Measured
 

@@ -55,9 +55,9 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     schemes = {
         key: main if own == name else beside(own, config.symmetric) for key, own in wanted.items() if own
     }
-    if table := _table_scheme(structure, config, store.holds_tables(linear)):
-        for key in (f"{layer}.weight" for layer in structure.tables):
-            own = chosen(key, table) if config.embedding == "auto" else table
+    if for_embeddings := _embedding_scheme(structure, config, store.holds_embeddings(linear)):
+        for key in (f"{layer}.weight" for layer in structure.embeddings):
+            own = chosen(key, for_embeddings) if config.embedding == "auto" else for_embeddings
             schemes |= {key: beside(own)} if own else {}
     for key in structure.experts:
         own = asked_for(key) or chosen(key) if key in stacks else None
@@ -73,10 +73,10 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     return assignment
 
 
-def can_quantize_tables(store: Store, config: Quantization, assignment: Assignment) -> bool:
+def can_quantize_embeddings(store: Store, config: Quantization, assignment: Assignment) -> bool:
     with suppress(UserError):
-        _table_scheme(assignment.structure, config.model_copy(update={"embedding": "int8"}), True)
-        return store.holds_tables(assignment.of_role("linear"))
+        _embedding_scheme(assignment.structure, config.model_copy(update={"embedding": "int8"}), True)
+        return store.holds_embeddings(assignment.of_role("linear"))
     return False
 
 
@@ -101,16 +101,16 @@ def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str
     return found[0]
 
 
-def _table_scheme(structure: ModelStructure, config: Quantization, is_held: bool) -> str | None:
+def _embedding_scheme(structure: ModelStructure, config: Quantization, is_held: bool) -> str | None:
     """The name of the embedding's and the head's scheme, unless they stay in float."""
-    skipped = [name for name in structure.tables if matches(name, config.skip)]
-    name = grid_of(config.main_scheme()).table_schemes.get(config.embedding)
+    skipped = [name for name in structure.embeddings if matches(name, config.skip)]
+    name = grid_of(config.main_scheme()).embedding_schemes.get(config.embedding)
     if name is None or (config.embedding == "auto" and (skipped or not is_held)):
         return None
     if skipped:
         raise UserError(f"quant.embedding={config.embedding} covers {skipped[0]}, which quant.skip names.")
     kinds = (structure.embedding, nn.Embedding), (structure.head, nn.Linear)
-    if not all(issubclass(structure.tables.get(layer, object), kind) for layer, kind in kinds):
+    if not all(issubclass(structure.embeddings.get(layer, object), kind) for layer, kind in kinds):
         raise UserError("This model's embedding or head is of a kind of its own. Set quant.embedding=float.")
     return name
 

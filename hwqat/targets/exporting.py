@@ -8,18 +8,18 @@ from torch import Tensor
 
 from hwqat.errors import RunError, UserError
 from hwqat.machine_errors import explaining
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
 from hwqat.output.atomic import files_in
-from hwqat.output.recognising import MODEL_FILES
+from hwqat.output.migration import MODEL_FILES
 from hwqat.signals import stopping_at_once
+from hwqat.sources.source import ModelSource
 from hwqat.targets.converting import converted
 from hwqat.targets.destination import check_free_disk, protect_foreign_folder, protect_sources, writing_to
 from hwqat.targets.judging import judge
 from hwqat.targets.registry import find_target
 from hwqat.targets.saving import read_weights
 from hwqat.targets.target import Target
-from hwqat.terminal import forgiving_stderr, say
+from hwqat.terminal import ignoring_broken_stderr, say
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Exported:
 def export(source: ModelSource, format_name: str, output: Path, overwrite: bool, flag: str) -> Exported:
     """`flag` is how the caller's user says `overwrite`."""
     kind = find_target(format_name)
-    with stopping_at_once(), forgiving_stderr(), explaining(output):
+    with stopping_at_once(), ignoring_broken_stderr(), explaining(output):
         target, output = checked_target(kind, source), output.expanduser()
         protect_sources(output, source.folders)
         if not kind.is_file:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from hwqat.backend.discovery import select
 from hwqat.errors import RunError, UserError, is_machine_failure
+from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
-from hwqat.models.inference import inference_model
-from hwqat.models.source import ModelSource
+from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.plan_log import PlanLog
-from hwqat.spill import Spill
+from hwqat.sources.source import ModelSource
 from hwqat.targets.converting import is_exact
 from hwqat.targets.target import Target
 

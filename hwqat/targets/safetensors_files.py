@@ -7,10 +7,10 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hwqat.models.extras import write_index
-from hwqat.models.files import SINGLE_FILE
+from hwqat.memory.spill import Spill
 from hwqat.models.spec import quiet
-from hwqat.spill import Spill
+from hwqat.sources.extras import write_index
+from hwqat.sources.files import SINGLE_FILE
 
 FILE_BYTES = 2 << 30
 

@@ -16,10 +16,10 @@ from hwqat.grids.tensors import QuantizedWeight, row_slices
 from hwqat.kernels.device import HOST
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.models.assignment import DEFAULT_TARGET, Assignment
-from hwqat.models.source import ModelSource
 from hwqat.models.spec import ModelSpec
 from hwqat.models.weights import Weight, Weights
 from hwqat.output.report import Layer
+from hwqat.sources.source import ModelSource
 from hwqat.targets.registry import find_target
 from hwqat.targets.target import Store, differing_keys
 

@@ -18,10 +18,10 @@ from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
 from hwqat.models.assignment import Assignment
-from hwqat.models.extras import write_extras
-from hwqat.models.source import ModelSource
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weight, Weights
+from hwqat.sources.extras import write_extras
+from hwqat.sources.source import ModelSource
 from hwqat.targets.older_readers import Entries, model_config, tokenizer_config
 
 # A safetensors file describes each tensor in JSON, and a quantized matrix is several tensors.
@@ -186,7 +186,7 @@ class Store(Target):
         """Of the matrices, and of the vectors, that are not quantized."""
         return self.spec.dtype, self.spec.dtype
 
-    def holds_tables(self, layers: Collection[str]) -> bool:
+    def holds_embeddings(self, layers: Collection[str]) -> bool:
         """Whether the embedding and the head can be quantized beside these linear layers."""
         return True
 

@@ -70,8 +70,8 @@ class TorchaoFolder(Target):
             settings[key.removesuffix(".weight")] = config
             scales += [weight.scales] if self.spec.structure.role(key) == "linear" else []
         skeleton.config.architectures = [type(skeleton).__name__]
-        tables = {"include_input_output_embeddings": bool(weights.assignment.of_role("table"))}
-        skeleton.config.quantization_config = TorchAoConfig(ao.FqnToConfig(settings), **tables)
+        embeddings = {"include_input_output_embeddings": bool(weights.assignment.of_role("embedding"))}
+        skeleton.config.quantization_config = TorchAoConfig(ao.FqnToConfig(settings), **embeddings)
         skeleton.config.save_pretrained(path)
         tensors, metadata = flatten_tensor_state_dict(state)
         save_file({key: t.contiguous() for key, t in tensors.items()}, path / "model.safetensors", metadata)

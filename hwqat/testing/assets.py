@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hwqat.config.schema import Quantization
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets.assigning import assign
 from hwqat.targets.saving import save_model
 from hwqat.testing.models import make_model

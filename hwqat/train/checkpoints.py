@@ -11,7 +11,7 @@ from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
 from hwqat.output.folder import Output
 from hwqat.output.manifest import Damaged, read_manifest, write_manifest
-from hwqat.output.report import Allotment, Record
+from hwqat.output.report import BitAllocation, Record
 from hwqat.train.identity import Identity
 
 SECONDS_BETWEEN_SAVES = 15 * 60
@@ -31,7 +31,7 @@ class Checkpoint(Record):
     method: int = 1
     """A run goes on as it began. Under method 2, `scales` holds each learnt scale's change from its spacing
     and not the scale itself, and an imitating run withholds spare rows and ships its best model."""
-    allotment: Allotment | None = None
+    allotment: BitAllocation | None = None
     """Another machine might spend the budget a little differently."""
     folder: Path = Field(Path(), exclude=True)
     """Where it was found."""
@@ -62,7 +62,7 @@ def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint
 
 class Checkpoints:
     def __init__(
-        self, output: Output, config: Train, run: Identity, method: int, allotment: Allotment | None
+        self, output: Output, config: Train, run: Identity, method: int, allotment: BitAllocation | None
     ) -> None:
         self._allotment = allotment
         self._method = method

@@ -10,10 +10,10 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from hwqat.data.batches import Batch
-from hwqat.models.likeliest import Likeliest
-from hwqat.models.losses import token_log_probs, token_loss
+from hwqat.losses.token_losses import token_log_probs, token_loss
+from hwqat.losses.top_k import TopK
 from hwqat.models.prediction import LanguageModel, Prediction
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.train.stored_teacher import StoredTeacher
 
 
@@ -74,7 +74,7 @@ class StoredDistill(Objective):
 
 
 def _distilled(
-    model: LanguageModel, batch: Batch, teacher: Prediction | Likeliest, kl_share: float
+    model: LanguageModel, batch: Batch, teacher: Prediction | TopK, kl_share: float
 ) -> dict[str, Tensor]:
     loss, label_loss, kl = token_loss(model.predict(batch), batch.targets, teacher, kl_share)
     return {"loss": loss, "label_loss": label_loss, "kl": kl}

@@ -12,7 +12,7 @@ import torch
 
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
-from hwqat.models.likeliest import Likeliest
+from hwqat.losses.top_k import TopK
 from hwqat.models.prediction import LanguageModel
 
 
@@ -38,20 +38,20 @@ class StoredTeacher:
         prediction = teacher.predict(Batch.of([row], teacher.context.device))
         self._starts[key] = self._file.tell()
         for chunk in prediction.chunks():
-            found = Likeliest.of(prediction.logits(chunk)[:, : self._vocabulary], self._count)
+            found = TopK.of(prediction.logits(chunk)[:, : self._vocabulary], self._count)
             self._count = found.tokens.shape[1]
             table = torch.cat([found.tokens.cpu().int(), found.log_probs.cpu().view(torch.int32)], 1)
             self._file.write(table.numpy().tobytes())
         self._file.flush()
 
-    def recall(self, rows: Sequence[Sample], device: torch.device) -> Likeliest:
+    def recall(self, rows: Sequence[Sample], device: torch.device) -> TopK:
         size, file = bytes_a_token(self._count), self._file.fileno()
         read = bytearray().join(
             os.pread(file, size * row.supervised, self._starts[_key(row)]) for row in rows
         )
         table = torch.from_numpy(np.frombuffer(read, np.int32).reshape(-1, size // 4))
         tokens, log_probs = table[:, : self._count].long(), table[:, self._count :].view(torch.float32)
-        return Likeliest(tokens.to(device), log_probs.to(device))
+        return TopK(tokens.to(device), log_probs.to(device))
 
 
 def _key(row: Sample) -> bytes:

@@ -19,11 +19,11 @@ from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.qat_linear import set_quantization
 from hwqat.models.prediction import LanguageModel
 from hwqat.output.report import Speed
+from hwqat.planning.step_memory import keeps_codes
 from hwqat.signals import stopping_later
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.checkpoints import Checkpoints, Progress
 from hwqat.train.fsdp import reshard
-from hwqat.train.memory_estimate import keeps_codes
 from hwqat.train.objectives import Objective
 from hwqat.train.observers import Metrics, Observer
 from hwqat.train.optimizer import Updater

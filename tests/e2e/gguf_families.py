@@ -2,7 +2,7 @@
 
 import torch
 
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}

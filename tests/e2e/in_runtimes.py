@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from hwqat.config.schema import Quantization
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets import own_process
 from hwqat.targets.assigning import assign
 from hwqat.targets.saving import save_model

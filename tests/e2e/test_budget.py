@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import hwqat
 from e2e.test_resume import Run
-from hwqat.calibration import allotting
+from hwqat.budget import allocation as allotting
 from hwqat.recipe import find_recipe
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.targets.mlx.folder import MlxFolder

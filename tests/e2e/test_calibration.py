@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.calibration import block, chain
+from hwqat.calibration import block, block_sequence
 from hwqat.testing import make_model
 
 pytestmark = pytest.mark.arithmetic
@@ -95,7 +95,9 @@ def test_a_delayed_start_means_plain_rounding(run):
 
 
 def test_a_model_whose_blocks_are_no_chain_still_gets_searched_scales(quantize, monkeypatch):
-    monkeypatch.setattr(chain, "hidden_of", lambda output: output[:, :1])  # as if a block pooled its tokens
+    monkeypatch.setattr(
+        block_sequence, "hidden_of", lambda output: output[:, :1]
+    )  # as if a block pooled its tokens
     report = quantize("quant.scheme=w3a16").report
     assert any("only searches the scales" in note for note in report.plan.notes)
     assert report.quality.result.kl < report.quality.ptq.kl

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from hwqat.cli.main import main
-from hwqat.models.conversation import Printer
-from hwqat.models.generation import TextGenerator
+from hwqat.inference.conversation import Printer
+from hwqat.inference.generation import TextGenerator
 from shortcuts import load_float
 
 

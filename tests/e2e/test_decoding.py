@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hwqat import export
+from hwqat.inference.generation import TextGenerator
 from hwqat.layers.packed import weight_bytes
-from hwqat.models.generation import TextGenerator
 from hwqat.testing import make_model
 from shortcuts import load_float, load_for_inference
 
@@ -48,7 +48,7 @@ def writer(folder, dtype="fp32", native=True):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_step_gives_transformers_logits(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwqat.models.kv_cache.AHEAD", 6)  # so that the cache fills up on the way
+    monkeypatch.setattr("hwqat.inference.kv_cache.AHEAD", 6)  # so that the cache fills up on the way
     family, settings, is_native = MODELS[name]
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, family, **settings), use_kernels=False)
     torch.manual_seed(0)
@@ -98,8 +98,8 @@ def test_a_models_own_generation_settings_still_apply(assets):
 
 @pytest.mark.parametrize("rope", [ROPE, {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}])
 def test_the_token_loop_writes_streams_and_stops_as_transformers_does(rope, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwqat.models.kv_cache.AHEAD", 6)
-    monkeypatch.setattr("hwqat.models.token_loop.ANGLES_AHEAD", 4)
+    monkeypatch.setattr("hwqat.inference.kv_cache.AHEAD", 6)
+    monkeypatch.setattr("hwqat.inference.token_loop.ANGLES_AHEAD", 4)
     folder = make_model(tmp_path, rope_parameters=rope, max_position_embeddings=8, initializer_range=0.2)
     model, write = AutoModelForCausalLM.from_pretrained(folder), writer(folder)
     monkeypatch.setattr(TextGenerator, "_forward", None)  # which transformers' own loop would need

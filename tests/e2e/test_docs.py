@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from hwqat.cli.main import main
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets.registry import RUNTIMES, find_target
 
 ROOT = Path(__file__).parents[2]

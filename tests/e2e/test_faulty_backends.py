@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hwqat.grids.schemes import grid_of
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.self_check import Trial
 from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.recipe import recipe_names
@@ -107,8 +107,8 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
 def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch, init, name):
     @hookimpl
     def off_by_one(scheme, dtype):
-        def kernel(x, *fit):
-            weight = grid_of(scheme).encode(x, Fit(*fit) if fit else None)
+        def kernel(x, *params):
+            weight = grid_of(scheme).encode(x, QuantParams(*params) if params else None)
             return replace(weight, codes=weight.codes + 1).dequantize(dtype)
 
         return QuantKernels(name="wrong", **{name: kernel})

@@ -5,11 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.calibration.chain import Chain
+from hwqat.calibration.block_sequence import BlockSequence
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, load_for_inference, on_cpu
 
@@ -108,7 +108,7 @@ def test_a_block_at_a_time_gives_the_whole_models_state_on_an_image(tmp_path, fa
         lambda *given: seen.append(given[2])
     ):
         model(**inputs)
-    chain = Chain.of(LanguageModel(model, source, on_cpu()), [inputs])
+    chain = BlockSequence.of(LanguageModel(model, source, on_cpu()), [inputs])
     hidden = chain.first_state(inputs)
     for name, call in zip(chain.names, chain.calls(inputs), strict=True):
         hidden = call.given(hidden, torch.device("cpu")).run(chain.float_block(name))

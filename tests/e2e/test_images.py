@@ -18,9 +18,9 @@ import hwqat
 from hwqat.config.schema import TrainData
 from hwqat.data.batches import Batch
 from hwqat.data.samples import IGNORE
-from hwqat.models.source import ModelSource
-from hwqat.pipeline.context import RunContext
 from hwqat.plan_log import PlanLog
+from hwqat.planning.context import RunContext
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import on_cpu
 

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hwqat
-from hwqat import spill
 from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import MemoryStats
 from hwqat.grids import tensors
-from hwqat.pipeline import fitting
+from hwqat.memory import spill
+from hwqat.planning import memory as fitting
 from hwqat.targets import safetensors_files
 from hwqat.testing import make_model
 

@@ -7,9 +7,9 @@ import torch
 from transformers import LlamaConfig
 
 import hwqat
-from hwqat.models.source import ModelSource
 from hwqat.pipeline import verdict
 from hwqat.recipe import find_recipe
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 from hwqat.train.trainer import Trainer

@@ -14,12 +14,12 @@ from e2e.gguf_families import MODELS, QWEN35, make_family
 from e2e.in_runtimes import quantized
 from e2e.test_llama_cpp import CHUNKS, CONTEXT, llama, their_predictions
 from e2e.test_target_llama_cpp import SHORT
+from hwqat.budget.options import plan_budget
 from hwqat.config.schema import Quantization
 from hwqat.grids.schemes import grid_of
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
+from hwqat.sources.source import ModelSource
 from hwqat.targets.assigning import assign
-from hwqat.targets.budgeting import plan_budget
 from hwqat.targets.gguf.families.table import find_architecture
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.testing import make_model

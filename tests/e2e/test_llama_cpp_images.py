@@ -23,7 +23,7 @@ from transformers import AutoTokenizer
 import hwqat
 from e2e.gguf_families import EXPERTS, GEMMA4, LFM2, MODELS, QWEN35, SECTIONS, enliven
 from e2e.test_llama_cpp_families import gaps, written
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets.gguf import runtime
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.targets.gguf.towers import siglip

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hwqat
 from hwqat.cli.summary import print_summary
-from hwqat.pipeline import planning
+from hwqat.planning import jobs as planning
 from hwqat.testing import make_model
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import hwqat
 from hwqat.layers.qat_linear import set_quantization
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float
 

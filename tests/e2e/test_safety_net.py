@@ -8,9 +8,9 @@ from hwqat.backend.facade import Backend
 from hwqat.kernels import reference
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.self_check import Trial
-from hwqat.pipeline import runner
 from hwqat.plan_log import PlanLog
 from hwqat.plugin import BackendInfo, Capabilities, ModelKernels, Probe, QuantKernels, hookimpl
+from hwqat.running import runner
 from hwqat_conformance import test_recipes as conformance
 from hwqat_cpu import plugin as cpu
 

@@ -16,7 +16,7 @@ from hwqat.backend.hook_results import Capabilities
 from hwqat.grids.schemes import GRIDS
 from hwqat.layers.qat_linear import QatLinear, set_quantization
 from hwqat.layers.qat_weights import weight_rounding
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets.compressed_tensors.layout import LAYOUTS
 from hwqat.testing import make_model
 from shortcuts import load_float

@@ -14,7 +14,7 @@ from hwqat.testing import make_model
 BLOCKS = 4
 WORK = {
     stages: ("write_self_text", "measure_float", "save_rounded", "allot"),
-    calibration: ("measure_sensitivity", "calibrate_tables", "calibrate_block"),
+    calibration: ("measure_sensitivity", "calibrate_embeddings", "calibrate_block"),
 }
 SELF = {"data.train": "self", "data.eval": "self", "quant.calibration_tokens": 192, "data.max_seq_len": 16}
 
@@ -91,7 +91,7 @@ def test_the_same_command_goes_on_without_the_flag_and_overwrite_starts_again(st
 def test_a_kill_while_a_budget_is_spent_keeps_the_float_models_measurements(start):
     start("quant.scheme=iq4_nl", "quant.bits=6.5", kill=("allot", 1))
     again = start("quant.scheme=iq4_nl", "quant.bits=6.5", resume=True)
-    assert again == {"allot": 1, "save_rounded": 1, "calibrate_tables": 1, "calibrate_block": BLOCKS}
+    assert again == {"allot": 1, "save_rounded": 1, "calibrate_embeddings": 1, "calibrate_block": BLOCKS}
 
 
 def test_stages_of_other_settings_are_refused_under_resume_and_else_removed_with_a_note(start, capsys):

@@ -34,7 +34,7 @@ def test_the_llm_runner_writes_the_trained_models_text_from_one_copy_of_the_tabl
     made = run("qat", f"model={source}", "target=executorch", *short)
     file, loaded = made.folder / "model.pte", load_for_inference(made.model, native=False)
     assert made.report.target.checked_by.startswith("ExecuTorch")
-    assert file.read_bytes().count(loaded.module.lm_head.table.codes.numpy().tobytes()) == 1
+    assert file.read_bytes().count(loaded.module.lm_head.quantized.codes.numpy().tobytes()) == 1
     assert gap(made) < 1e-3
     pieces, runner = [], TextLLMRunner(str(file), f"{made.model}/tokenizer.json")
     runner.generate(
@@ -53,7 +53,7 @@ def test_a_window_a_scaled_4_bit_table_and_mixed_layers_compute_what_hwqat_does(
 
 @pytest.mark.parametrize("family", ["granite", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"])
 def test_each_family_decodes_through_the_cache_as_it_does_without(tmp_path, family):
-    from hwqat.models.source import ModelSource
+    from hwqat.sources.source import ModelSource
     from hwqat.targets.executorch.decoder import CachedDecoder
     from hwqat.targets.saving import read_weights
 

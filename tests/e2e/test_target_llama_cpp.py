@@ -13,7 +13,7 @@ from e2e.test_llama_cpp import CHUNKS, CONTEXT, llama, perplexity, their_predict
 from hwqat.config.schema import Quantization
 from hwqat.grids.schemes import MIXES
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets.assigning import assign
 from hwqat.targets.gguf import runtime
 from hwqat.targets.gguf.blocks import LAYOUTS

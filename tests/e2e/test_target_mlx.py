@@ -15,8 +15,8 @@ import hwqat
 from e2e.gguf_families import MODELS, QWEN35, SECTIONS, enliven
 from e2e.in_runtimes import needs, quantized
 from hwqat.config.schema import Quantization
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
+from hwqat.sources.source import ModelSource
 from hwqat.targets import own_process, safetensors_files
 from hwqat.targets.assigning import assign
 from hwqat.targets.mlx import runtime

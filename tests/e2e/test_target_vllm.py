@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import hwqat
 from e2e.in_runtimes import needs, quantized
 from hwqat.config.schema import Quantization
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.targets import own_process
 from hwqat.targets.assigning import assign
 from hwqat.targets.saving import read_weights

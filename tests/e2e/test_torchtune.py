@@ -12,8 +12,8 @@ from click.testing import CliRunner
 import hwqat
 from hwqat.cli.main import main
 from hwqat.config.loading import load_config
-from hwqat.pipeline.registry import find_recipe, ready_configs
-from hwqat.pipeline.request import read_request
+from hwqat.running.registry import find_recipe, ready_configs
+from hwqat.running.request import read_request
 
 CONFIGS = Path(os.environ.get("HWQAT_TORCHTUNE_CONFIGS", "/nonexistent"))
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="HWQAT_TORCHTUNE_CONFIGS is not a folder")

@@ -16,7 +16,7 @@ from transformers import (
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import hwqat
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, load_for_inference
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hwqat.grids.table import TableGrid
+from hwqat.grids.codebook import CodebookGrid
 from hwqat.grids.tensors import QuantizedWeight
 
 GROUPS_IN_A_BLOCK, MOST = 4, 31
@@ -16,10 +16,10 @@ class TwoLevelWeight(QuantizedWeight):
     """(out, blocks), fp16. Each of `scales` is its block's times a 6-bit integer."""
 
 
-class ToyGrid(TableGrid):
+class ToyGrid(CodebookGrid):
     values = (-100, -70, -48, -32, -20, -11, -4, 0, 4, 11, 20, 32, 48, 70, 85, 100)
     scale_dtype = torch.float32
-    table_schemes = dict.fromkeys(("auto", "int4"), "toy")
+    embedding_schemes = dict.fromkeys(("auto", "int4"), "toy")
 
     @property
     def block_size(self):
@@ -32,8 +32,8 @@ class ToyGrid(TableGrid):
         shared = self._block_scales(scales).float().repeat_interleave(GROUPS_IN_A_BLOCK, 1)
         return (scales / shared).abs().round().clamp(1, MOST).copysign(scales) * shared
 
-    def encode(self, weight, fit=None):
-        plain = super().encode(weight, fit)
+    def encode(self, weight, params=None):
+        plain = super().encode(weight, params)
         return TwoLevelWeight(plain.codes, plain.scales, block_scales=self._block_scales(plain.scales))
 
     def _block_scales(self, scales):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from hwqat.models.source import ModelSource
 from hwqat.models.structure import ModelStructure
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 
 ROOT = Path(__file__).parents[2]

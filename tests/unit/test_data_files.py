@@ -18,9 +18,9 @@ from hwqat.config.schema import TrainData
 from hwqat.data import readers
 from hwqat.data.splits import read_splits
 from hwqat.data.tokenizing import Tokenizing
-from hwqat.models.source import ModelSource
 from hwqat.output.report import PlanRecord
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
 
 ROWS = [{"prompt": f'say "{n}",\nplease', "response": f"the café {n}."} for n in range(20)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

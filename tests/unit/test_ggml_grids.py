@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hwqat.grids.codebook import CodebookGrid
 from hwqat.grids.k_quants import Multiples
 from hwqat.grids.schemes import grid_of, make_scheme
-from hwqat.grids.table import TableGrid
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.targets.gguf.blocks import LAYOUTS, from_blocks, to_blocks
 
 EVEN = torch.ones(512)
@@ -36,13 +36,15 @@ def awkward(seed, size=0.02):
 @given(st.integers(0, 999), st.sampled_from([1e-7, 1e-4, 0.02, 30.0]), st.sampled_from([None, 0, 0.05]))
 def test_the_gguf_package_reads_our_blocks_as_our_weights(name, seed, size, drift):
     """Rounded to nearest, searched, and with the scales moved as training moves them."""
-    grid, x, fit = grid_named(name), awkward(seed, size), None
+    grid, x, params = grid_named(name), awkward(seed, size), None
     if drift is not None:
-        fit = grid.search(x, EVEN, signed=True)
-        moved = fit.scales * (1 + drift * torch.randn(fit.scales.shape, generator=torch.manual_seed(seed)))
-        assert torch.equal(grid.storable(fit.scales), fit.scales)
-        fit = Fit(fit.spacing, grid.storable(moved), fit.zero_points)
-    weight = grid.encode(x, fit)
+        params = grid.search(x, EVEN, signed=True)
+        moved = params.scales * (
+            1 + drift * torch.randn(params.scales.shape, generator=torch.manual_seed(seed))
+        )
+        assert torch.equal(grid.storable(params.scales), params.scales)
+        params = QuantParams(params.spacing, grid.storable(moved), params.zero_points)
+    weight = grid.encode(x, params)
     blocks = to_blocks(weight, grid)
     assert torch.equal(
         torch.from_numpy(gguf.dequantize(blocks.numpy(), kind(name))), weight.dequantize(torch.float32)
@@ -61,7 +63,9 @@ def test_rounded_to_nearest_a_plain_block_is_llama_cpps_own(name):
 @pytest.mark.parametrize("name", sorted([*LAYOUTS.keys() - {"q8_0"}, "mlx2", "mlx4", "mlx6"]))
 def test_the_search_beats_the_range(name):
     grid, x = grid_named(name), 0.02 * torch.randn(16, 512, generator=torch.Generator().manual_seed(0))
-    plain, searched = (grid.encode(x, fit).dequantize(x.dtype) for fit in (None, grid.search(x, EVEN, True)))
+    plain, searched = (
+        grid.encode(x, params).dequantize(x.dtype) for params in (None, grid.search(x, EVEN, True))
+    )
     assert (searched - x).norm() < 0.97 * (plain - x).norm() < x.norm() * 2.3 * 0.5**grid.scheme.weight_bits
 
 
@@ -79,4 +83,4 @@ def test_two_levels_of_scales_come_apart_again_exactly(values, multiples):
 
 def test_the_look_up_of_iq4_is_the_search_of_its_table():
     grid, x = grid_named("iq4_nl"), torch.arange(-1200, 1200) / 8
-    assert torch.equal(grid.nearest(x), TableGrid.nearest(grid, x))
+    assert torch.equal(grid.nearest(x), CodebookGrid.nearest(grid, x))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hwqat.calibration import gptq
-from hwqat.calibration.guide import Guide
+from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from shortcuts import fake_quantize_weight, on_cpu
 
@@ -28,19 +28,19 @@ def statistics(x, f):
 def rounded(weight, sums, name, transposed=False):
     """The weight's values on the grid, and its fit."""
     grid = grid_of(make_scheme(name, scale_dtype=torch.bfloat16))
-    moved, fit = gptq.round_layer(weight, sums, grid, True, transposed)
-    return grid.encode(moved, fit).dequantize(torch.float32), fit
+    moved, params = gptq.round_layer(weight, sums, grid, True, transposed)
+    return grid.encode(moved, params).dequantize(torch.float32), params
 
 
 def test_the_codes_are_those_of_the_textbook_algorithm():
     sums = statistics(X, X)
-    values, fit = rounded(WEIGHT, sums, "w4a16")
+    values, params = rounded(WEIGHT, sums, "w4a16")
     energy = sums.gram.diagonal()
     damping = gptq.DAMPING * energy.mean() + gptq.SHRINKAGE * (96 / 2000) ** 0.5 * energy
     hessian = sums.gram.double() + damping.diag()
     inverse, weight, expected = hessian.inverse(), WEIGHT.double(), torch.empty(32, 96)
     for j in hessian.diagonal().argsort(descending=True):
-        scale = fit.scales[:, j // 32]
+        scale = params.scales[:, j // 32]
         expected[:, j] = (weight[:, j] / scale).round().clamp(-8, 7) * scale
         weight = weight - torch.outer((weight[:, j] - expected[:, j]) / inverse[j, j], inverse[j])
         inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
@@ -54,8 +54,8 @@ def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
     generator = torch.Generator().manual_seed(0)
     weight, mixing = 0.1 * torch.randn(2, 256, 256, generator=generator)
     x = torch.randn(2000, 256, generator=generator) @ mixing * torch.linspace(0.2, 2, 256)
-    values, fit = rounded(weight, statistics(x, x), name, transposed)
-    assert torch.equal(fit.scales, grid_of(scheme).storable(fit.scales))
+    values, params = rounded(weight, statistics(x, x), name, transposed)
+    assert torch.equal(params.scales, grid_of(scheme).storable(params.scales))
     plain = fake_quantize_weight(weight.T if transposed else weight, scheme, torch.float32)
     ours, theirs = ((x @ ((q.T if transposed else q) - weight).T).norm() for q in (values, plain))
     assert ours < 0.8 * theirs
@@ -67,8 +67,10 @@ def test_the_error_moves_away_from_the_tokens_that_count():
         return (X[:20] @ (rounded(WEIGHT, sums, "w4a16")[0] - WEIGHT).T).norm()
 
     weights = torch.where(torch.arange(2000) < 20, 1000.0, 1.0)
-    assert error(Guide(weights, torch.ones(32))) < 0.6 * error(Guide.even(32))
-    assert error(Guide(weights[:50], torch.ones(32))) == error(Guide.even(32))  # those were other tokens
+    assert error(ErrorWeights(weights, torch.ones(32))) < 0.6 * error(ErrorWeights.even(32))
+    assert error(ErrorWeights(weights[:50], torch.ones(32))) == error(
+        ErrorWeights.even(32)
+    )  # those were other tokens
 
 
 def test_a_transposed_weights_scales_are_searched_after_it_has_moved(monkeypatch):

@@ -15,7 +15,7 @@ from huggingface_hub.utils import _http
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from unit.test_model_files import pickled, shards, strays
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hwqat.calibration.knapsack import MOST_CELLS, Knapsack
+from hwqat.budget.knapsack import MOST_CELLS, Knapsack
 
 
 def problems(largest):

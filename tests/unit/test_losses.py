@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample
+from hwqat.losses.token_losses import token_log_probs, token_loss
+from hwqat.losses.top_k import TopK
 from hwqat.models import prediction
-from hwqat.models.likeliest import Likeliest
-from hwqat.models.losses import token_log_probs, token_loss
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, on_cpu
 
@@ -35,7 +35,7 @@ FAMILIES = {
 def small_chunks(monkeypatch):
     monkeypatch.setattr(prediction, "LOGITS_AT_ONCE", 1)
     monkeypatch.setattr(prediction, "MIN_TOKENS_AT_ONCE", 5)
-    monkeypatch.setattr("hwqat.models.losses.ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("hwqat.losses.token_losses.ROWS_AT_ONCE", 100)
 
 
 def load(folder):
@@ -115,7 +115,7 @@ def test_the_kl_from_the_likeliest_tokens_takes_the_others_as_one(assets, count)
     student = load(assets.model).predict(BATCH)
     hidden = student.hidden.detach().requires_grad_()
     taught = torch.randn(len(hidden), 320, generator=torch.Generator().manual_seed(0)) * 3
-    likeliest = Likeliest.of(taught, count)
+    likeliest = TopK.of(taught, count)
 
     def buckets(logits):
         top = logits.softmax(-1).gather(1, likeliest.tokens)

@@ -14,7 +14,7 @@ from hwqat.layers import packed_attention
 from hwqat.layers.packed_attention import SampleMask
 from hwqat.models import prediction
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from shortcuts import on_cpu
 
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from hwqat.grids.schemes import grid_of, make_scheme
-from hwqat.grids.tensors import Fit
+from hwqat.grids.tensors import QuantParams
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.lora import Adapter
 from hwqat.layers.qat_linear import QatLinear
@@ -53,11 +53,11 @@ def test_learnt_scales_get_the_gradient_that_autograd_gives(name, kernels, kind)
     chosen, grid = on_cpu(native=kernels != "reference").kernels.for_layer(scheme, (32, 64)), grid_of(scheme)
     layer = kind(plain, replace(chosen, from_codes=kernels != "fake"))
     layer.add_fit()
-    layer.set_fit(grid.fit(plain.weight))
+    layer.set_fit(grid.params_by_range(plain.weight))
     layer.scales.data += 0.05 * layer.spacing * torch.randn_like(layer.spacing)
 
     scales, fit = layer.learnt_scales(), layer.fit()
-    units = grid.encode(plain.weight, Fit(fit.spacing, torch.ones_like(scales), fit.zero_points))
+    units = grid.encode(plain.weight, QuantParams(fit.spacing, torch.ones_like(scales), fit.zero_points))
     weight = grid.groups(units.dequantize(torch.float32)) * straight_through(scales, fit.scales)[..., None]
     ours, theirs, grad = layer(x), x @ weight.flatten(1).T, torch.randn(5, 32)
     torch.testing.assert_close(ours, theirs)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hwqat.calibration import sensitivity
-from hwqat.calibration.chain import Chain
+from hwqat.calibration.block_sequence import BlockSequence
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.source import ModelSource
+from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, on_cpu
 
@@ -29,7 +29,7 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     ids = torch.randint(2, 320, (6, 10), generator=torch.Generator().manual_seed(0))
     model, batches = load_float(source.name), [{"input_ids": some} for some in ids.split(2)]
     with torch.no_grad():
-        chain = Chain.of(LanguageModel(model, source, on_cpu()), batches)
+        chain = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
         found = sensitivity.measure_sensitivity(chain, batches)
         held = sensitivity.measure_sensitivity(chain, batches, holds_blocks=True)
     torch.testing.assert_close(held.flat(), found.flat(), rtol=0, atol=0)
@@ -62,7 +62,7 @@ def test_a_token_that_was_never_trained_does_not_drown_the_others(tmp_path):
     for factor in 1, 1e-20:
         with torch.no_grad():
             model.get_input_embeddings().weight[310] *= factor
-            chain = Chain.of(LanguageModel(model, source, on_cpu()), [{"input_ids": ids}])
+            chain = BlockSequence.of(LanguageModel(model, source, on_cpu()), [{"input_ids": ids}])
             found = sensitivity.measure_sensitivity(chain, [{"input_ids": ids}])
         totals.append({key: float(sums.sum()) for key, sums in found.outputs.items()})
     assert totals[1] == pytest.approx(totals[0], rel=0.3)

@@ -76,7 +76,7 @@ def all_quant_kernels(
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
     always_packed &= integer or in_fp32
     packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed)
-    matmuls, is_table = Matmuls(library, scheme, dtype), scheme.codes == "table"
+    matmuls, has_codebook = Matmuls(library, scheme, dtype), scheme.codes == "table"
     for_all = QuantKernels(
         name=library.name,
         dequantize=quantizer.dequantize,
@@ -88,11 +88,11 @@ def all_quant_kernels(
     return replace(
         for_all,
         fake_quantize_weight=quantizer.fake_weight if by_range else None,
-        fake_quantize_on_grid=None if is_table else quantizer.fake_weight,
+        fake_quantize_on_grid=None if has_codebook else quantizer.fake_weight,
         fake_quantize_activations=quantizer.fake_activations if integer else None,
         packed_linear=packer if in_lines else None,
         quantize_weight=quantizer.weight if by_range else None,
-        quantize_on_grid=quantizer.on_table if is_table else quantizer.on_grid,
+        quantize_on_grid=quantizer.on_codebook if has_codebook else quantizer.on_grid,
         quantize_activations=quantizer.activations if integer else None,
         integer_product=matmuls.product if integer and in_lines else None,
         input_gradient=matmuls.input_gradient if in_fp32 else None,

@@ -32,11 +32,11 @@ class Quantizer:
         codes = self._weight(weight, torch.int8, steps, scales)
         return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
 
-    def on_table(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
-        weight, table = floating(weight), torch.tensor(IQ4_VALUES, dtype=torch.int8)
+    def on_codebook(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
+        weight, codebook = floating(weight), torch.tensor(IQ4_VALUES, dtype=torch.int8)
         codes = torch.empty_like(weight, dtype=torch.int8)
         self.library.call(
-            "round_to_table", weight, codes, steps, table, *_wide_groups(codes, steps), weight.dtype
+            "round_to_table", weight, codes, steps, codebook, *_wide_groups(codes, steps), weight.dtype
         )
         return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
 

@@ -30,7 +30,9 @@ LAYOUTS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
 
 
 def layout(scheme: Scheme, role: Role) -> str:
-    return "naive-quantized" if role == "table" else LAYOUTS[plain_name(scheme)][0]  # no table loads packed
+    return (
+        "naive-quantized" if role == "embedding" else LAYOUTS[plain_name(scheme)][0]
+    )  # no table loads packed
 
 
 def config_group(scheme: Scheme, role: Role, layers: list[str]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from hwqat.errors import UserError
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedWeight
 from hwqat.models.assignment import Assignment
-from hwqat.models.files import stored_tensors
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
+from hwqat.sources.files import stored_tensors
+from hwqat.sources.source import ModelSource
 from hwqat.targets.compressed_tensors import split_experts
 from hwqat.targets.compressed_tensors.conversions import needs_own_names, unloadable
 from hwqat.targets.compressed_tensors.expansion import expansion_cause
@@ -48,11 +48,13 @@ class CompressedTensors(Store):
             return torch.bfloat16, torch.bfloat16
         return own, own if {scheme.scale_dtype for scheme in schemes} <= {own} else torch.float32
 
-    def holds_tables(self, layers: Collection[str]) -> bool:
+    def holds_embeddings(self, layers: Collection[str]) -> bool:
         return not expansion_cause(self.spec, layers)
 
     def bits(self, assignment: Assignment, key: str) -> float:
-        unpacked = 8 - assignment.schemes[key].weight_bits if assignment.structure.role(key) == "table" else 0
+        unpacked = (
+            8 - assignment.schemes[key].weight_bits if assignment.structure.role(key) == "embedding" else 0
+        )
         return super().bits(assignment, key) + unpacked
 
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
@@ -111,7 +113,7 @@ class CompressedTensors(Store):
                     f"This model has {kind}, for which the saved format cannot hold the quantized "
                     f"activations of {rounding[0]}. Use quant.scheme=w4a16."
                 )
-            if len(set(linear.values())) > 1 or assignment.of_role("table"):
+            if len(set(linear.values())) > 1 or assignment.of_role("embedding"):
                 raise UserError(
                     f"This model has {kind}, with which the saved format holds one scheme only. "
                     "Do without quant.layers and quant.embedding."
@@ -168,7 +170,7 @@ class CompressedTensors(Store):
         model, structure = source.load_with_transformers(), source.structure
         state, schemes = model.state_dict(), source.assignment.schemes
         expanded = [key for key in schemes if f"{key}_scale" not in state]
-        buffers = [key for name in structure.tables for key in self._buffers(name) if key in state]
+        buffers = [key for name in structure.embeddings for key in self._buffers(name) if key in state]
         as_run: dict[str, Tensor] = {key: state[key] for key in (*expanded, *buffers)}
         files = stored_tensors(source.folders[0]) if structure.experts else {}  # transformers expands those
 
@@ -197,9 +199,9 @@ class CompressedTensors(Store):
     def _split(self) -> list[str]:
         return [key for key in self.spec.structure.experts if split_experts.is_split(self.spec.outline, key)]
 
-    def _buffers(self, table: str) -> list[str]:
+    def _buffers(self, name: str) -> list[str]:
         """compressed-tensors makes parameters of a layer's buffers, such as Gemma's embedding factor."""
-        return [key for key, _ in self.spec.outline.get_submodule(table).named_buffers(table)]
+        return [key for key, _ in self.spec.outline.get_submodule(name).named_buffers(name)]
 
     def _matrices(self, key: str) -> dict[str, Tensor]:
         """The layers that a checkpoint cuts a stack into, each with its rows of the flattened stack.
@@ -227,7 +229,7 @@ class CompressedTensors(Store):
         for layer, rows in (self._matrices(key) if role == "experts" else {name: slice(None)}).items():
             parts = layer_tensors(weight.rows(rows), scheme, role)
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
-        if role == "table":
+        if role == "embedding":
             tensors |= {buffer: weights.floats(buffer, torch.float32) for buffer in self._buffers(name)}
             tied = [other for other, first in structure.ties.items() if first == key]
             tensors |= {f"{other}_scale": weight.scales.clone() for other in tied}  # only codes are tied

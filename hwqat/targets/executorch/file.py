@@ -12,8 +12,8 @@ from hwqat.config.schema import Quantization
 from hwqat.errors import UserError, first_few
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import make_scheme
+from hwqat.inference.generation import stop_tokens
 from hwqat.models.assignment import Assignment
-from hwqat.models.generation import stop_tokens
 from hwqat.models.spec import quiet
 from hwqat.models.weights import Weights
 from hwqat.targets.executorch.layers import FOUR_BITS, stored_codes

@@ -14,8 +14,8 @@ from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.models.assignment import Assignment
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weights
+from hwqat.sources.source import ModelSource
 from hwqat.targets.gguf import runtime, tensors
 from hwqat.targets.gguf.architecture import Architecture
 from hwqat.targets.gguf.families.table import checked_architecture, unbroken_width

@@ -28,7 +28,7 @@ LEFT_IN_FLOAT = "per_layer_model_projection.weight"
 def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
     """Under the mix or the single type `asked`. None is float, for a row that no block divides."""
     structure, name = spec.structure, MIXES.get(asked, asked)
-    if structure.role(key) == "table":
+    if structure.role(key) == "embedding":
         head = f"{structure.head}.weight"
         name = "q6_k" if key in (head, structure.ties.get(head)) else name
     elif asked in MIXES:

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from hwqat.errors import RunError, UserError, first_few
-from hwqat.models.reading import reading
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weights
+from hwqat.sources.reading import reading
 from hwqat.targets.gguf import runtime, tensors
 from hwqat.targets.gguf.parts import Part
 from hwqat.targets.gguf.towers.table import TOWERS

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hwqat.grids.schemes import grid_of
-from hwqat.models.files import GGML_FILE, read_tensors
-from hwqat.models.source import ModelSource
+from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weight, Weights
-from hwqat.spill import Spill
+from hwqat.sources.files import GGML_FILE, read_tensors
+from hwqat.sources.source import ModelSource
 from hwqat.targets.gguf.blocks import LAYOUTS, from_blocks, to_blocks
 from hwqat.targets.gguf.mixes import tensor_type
 from hwqat.targets.target import Store

@@ -13,8 +13,8 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import MIXES, grid_of
 from hwqat.grids.tensors import QuantizedWeight, row_slices
 from hwqat.kernels.device import host_backend
+from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
-from hwqat.spill import Spill
 from hwqat.targets.gguf.architecture import Settings
 from hwqat.targets.gguf.blocks import LAYOUTS, to_blocks
 from hwqat.targets.gguf.parts import Part

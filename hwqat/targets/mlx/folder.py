@@ -16,11 +16,11 @@ from hwqat.grids.offsets import MlxGrid
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.grids.tensors import QuantizedWeight
-from hwqat.models.accounting import check_none_missing
 from hwqat.models.assignment import Assignment
-from hwqat.models.files import stored_tensors
-from hwqat.models.source import ModelSource
 from hwqat.models.weights import Weight, Weights
+from hwqat.sources.accounting import check_none_missing
+from hwqat.sources.files import stored_tensors
+from hwqat.sources.source import ModelSource
 from hwqat.targets import own_process
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
@@ -141,7 +141,9 @@ class MlxFolder(Store):
     @cached_property
     def _widths(self) -> list[int]:
         structure = self.spec.structure
-        layers = [name for name in (*structure.linear, *structure.tables) if not structure.is_in_tower(name)]
+        layers = [
+            name for name in (*structure.linear, *structure.embeddings) if not structure.is_in_tower(name)
+        ]
         keys = [*(f"{name}.weight" for name in layers), *structure.experts]
         return [structure.width(key) for key in keys]
 

@@ -51,7 +51,7 @@ class VllmFiles(CompressedTensors):
     @cached_property
     def _in_files(self) -> dict[str, str]:
         structure = self.spec.structure
-        layers = [*structure.linear, *structure.own_code, *structure.routers, *structure.tables]
+        layers = [*structure.linear, *structure.own_code, *structure.routers, *structure.embeddings]
         return stored_names(self.spec.outline, dict.fromkeys(layers))
 
     @cached_property
@@ -68,7 +68,7 @@ class VllmFiles(CompressedTensors):
 
     def _stored(self, key: str, weight: QuantizedWeight, weights: Weights) -> dict[str, Tensor]:
         assert weights.assignment is not None
-        if self.spec.structure.role(key) != "table":
+        if self.spec.structure.role(key) != "embedding":
             return super()._stored(key, weight, weights)
         parts = layer_tensors(weight, weights.assignment.schemes[key])
         return {f"{key.removesuffix('.weight')}.{part}": tensor for part, tensor in parts.items()}

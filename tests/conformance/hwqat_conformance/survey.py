@@ -12,12 +12,12 @@ from transformers.models.auto import modeling_auto
 
 import hwqat
 from hwqat.backend.discovery import select
+from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
-from hwqat.models.inference import inference_model
-from hwqat.models.source import ModelSource
 from hwqat.models.spec import auto_class, quiet
 from hwqat.output.report import Report
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 from hwqat.testing.configs import tiny_config

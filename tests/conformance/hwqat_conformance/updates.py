@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hwqat.models.source import ModelSource
 from hwqat.recipe import find_recipe
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
 from hwqat.testing import Assets
 

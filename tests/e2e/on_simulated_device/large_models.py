@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 import hwqat
 from hwqat.backend import discovery
 from hwqat.grids.schemes import GRIDS
-from hwqat.pipeline import fitting
+from hwqat.planning import memory as fitting
 from hwqat.testing import make_model
 
 

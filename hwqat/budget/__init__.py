@@ -1,0 +1,1 @@
+"""`quant.size`: choosing a scheme for each layer so that the model fits a size."""

@@ -1,0 +1,74 @@
+"""Spending a budget's bytes on the weights where they save the most KL."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from hwqat.budget.choices import Budget
+from hwqat.budget.knapsack import Knapsack
+from hwqat.budget.loss_estimate import estimate_losses
+from hwqat.calibration.model import CalibrationSet
+from hwqat.grids.scheme import Scheme
+from hwqat.models.prepare import QuantPlan
+from hwqat.output.report import BitAllocation, Estimate
+from hwqat.plan_log import PlanLog
+
+CURVE_POINTS = 40
+
+
+def allot(study: CalibrationSet, budget: Budget, signed: bool) -> BitAllocation:
+    ties = budget.rest.structure.ties
+    wanted = {
+        key: [one.scheme for one in choice.options if one.scheme]
+        for choice in budget.choices
+        for key in choice.keys
+        if key not in ties
+    }
+    found = _best(budget, estimate_losses(study, wanted, signed))
+    return found if study.sensitivity.count else BitAllocation(schemes=found.schemes)
+
+
+def evenly(budget: Budget) -> BitAllocation:
+    """As if all weights mattered alike, and each bit halved the error. It stands in until they are read."""
+    shapes = budget.rest.structure.shapes
+    losses = {
+        key: {
+            one.scheme: shapes[key].numel() / 4**one.scheme.weight_bits for one in own.options if one.scheme
+        }
+        for own in budget.choices
+        for key in own.keys
+    }
+    return BitAllocation(schemes=_best(budget, losses).schemes)
+
+
+def allotted(plan: QuantPlan, allotment: BitAllocation, log: PlanLog) -> QuantPlan:
+    """The plan with those schemes, which the log shows."""
+    budget = plan.budget
+    assert budget is not None
+    assignment = budget.assignment(allotment.schemes)
+    size = budget.fixed_bytes + sum(option.bytes for option in budget.picked(allotment.schemes))
+    log.decide("scheme", str(assignment))
+    log.decide("size", f"{size / 1e6:,.2f} MB, of the {budget.bytes / 1e6:,.2f} MB allowed")
+    return replace(plan, assignment=assignment)
+
+
+def _best(budget: Budget, losses: Mapping[str, Mapping[Scheme, float]]) -> BitAllocation:
+    choices = budget.choices
+    sizes = [[one.bytes for one in choice.options] for choice in choices]
+    totals = [
+        [
+            sum(losses[key][one.scheme] for key in own.keys if one.scheme and key in losses)
+            for one in own.options
+        ]
+        for own in choices
+    ]
+    knapsack, fixed = Knapsack(sizes, totals), budget.fixed_bytes
+    picked = zip(choices, knapsack.pick(budget.bytes - fixed), strict=True)
+    along = dict.fromkeys(
+        np.linspace(budget.least_bytes, budget.most_bytes, CURVE_POINTS).astype(int).tolist()
+    )
+    return BitAllocation(
+        schemes={choice.keys[0]: choice.options[index].name for choice, index in picked},
+        estimates=[Estimate(bytes=size, kl=knapsack.loss(size - fixed)) for size in along],
+    )

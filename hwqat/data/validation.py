@@ -1,0 +1,65 @@
+"""Spare text: what an imitating run chooses its best model on. It neither learns nor reports on that text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hwqat.data.samples import IGNORE, Corpus, Sample
+from hwqat.data.splits import VALIDATION_TOKENS, Splits
+from hwqat.plan_log import PlanLog
+
+SELF_LENGTH = 64  # many short rows are written sooner than a few long ones
+ENOUGH_TOKENS = 128  # of the user's text, which says more about their use than the model's own does
+PHRASE = 12  # tokens
+COMPARED_TOKENS = 1 << 16
+
+
+def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
+    """First `data.eval`'s unscored rows, then up to a tenth of `data.train`, then the model's own text."""
+    wanted, train, validation = (
+        min(limit or VALIDATION_TOKENS, VALIDATION_TOKENS),
+        data.train,
+        list(data.validation),
+    )
+    sources = ["rows of data.eval that the report leaves out"] * bool(validation)
+    if 2 * data.validation.tokens < wanted and (taken := _unlike_the_rest(train, wanted)):
+        validation += [part for index in taken for part in train[index].parts()]
+        train = Corpus(sample for index, sample in enumerate(train) if index not in taken)
+        sources.append(f"{len(taken):,} rows withheld from data.train")
+    rows, length, found = 0, min(SELF_LENGTH, data.self_length), sum(map(len, validation))
+    if found < min(wanted // 2, ENOUGH_TOKENS):
+        rows = ceil((wanted - found) / length)
+        sources.append("text that the float model writes")
+    log.decide("ships", f"the model with the least KL on {' and '.join(sources)}")
+    return replace(
+        data,
+        train=train,
+        validation=Corpus(validation),
+        self_validation_rows=rows,
+        self_validation_length=length,
+    )
+
+
+def _unlike_the_rest(train: Corpus, tokens: int) -> dict[int, None]:
+    """A row that repeats the others would flatter whatever was fitted to them."""
+    if len(train) < 10:
+        return {}
+    taken = dict.fromkeys(train.spread(tokens, len(train) // 10))
+    others = (train[index] for index in train.spread(COMPARED_TOKENS, len(train)) if index not in taken)
+    seen = {phrase for sample in others for phrase in _phrases(sample)}
+
+    def is_new(sample: Sample) -> bool:
+        phrases = list(_phrases(sample))
+        return sum(phrase in seen for phrase in phrases) < 0.9 * len(phrases)
+
+    return {index: None for index in taken if is_new(train[index])}
+
+
+def _phrases(sample: Sample) -> Iterator[bytes]:
+    """Those that end in a learnt token."""
+    ids, labels, _ = sample.table
+    size = min(PHRASE, len(ids))
+    images = sample.content[sample.table.nbytes :]
+    return (one.tobytes() + images for one in sliding_window_view(ids, size)[labels[size - 1 :] != IGNORE])

@@ -1,0 +1,1 @@
+"""Running a model without training it: packed layers, generation and chat."""

@@ -1,0 +1,206 @@
+"""transformers' `generate` over a preallocated cache, and with the backend's decoder where there is one."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from hwqat.backend.hook_results import Decoder, DecoderBlock, DecoderStep, Projection
+from hwqat.data.image_places import placed
+from hwqat.data.images import ImageProcessing, image_file
+from hwqat.data.messages import IMAGE, BadRow, Turn
+from hwqat.data.samples import Sample
+from hwqat.data.templates import render
+from hwqat.distributed import world
+from hwqat.errors import UserError
+from hwqat.inference import token_loop
+from hwqat.inference.kv_cache import reserve, takes_cache
+from hwqat.layers.dense import FastLinear
+from hwqat.layers.packed import PackedLinear, weight_bytes
+from hwqat.models.prediction import LanguageModel
+from hwqat.sources.source import ModelSource
+
+# The families whose blocks are a `DecoderBlock`.
+FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+
+class TextGenerator:
+    def __init__(self, model: LanguageModel) -> None:
+        """The model's weights must stay as they are while this lives."""
+        self._model = model.module
+        self._context = model.context
+
+    @cached_property
+    def _decoder(self) -> tuple[DecoderStep, Decoder] | None:
+        kernel = self._context.model_kernels.decoder
+        described = kernel and takes_cache(self._model) and world.size() == 1 and describe(self._model)
+        step = kernel(described) if kernel and described else None
+        if not (step and described):
+            return None
+        schemes = {one.kernels.grid.scheme for one in self._model.modules() if isinstance(one, PackedLinear)}
+        return (step, described) if all(map(self._context.kernels.decodes, schemes)) else None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the backend's decoder takes this model from one token to the next."""
+        return self._decoder is not None
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Each token reads every weight, and the backend's decoder may read a narrower head."""
+        head = self._decoder[1].head.weight if self._decoder else None
+        spared = self._model.lm_head.weight.nbytes - head.nbytes if isinstance(head, Tensor) else 0
+        return weight_bytes(self._model) - spared
+
+    def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
+        """(rows, length) `prompts`, without padding, with what the model adds. `options` are `generate`'s."""
+        model = self._model
+        options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
+        if takes_cache(model):
+            most = prompts.shape[1] + max_new_tokens
+            options["cache"] = reserve(model, most, self._context.dtype, self._context.spill)
+            if len(prompts) == 1 and self._decoder:
+                cache, streamer = options["cache"], options.get("streamer")
+                steps = token_loop.NativeSteps(model, self._decoder[0], cache)
+                if token_loop.takes(model, options):
+                    options["custom_generate"] = token_loop.token_loop(steps, cache, streamer)
+                else:
+                    model = copy.copy(model)  # which shares the weights
+                    model.forward = self._forward(steps, cache)
+        with self._context.autocast():
+            return cast(Tensor, model.generate(prompts, max_new_tokens=max_new_tokens, **options))
+
+    @staticmethod
+    def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+        """The conversation in the model's chat template, up to where its answer starts."""
+        with _writing_prompt():
+            text = render(tokenizer, messages, add_generation_prompt=True)
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    @staticmethod
+    def image_prompt(
+        source: ModelSource,
+        messages: list[dict[str, str]],
+        images: Sequence[str],
+        options: Sequence[str] = (),
+    ) -> tuple[list[int], dict[str, Tensor]]:
+        """Likewise with those files at the `<image>` tags, or before the user's words. Also their inputs."""
+        tokenizer = source.tokenizer
+        if not (hasattr(source.processor, "image_processor") and tokenizer.chat_template):
+            raise UserError(
+                f"{source.name} has no processor for images and chat template, so it takes no image."
+            )
+        processing = ImageProcessing.of(source.processor, tokenizer, options)
+        with _writing_prompt():
+            turns, given = placed([Turn(dict(message)) for message in messages], images)
+            turns = [turn.replacing(IMAGE, processing.placeholder) for turn in turns]
+            text = render(tokenizer, [turn.message for turn in turns], True, processing.placeholder)
+            plain = Sample.of(tokenizer(text, add_special_tokens=False)["input_ids"])
+            row = processing.expanded(plain, text, [image_file(one, [Path()]) for one in given])
+            return row.table[0].tolist(), processing.inputs([row], len(row))
+
+    def answer(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        streamer: Any,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        images: Mapping[str, Tensor] | None = None,
+    ) -> list[int]:
+        """The new tokens, up to the end of the turn. `streamer` is transformers', and has the tokenizer."""
+        if max(prompt, default=0) >= (size := self._model.config.get_text_config().vocab_size):
+            raise UserError(f"The prompt has the token {max(prompt)}, past the model's vocabulary of {size}.")
+        sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p}
+        stops = stop_tokens(streamer.tokenizer, self._model.generation_config)
+        written = self(
+            torch.tensor([prompt], device=self._context.device),
+            max_new_tokens,
+            do_sample=temperature > 0,
+            **(sampling if temperature else {}),
+            eos_token_id=stops or None,
+            pad_token_id=min(stops, default=None),
+            streamer=streamer,
+            **{key: x.to(self._context.device) for key, x in (images or {}).items()},
+        )
+        return written[0, len(prompt) :].tolist()
+
+    def _forward(self, steps: token_loop.NativeSteps, cache: Any) -> Any:
+        plain = self._model.forward
+
+        @wraps(plain)  # generate reads its signature
+        def forward(input_ids: Tensor, **kwargs: Any) -> Any:
+            # The model's own pass takes the prompt, and makes room whenever the cache is full.
+            if not steps.has_room or input_ids.numel() != 1 or kwargs.get("cache") is not cache:
+                return plain(input_ids=input_ids, **kwargs)
+            return CausalLMOutputWithPast(logits=steps(input_ids).view(1, 1, -1), cache=cache)
+
+        return forward
+
+
+@contextmanager
+def _writing_prompt() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"Cannot write the prompt: {error}.") from error
+
+
+def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
+    """Those that end a turn."""
+    own = generation_config.eos_token_id
+    return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+
+
+def describe(model: Any) -> Decoder | None:
+    """None unless it is one of the `FAMILIES`, with linear layers that are float or packed."""
+    kind, config = type(model), model.config
+    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return None
+    layers = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
+    if config.hidden_act != "silu" or not all(
+        isinstance(layer, PackedLinear) or type(layer) in (nn.Linear, FastLinear) for layer in layers
+    ):
+        return None
+    norm = model.model.norm.weight
+    if any(x.device != norm.device or x.dtype == torch.float16 for x in model.model.layers.parameters()):
+        return None  # its blocks are moved or widened only as they run
+    blocks = tuple(map(_block, model.model.layers))
+    size, head = model.model.layers[0].self_attn.head_dim, _projection(model.lm_head, narrow=True)
+    return Decoder(blocks=blocks, norm=norm, head=head, head_size=size, eps=config.rms_norm_eps)
+
+
+def _block(block: Any) -> DecoderBlock:
+    attention, mlp = block.self_attn, block.mlp
+    has_norms = hasattr(attention, "q_norm")
+    return DecoderBlock(
+        query=_projection(attention.q_proj),
+        key=_projection(attention.k_proj),
+        value=_projection(attention.v_proj),
+        output=_projection(attention.o_proj),
+        gate=_projection(mlp.gate_proj),
+        up=_projection(mlp.up_proj),
+        down=_projection(mlp.down_proj),
+        attention_norm=block.input_layernorm.weight,
+        mlp_norm=block.post_attention_layernorm.weight,
+        query_norm=attention.q_norm.weight if has_norms else None,
+        key_norm=attention.k_norm.weight if has_norms else None,
+    )
+
+
+def _projection(layer: Any, narrow: bool = False) -> Projection:
+    """`narrow`: take a bf16 copy if that loses nothing. A float head can be most of what a token reads."""
+    bias = layer.bias
+    if isinstance(layer, PackedLinear):
+        return Projection(weight=layer.native or layer.product, bias=bias)
+    weight = layer.weight.detach()
+    if narrow and weight.dtype == torch.float32 and not weight.view(torch.int16)[:, ::2].any():
+        weight = weight.bfloat16()
+    return Projection(weight=weight, bias=bias)

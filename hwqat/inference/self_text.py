@@ -1,0 +1,105 @@
+"""`self` data: varied text that the float model writes, so that a run needs no data of its own."""
+
+from collections.abc import Iterator
+from math import ceil, inf
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from hwqat.data.samples import Sample
+from hwqat.data.splits import Splits
+from hwqat.data.tokenizing import opening_tokens
+from hwqat.distributed import collectives, world
+from hwqat.inference.generation import TextGenerator
+from hwqat.models.prediction import LanguageModel
+from hwqat.terminal import progress
+
+MAX_ROWS_AT_ONCE = 160
+
+Tasks = tuple[Tensor, Tensor]
+"""(rows, length) tokens, with -1 where the model is to choose, and the uniform numbers that it chooses by."""
+
+
+def write_self_text(
+    float_model: LanguageModel, tokenizer: Any, data: Splits, seed: int, cache_bytes: float = inf
+) -> Iterator[Sample]:
+    """All the rows that `data` lacks, in the order that `Splits.with_self` takes them."""
+    vocabulary = min(len(tokenizer), float_model.module.get_input_embeddings().weight.shape[0])
+    by_length: dict[int, list[Tasks]] = {}
+    for rows, length, stream in (
+        (data.self_eval_rows + data.self_rows, data.self_length, [seed]),
+        (data.self_validation_rows, data.self_validation_length, [seed, 1]),
+    ):
+        if rows:
+            random = np.random.default_rng(stream)
+            tasks = _tasks(tokenizer, vocabulary, data.chat_opening, rows, length, random)
+            by_length.setdefault(length, []).append(tasks)
+    for length, alike in by_length.items():  # a few rows take nearly as long to write as many do
+        given, draws = map(torch.cat, zip(*alike, strict=True))
+        at_once = _rows_at_once(float_model.module, length, cache_bytes) * collectives.size()
+        yield from _write_rows(float_model, given, draws, ceil(len(given) / at_once))
+
+
+def _tasks(
+    tokenizer: Any, vocabulary: int, chat: list[int], rows: int, length: int, random: np.random.Generator
+) -> Tasks:
+    """A random first token makes a model write on anything. A `chat` opening makes it invent a dialogue."""
+    firsts = random.choice(np.setdiff1d(np.arange(vocabulary), list(tokenizer.added_tokens_decoder)), rows)
+    given, start = torch.full((rows, length), -1), opening_tokens(tokenizer)
+    for row, first in enumerate(firsts):
+        opening = chat if chat and row % 4 == 3 else [*start, int(first)]
+        given[row, : len(opening)] = torch.tensor(opening[:length])
+    return given, torch.from_numpy(random.random(given.shape, dtype=np.float32))
+
+
+def _write_rows(float_model: LanguageModel, given: Tensor, draws: Tensor, rounds: int) -> Iterator[Sample]:
+    """Sample at temperature 1, past any end of text, until each row is full. The ranks share each round."""
+    model, device, ranks = float_model.module, float_model.context.device, collectives.size()
+    # torch's attention kernels are tiled for long queries. For one token a row, plain products are faster.
+    attention = model.config._attn_implementation
+    if not float_model.context.model_kernels.attention:
+        model.set_attn_implementation("eager")
+    # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    generate = TextGenerator(float_model)
+
+    try:
+        with progress("Writing", rounds * (given.shape[1] - 1)) as advance:
+            parts = torch.arange(len(given)).tensor_split(rounds * ranks)
+            for start in range(0, len(parts), ranks):
+                shares = parts[start : start + ranks]
+                # A sharded model needs every rank in every pass, so one without rows repeats the lead's.
+                rows = shares[world.rank()] if len(shares[world.rank()]) else shares[0]
+                own = _write(generate, given[rows].to(device), draws[rows].to(device), advance).tolist()
+                for wanted, written in zip(shares, collectives.gather(own), strict=True):
+                    yield from map(Sample.of, written[: len(wanted)])
+    finally:
+        model.generation_config = settings
+        model.set_attn_implementation(attention)
+
+
+def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) -> Tensor:
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        # Inverting the distribution function takes one random number a row; multinomial takes one a token.
+        place = ids.shape[1]
+        cumulative = scores.softmax(-1).cumsum_(-1)
+        drawn = torch.searchsorted(cumulative, draws[:, place, None] * cumulative[:, -1:])
+        token = torch.where(given[:, place, None] < 0, drawn, given[:, place, None])
+        advance("")
+        return cumulative.zero_().scatter_(1, token.clamp(max=scores.shape[1] - 1), 1.0)
+
+    return generate(given[:, :1], given.shape[1] - 1, do_sample=False, logits_processor=[choose])
+
+
+def _rows_at_once(model: Any, length: int, cache_bytes: float) -> int:
+    """As many as keep the KV cache within `cache_bytes`, and within 1 GB or the fp32 weights' size."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    per_row = 2 * config.num_hidden_layers * width * length * model.dtype.itemsize
+    return int(
+        min(MAX_ROWS_AT_ONCE, max(1, min(cache_bytes, max(4 * model.num_parameters(), 1e9)) // per_row))
+    )

@@ -1,0 +1,1 @@
+"""Losses over the vocabulary, taken a few tokens at a time."""

@@ -1,0 +1,1 @@
+"""Where tensors are kept, and when their memory is given back."""

@@ -1,0 +1,61 @@
+"""What a recipe is given to plan its run with."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from hwqat.config.schema import EvalData, RunConfig
+from hwqat.data.splits import Splits, read_splits
+from hwqat.data.tokenizing import Tokenizing
+from hwqat.evaluation.perplexity import score, scored_tokens
+from hwqat.inference.model import inference_model
+from hwqat.kernels.device import DeviceContext
+from hwqat.layers.packed import weight_bytes
+from hwqat.models.prediction import LanguageModel
+from hwqat.output.report import Quality
+from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
+from hwqat.targets.saving import read_weights
+
+
+@dataclass(frozen=True)
+class RunContext:
+    recipe: str
+    context: DeviceContext
+    log: PlanLog
+    given_keys: frozenset[str] = frozenset()
+    """Those of the config that the user set."""
+    is_dry: bool = False
+    _sizes: WeakKeyDictionary[LanguageModel, int] = field(default_factory=WeakKeyDictionary)
+
+    def open_model(self, config: RunConfig, adapter: str | None = None) -> ModelSource:
+        """The model that the config names. No weight is read yet."""
+        source = ModelSource(
+            config.model, config.trust_remote_code, adapter, base=config.base, revision=config.revision
+        )
+        source.check_folder()
+        if getattr(config, "target", None) == "llama.cpp" and not source.assignment:
+            source.structure = source.structure.along_inputs()
+        if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
+            source.folders  # noqa: B018  # any further heads count, and only the files show them
+        self.log.decide("model", str(source))
+        for line in source.notes():
+            self.log.note(line)
+        self.context.model_kernels  # noqa: B018  # checked now, so that the plan tells the outcome
+        return source
+
+    def open_data(self, config: EvalData, source: ModelSource, pairs: bool = False) -> Splits:
+        """Read and tokenize the data for that model. `pairs`: the rows are preference pairs."""
+        limits = source.vocabulary, source.context_length
+        tokenizing = Tokenizing(config, source.tokenizer, *limits, self.log, pairs, lambda: source.processor)
+        return read_splits(config, tokenizing, self.log)
+
+    def load_model(self, source: ModelSource) -> LanguageModel:
+        """For inference, on the device. Quantized layers stay packed."""
+        model = inference_model(source, read_weights(source), self.context)
+        self._sizes[model] = source.stored_bytes()
+        return model
+
+    def measure(self, model: LanguageModel, data: Splits) -> Quality:
+        """The perplexity of a loaded model on the held-out data, and the size that it is stored in."""
+        result = score(model, data.held_out, self._sizes.get(model) or weight_bytes(model.module))
+        return Quality(data=data.description, tokens=scored_tokens(data.held_out), result=result)

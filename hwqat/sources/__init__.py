@@ -1,0 +1,1 @@
+"""Opening the model that the user names: its files, its adapter, and what is refused."""
