@@ -92,7 +92,7 @@ class Files:
 
     def before_training(self, trained: Path) -> Path:
         if not (path := trained.with_name("calibrated.gguf")).exists():
-            hwqat.export(trained.with_name(".calibrated"), "gguf", path)
+            hwqat.export(next(trained.parent.glob(".stages/calibrated-*")), "gguf", path)
         return path
 
     def llama_cpp_kl(self, path: Path) -> str:

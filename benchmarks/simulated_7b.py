@@ -70,7 +70,7 @@ def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
     log, length = PlanLog(), config.data.max_seq_len or 0
     context = DeviceContext.open(select("cpu"), log, config.dtype, native=False)
     quant = plan_quantization(source, config.quant, log)
-    language_model = ModelSetup(source, context, torch.float32, quant=quant).rehearse()
+    language_model = ModelSetup(source, context, torch.float32, quant=quant).skeleton()
     estimate, model = Estimate(config, language_model, None, length), language_model.module
     parts = estimate.parts(estimate.chosen)
     use_kernels(model, context)
@@ -80,7 +80,7 @@ def _step(config: QatConfig, source: ModelSource) -> dict[str, float]:
     with FakeTensorMode(allow_non_fake_inputs=True), EveryNumberIsOne():
         model.to_empty(device=context.device)
         model.train()
-        language_model.shaping = LogitTransform()
+        language_model.transform = LogitTransform()
         updater = Updater(model.parameters(), OptimizerPlan(config, torch.float32, context, log))
         tracker = MemTracker()
         tracker.track_external(*map(local, model.parameters()))

@@ -18,7 +18,10 @@ from tempfile import TemporaryDirectory
 from hwqat.testing import make_assets, make_model
 from hwqat_conformance.processes import Command, complete, overrides
 
-PARTIALS = {"checkpoints/.step_*.partial": "writing a checkpoint", ".new.partial/model": "writing the model"}
+PARTIALS = {
+    "checkpoints/.step_*.partial": "writing a checkpoint",
+    ".stages/.trained-*.partial": "writing the model",
+}
 
 
 def outcome(folder: Path) -> dict[str, object]:

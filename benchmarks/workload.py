@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hwqat.backend.discovery import select
 from hwqat.terminal import hush_imports
@@ -47,30 +47,30 @@ class Workload:
 
     def hwqat(self, recipe: str, *overrides: str) -> Callable[[int], object]:
         """The trainer's own step, with its data loading, gradient norm and metrics."""
-        _, job, log = self._job(recipe, overrides)
-        from hwqat.calibration.model import calibrate_model
-        from hwqat.pipeline.stages import study
+        plan = self._job(recipe, overrides)[1].plan
+        from hwqat.output.stage_cache import NO_CACHE
+        from hwqat.pipeline.quantizing import calibrate, measure_sensitivity
+        from hwqat.pipeline.run import Lazy, Run
         from hwqat.targets.saving import read_weights
-        from hwqat.train.trainer import Trainer
 
-        plan, setup, weights = job.training, job.setup, read_weights(job.setup.source)
-        student, teacher = plan.build(setup, weights)
-        if setup.calibration_tokens:
-            calibrate_model(student.module, study(setup, weights, job.data.train, log))
-        trainer: Trainer = plan.start(setup, student, teacher, job.data)
-        return trainer.step
+        run = Run(plan, plan.setup, cast(Any, None), NO_CACHE, Lazy(read_weights, plan.setup.source))
+        parts = calibrate(run, plan.data, Lazy(measure_sensitivity, run, plan.data))
+        step: Callable[[int], object] = plan.training.trainer(
+            plan.setup, run.weights(), plan.data, parts
+        ).step
+        return step
 
     def estimated_bytes(self, recipe: str, *overrides: str) -> float:
         """Of a step's tensors at their peak, as the plan counts them from the model's shapes."""
         hush_imports()
-        config, job, _ = self._job(recipe, overrides)
+        config, job = self._job(recipe, overrides)
         from hwqat.planning.step_memory import Estimate
 
-        estimate = Estimate(config, job.setup.rehearse(), None, self.length)
+        estimate = Estimate(config, job.plan.setup.skeleton(), None, self.length)
         return estimate.total(estimate.chosen)
 
-    def _job(self, recipe: str, overrides: Sequence[str]) -> tuple[Any, Any, Any]:
-        """Its config, the job and the plan's log."""
+    def _job(self, recipe: str, overrides: Sequence[str]) -> tuple[Any, Any]:
+        """Return the recipe's config and its job."""
         backend = select(self.device)
         from hwqat.config.loading import load_config
         from hwqat.kernels.device import DeviceContext
@@ -88,7 +88,7 @@ class Workload:
         backend.activate()
         log = PlanLog()
         context = DeviceContext.open(backend, log, config.dtype, config.quant.kernels == "auto")
-        return config, chosen.prepare(config, RunContext(recipe, context, log)), log
+        return config, chosen.prepare(config, RunContext(recipe, context, log))
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:
         """transformers with fused AdamW, and with `qat` torchao's w4a8. bf16 keeps fp32 weights."""

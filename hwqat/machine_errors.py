@@ -17,7 +17,8 @@ def explaining(
 ) -> Iterator[None]:
     """Turn a full disk, exhausted memory, a lost rank or a path that cannot be used into a message.
 
-    `place` is where the work writes, `savers` how it could take less memory, and `resume_hint` what is left of it.
+    `place` is where the work writes, `savers` how it could take less memory, and `resume_hint` says what is
+    left of it.
     """
     try:
         yield

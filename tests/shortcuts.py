@@ -34,5 +34,5 @@ def fake_quantize_weight(weight, scheme, dtype):
     return grid_of(scheme).encode(weight).dequantize(dtype)
 
 
-def fake_quantize_on_grid(weight, spacing, scales, scheme, dtype):
-    return grid_of(scheme).encode(weight, QuantParams(spacing, scales)).dequantize(dtype)
+def quantize_on_grid(weight, steps, scales, scheme):
+    return grid_of(scheme).encode(weight, QuantParams(steps, scales))

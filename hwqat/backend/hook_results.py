@@ -99,20 +99,16 @@ class QuantKernels:
 
     Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must be left as they
     are. Outputs have the compute dtype, unless they are codes or it is said otherwise.
-
-    Training works from codes, which it keeps for a step, if `dequantize` is offered or no `fake_` kernel is.
-    Otherwise it rounds anew in each pass, with the `fake_` kernels.
     """
 
     name: str
     """For the plan."""
-    fake_quantize_weight: TensorFunction | None = None
-    """Quantize and dequantize an (out, in) weight of fp32 or the compute dtype."""
-    fake_quantize_on_grid: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor] | None = None
-    """The same on a calibrated grid, for a symmetric scheme: of a weight, and fp32 (out, groups) `steps` and
-    `scales`, give `clamp(round(weight * (1 / steps))) * scales`. Both may be negative."""
-    fake_quantize_activations: TensorFunction | None = None
-    """Quantize and dequantize (tokens, in) activations of fp32 or the compute dtype."""
+    fake_quantize_weight: object = None
+    """Not called. Offer `quantize_weight` and `dequantize` instead."""
+    fake_quantize_on_grid: object = None
+    """Not called. Offer `quantize_on_grid` and `dequantize` instead."""
+    fake_quantize_activations: object = None
+    """Not called. Offer `quantize_activations` and `dequantize` instead."""
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None = None
     """Pack a weight, and return its layer: (tokens, in) of the compute dtype to (tokens, out), without
     bias. The layer quantizes its input if the scheme says so. If it is a module, hwqat may move its tensors
@@ -120,11 +116,12 @@ class QuantKernels:
     note: str = ""
     """A line for the plan, such as why a kernel is missing."""
     quantize_weight: Callable[[Tensor], QuantizedWeight] | None = None
-    """The codes and scales that `fake_quantize_weight` multiplies."""
+    """Quantize an (out, in) weight of fp32 or the compute dtype, with each group's scale from its range."""
     quantize_on_grid: Callable[[Tensor, Tensor, Tensor], QuantizedWeight] | None = None
-    """Those that `fake_quantize_on_grid` multiplies."""
+    """Quantize a weight of a symmetric scheme with given fp32 (out, groups) `steps` and `scales`. The codes
+    are `clamp(round(weight * (1 / steps)))`. Steps and scales may be negative."""
     quantize_activations: Callable[[Tensor], QuantizedActivations] | None = None
-    """Those that `fake_quantize_activations` multiplies."""
+    """Quantize (tokens, in) activations of fp32 or the compute dtype."""
     dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor] | None = None
     """From either kind of codes to their values."""
     integer_product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None = None

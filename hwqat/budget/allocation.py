@@ -8,7 +8,7 @@ import numpy as np
 from hwqat.budget.choices import Budget
 from hwqat.budget.knapsack import Knapsack
 from hwqat.budget.loss_estimate import estimate_losses
-from hwqat.calibration.model import CalibrationSet
+from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.grids.scheme import Scheme
 from hwqat.models.prepare import QuantPlan
 from hwqat.output.report import BitAllocation, Estimate
@@ -17,7 +17,8 @@ from hwqat.plan_log import PlanLog
 CURVE_POINTS = 40
 
 
-def allot(study: CalibrationSet, budget: Budget, signed: bool) -> BitAllocation:
+def allocate(data: CalibrationSet, budget: Budget, signed: bool) -> BitAllocation:
+    """Return the schemes with the least estimated KL that fit the budget."""
     ties = budget.rest.structure.ties
     wanted = {
         key: [one.scheme for one in choice.options if one.scheme]
@@ -25,12 +26,12 @@ def allot(study: CalibrationSet, budget: Budget, signed: bool) -> BitAllocation:
         for key in choice.keys
         if key not in ties
     }
-    found = _best(budget, estimate_losses(study, wanted, signed))
-    return found if study.sensitivity.count else BitAllocation(schemes=found.schemes)
+    found = _best(budget, estimate_losses(data, wanted, signed))
+    return found if data.sensitivity.count else BitAllocation(schemes=found.schemes)
 
 
-def evenly(budget: Budget) -> BitAllocation:
-    """As if all weights mattered alike, and each bit halved the error. It stands in until they are read."""
+def allocate_evenly(budget: Budget) -> BitAllocation:
+    """Allocate as if all weights mattered alike, and each bit halved the error. The plan shows this."""
     shapes = budget.rest.structure.shapes
     losses = {
         key: {
@@ -42,12 +43,10 @@ def evenly(budget: Budget) -> BitAllocation:
     return BitAllocation(schemes=_best(budget, losses).schemes)
 
 
-def allotted(plan: QuantPlan, allotment: BitAllocation, log: PlanLog) -> QuantPlan:
-    """The plan with those schemes, which the log shows."""
-    budget = plan.budget
-    assert budget is not None
-    assignment = budget.assignment(allotment.schemes)
-    size = budget.fixed_bytes + sum(option.bytes for option in budget.picked(allotment.schemes))
+def allocated(plan: QuantPlan, budget: Budget, allocation: BitAllocation, log: PlanLog) -> QuantPlan:
+    """Return the plan with the allocation's schemes, and write those in the log."""
+    assignment = budget.assignment(allocation.schemes)
+    size = budget.fixed_bytes + sum(option.bytes for option in budget.picked(allocation.schemes))
     log.decide("scheme", str(assignment))
     log.decide("size", f"{size / 1e6:,.2f} MB, of the {budget.bytes / 1e6:,.2f} MB allowed")
     return replace(plan, assignment=assignment)

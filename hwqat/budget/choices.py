@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwqat.grids.scheme import Scheme
 from hwqat.models.assignment import Assignment
@@ -57,4 +57,5 @@ class Budget:
         schemes, counts = {key: scheme for key, scheme in chosen.items() if scheme}, Counter[Scheme]()
         for key, scheme in schemes.items():
             counts[scheme] += structure.shapes[key].numel() * (structure.role(key) == "linear")
-        return Assignment.of(structure, counts.most_common(1)[0][0], schemes, self.rest.target)
+        found = Assignment.of(structure, counts.most_common(1)[0][0], schemes, self.rest.target)
+        return replace(found, activations=self.rest.activations)

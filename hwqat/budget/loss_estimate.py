@@ -8,27 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.gptq import InputStatistics, normalize_weights
-from hwqat.calibration.model import CalibrationSet
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.distributed import collectives
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.layers.dense import rows
-from hwqat.memory.spill import ActivationStore
+from hwqat.memory.activation_store import ActivationStore
+from hwqat.terminal import progress
 
 
 @torch.no_grad()
 def estimate_losses(
-    study: CalibrationSet, wanted: Mapping[str, Collection[Scheme]], signed: bool
+    data: CalibrationSet, wanted: Mapping[str, Collection[Scheme]], signed: bool
 ) -> dict[str, dict[Scheme, float]]:
-    """In nats a token. If the study has no sensitivity, they are relative errors, which only rank."""
-    original, found = study.original, study.sensitivity
-    by_input, losses = dict(_input_importance(study, wanted)), {}
+    """Estimate the KL in nats a token. Without a sensitivity these are relative errors, which only rank."""
+    model, found = data.model, data.sensitivity
+    by_input, losses = dict(_input_importance(data, wanted)), {}
     for key, schemes in wanted.items():
-        weight = original.structure.as_rows(key, original.module.get_parameter(key))
+        weight = model.structure.layout(key).to_rows(model.module.get_parameter(key))
         by_row, by_column = torch.ones(len(weight)), torch.zeros(weight.shape[1])
         if key in found.grams:
             by_row, by_column = (
@@ -37,7 +38,7 @@ def estimate_losses(
             )
         elif key in by_input:
             by_row, by_column = normalize_weights(found.outputs[key]), by_input[key]
-            if original.structure.groups_outputs(key.removesuffix(".weight")):
+            if model.structure.layout(key).groups_outputs:
                 by_row, by_column = by_column, by_row / len(by_row) * len(by_column)
         elif key in found.experts:
             by_column += found.experts[key].mean()
@@ -49,37 +50,37 @@ def estimate_losses(
     return losses
 
 
-def _input_importance(study: CalibrationSet, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    """For each linear layer, what a squared error at each input costs if it is made in every row."""
-    if (chain := study.chain) is None:
+def _input_importance(data: CalibrationSet, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield for each linear layer what a squared error at each input costs, if it is made in every row."""
+    if (blocks := data.blocks) is None:
         return
-    context, found = study.original.context, study.sensitivity
-    recorded, hidden = study.calls(), study.first_states()
-    with context.blockwise("Sharing out the bits", len(chain.names)) as advance:
-        for name, (_, *calls) in zip(chain.names, recorded, strict=True):
-            block, seen = chain.float_block(name), dict[str, ActivationStore]()
+    context, found = data.model.context, data.sensitivity
+    recorded, hidden = data.calls(), data.first_inputs()
+    with progress("Allocating bits", len(blocks.names)) as advance:
+        for name, (_, *calls) in context.memory.each(zip(blocks.names, recorded, strict=True)):
+            block, seen = blocks.float_block(name), dict[str, ActivationStore]()
             with ExitStack() as hooks, context.autocast():
                 for inner, module in block.named_modules(prefix=name):
                     if (key := f"{inner}.weight") in keys and key in found.tokens:
-                        keep = partial(_keep, seen.setdefault(key, hidden.like()))
+                        keep = partial(_keep, seen.setdefault(key, context.memory.activations()))
                         hooks.enter_context(module.register_forward_pre_hook(keep))
-                hidden = hidden.like(
+                hidden = context.memory.activations(
                     one.given(x, context.device).run(block) for one, x in zip(calls, hidden, strict=True)
                 )
             reached = [key for key, inputs in seen.items() if sum(inputs.lengths)]
             yield from zip(
-                reached, collectives.shared(partial(_importance, study, seen), reached), strict=True
+                reached, collectives.shared(partial(_importance, data, seen), reached), strict=True
             )
             del block, seen
-            advance()
+            advance("")
 
 
-def _importance(study: CalibrationSet, seen: dict[str, ActivationStore], key: str) -> Tensor:
-    inputs, guide = seen.pop(key), ErrorWeights(study.sensitivity.tokens[key], study.sensitivity.outputs[key])
-    statistics = InputStatistics.of(inputs, guide.token_weights(inputs.lengths), study.original.context)
+def _importance(data: CalibrationSet, seen: dict[str, ActivationStore], key: str) -> Tensor:
+    inputs, weights = seen.pop(key), ErrorWeights(data.sensitivity.tokens[key], data.sensitivity.outputs[key])
+    statistics = InputStatistics.of(inputs, weights.token_weights(inputs.lengths), data.model.context)
     tokens = statistics.tokens
     inputs.stored.clear()
-    return statistics.factor().importance * guide.outputs.sum() / tokens
+    return statistics.factor().importance * weights.outputs.sum() / tokens
 
 
 def _keep(inputs: ActivationStore, _: nn.Module, args: tuple[Any, ...]) -> None:

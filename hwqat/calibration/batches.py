@@ -14,8 +14,10 @@ ROW_LENGTH = 256
 
 
 def calibration_batches(data: Corpus, tokens: int, context_length: int | None) -> list[Inputs]:
-    """Of samples from all over the data. No padding is measured: texts are joined and cut into equal rows,
-    and a sample with images is a batch of its own."""
+    """Return batches without padding, of samples from all over the data.
+
+    Texts are joined and cut into equal rows, and a sample with images is a batch of its own.
+    """
     parts = [data[index] for index in data.spread(tokens, len(data))]
     alone = [Batch.of([one], HOST) for row in parts if row.pictures for one in row.parts()]
     batches: list[Inputs] = [{"input_ids": one.input_ids, **one.images} for one in alone]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.block_sequence import Call
+from hwqat.calibration.block_sequence import PROBE_TOKENS, Call
 from hwqat.calibration.copies import with_kernels
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.experts import calibrate_experts
@@ -21,8 +21,18 @@ from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.memory.spill import ActivationStore
+from hwqat.memory.activation_store import ActivationStore
 from hwqat.output.report import Experts
+
+
+@dataclass(frozen=True)
+class BlockInputs:
+    """The hidden states that enter a block, one for each batch."""
+
+    float_inputs: ActivationStore
+    """As the float model has them."""
+    quantized_inputs: ActivationStore
+    """As the blocks that are already quantized give them."""
 
 
 @dataclass
@@ -40,64 +50,60 @@ class _Siblings:
 @torch.no_grad()
 def calibrate_block(
     block: nn.Module,
-    probe: Call,
     calls: Sequence[Call],
-    exact: ActivationStore,
-    drifted: ActivationStore,
-    guides: Mapping[nn.Module, ErrorWeights],
+    inputs: BlockInputs,
+    weights: Mapping[nn.Module, ErrorWeights],
     context: DeviceContext,
     stored: torch.dtype,
-) -> tuple[ActivationStore, ActivationStore, Experts]:
-    """Fill the fits of the fp32 block's QAT layers, which start switched off, and change its weights.
+) -> tuple[BlockInputs, Experts]:
+    """Smooth and round a prepared fp32 block whose rounding is off, and return the next block's inputs.
 
-    `exact` are the inputs of its `calls` in the float model, and `drifted` those that the blocks quantized so
-    far give in their place. Returns its outputs in both. `probe` is a call with a few tokens.
+    The first of the `calls` is for a probe of a few tokens. `stored` is the dtype that the model is saved in.
     """
 
     def given(states: ActivationStore) -> Iterator[Call]:
-        return (call.given(hidden, context.device) for call, hidden in zip(calls, states, strict=True))
+        return (call.given(hidden, context.device) for call, hidden in zip(calls[1:], states, strict=True))
 
-    groups, fast = _find_siblings(block, probe, exact), with_kernels(block, context)
-    guides = {
-        one: guides.get(one) or ErrorWeights.even(one.out_features) for own in groups for one in own.layers
-    }
+    memory, count = context.memory, len(inputs.float_inputs)
+    probe = calls[0].given(inputs.float_inputs.stored[0][:1, :PROBE_TOKENS], context.device)
+    groups, fast = _find_siblings(block, probe, context), with_kernels(block, context)
+    layers = (layer for siblings in groups for layer in siblings.layers)
+    weights = {layer: weights.get(layer) or ErrorWeights.even(layer.out_features) for layer in layers}
     with ExitStack() as hooks, context.autocast():
         for siblings in groups:
             hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
-        outputs = exact.like(call.run(fast) for call in given(exact))
+        float_outputs = memory.activations(call.run(fast) for call in given(inputs.float_inputs))
     # A layer that some batches pass by, or call twice, cannot be followed token by token.
-    groups = [siblings for siblings in groups if len(siblings.float_inputs) == len(exact)]
+    groups = [siblings for siblings in groups if len(siblings.float_inputs) == count]
 
     with _in_fp32(block):
-        for siblings in reversed(groups):
-            layers, inputs = siblings.layers, siblings.float_inputs
-            context.backend.release_memory()
-            if (factors := smoothing_factors(inputs, {one: guides[one] for one in layers}, context)) is None:
+        for siblings in memory.each(reversed(groups)):
+            readers, floats = {layer: weights[layer] for layer in siblings.layers}, siblings.float_inputs
+            if (factors := smoothing_factors(floats, readers, context)) is None:
                 continue
-            applied = fold(factors, layers, siblings.earlier, partial(probe.effects, block), stored)
+            applied = fold(factors, siblings.layers, siblings.earlier, partial(probe.effects, block), stored)
             if applied is not None:
-                siblings.float_inputs = inputs.like((x / applied).to(x.dtype) for x in inputs)
+                siblings.float_inputs = memory.activations((x / applied).to(x.dtype) for x in floats)
 
-    passes = Passes(fast, partial(given, drifted), drifted, context)
-    for siblings in groups:
-        _round_siblings(siblings, passes, guides, context)
+    passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
+    for siblings in memory.each(groups):
+        _round_siblings(siblings, passes, weights, context)
     search_scales(block)
     experts = calibrate_experts(block, passes.run, context)
-    context.backend.release_memory()
-    return outputs, passes.run(), experts
+    return BlockInputs(float_outputs, passes.run()), experts
 
 
 def search_scales(block: nn.Module) -> None:
-    """For the layers that are not yet rounded, whose inputs are unknown: all that the weights alone allow."""
+    """Round the layers whose inputs are unknown, with scales searched by their weights alone."""
     for layer in block.modules():
         if isinstance(layer, QatLinear) and not layer.enabled:
             _switch_on(layer, *_rounded(layer, None, None))
 
 
 def _round_siblings(
-    siblings: _Siblings, passes: Passes, guides: Mapping[nn.Module, ErrorWeights], context: DeviceContext
+    siblings: _Siblings, passes: Passes, weights: Mapping[nn.Module, ErrorWeights], context: DeviceContext
 ) -> None:
-    floats, seen = siblings.float_inputs, siblings.float_inputs.like()
+    floats, seen = siblings.float_inputs, context.memory.activations()
 
     def stop(x: Tensor) -> None:
         seen.append(rows(x))
@@ -108,15 +114,14 @@ def _round_siblings(
     inputs = seen if seen.lengths == floats.lengths else floats
 
     def statistics(layer: QatLinear) -> InputStatistics:
-        context.backend.release_memory()
         sums, rounded = InputStatistics(layer.in_features, context), map(layer.kernels.round_input, inputs)
-        for batch in zip(rounded, floats, guides[layer].token_weights(inputs.lengths), strict=True):
+        batches = zip(rounded, floats, weights[layer].token_weights(inputs.lengths), strict=True)
+        for batch in context.memory.each(batches):
             sums.add(*batch)
-        context.backend.release_memory()
         return sums
 
     def rounded(layer: QatLinear) -> tuple[Tensor, QuantParams]:
-        return _rounded(layer, statistics, guides[layer].outputs)
+        return _rounded(layer, statistics, weights[layer].outputs)
 
     results = collectives.shared(rounded, siblings.layers)
     for layer in siblings.layers:
@@ -133,18 +138,18 @@ def _rounded(
         statistics(layer) if statistics else None,
         kernels.grid,
         signed,
-        kernels.transposed,
+        kernels.layout.groups_outputs,
         outputs,
     )
 
 
-def _switch_on(layer: QatLinear, weight: Tensor, fit: QuantParams) -> None:
-    layer.weight.copy_(layer.turn(weight))
-    layer.set_fit(fit)
+def _switch_on(layer: QatLinear, weight: Tensor, params: QuantParams) -> None:
+    layer.weight.copy_(layer.kernels.layout.from_rows(weight))
+    layer.set_params("weight", params)
     layer.enabled = True
 
 
-def _find_siblings(block: nn.Module, probe: Call, shelf: ActivationStore) -> list[_Siblings]:
+def _find_siblings(block: nn.Module, probe: Call, context: DeviceContext) -> list[_Siblings]:
     ran: list[tuple[nn.Module, Tensor]] = []
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -159,7 +164,9 @@ def _find_siblings(block: nn.Module, probe: Call, shelf: ActivationStore) -> lis
     for index, (module, x) in enumerate(ran):
         if isinstance(module, QatLinear):
             earlier = [one for one, _ in ran[:index]]
-            groups.setdefault(id(x), _Siblings([], earlier, shelf.like())).layers.append(module)
+            groups.setdefault(id(x), _Siblings([], earlier, context.memory.activations())).layers.append(
+                module
+            )
     return list(groups.values())
 
 
@@ -175,10 +182,10 @@ def _watching(module: nn.Module, see: Callable[[Tensor], object]) -> Iterator[No
 
 @contextmanager
 def _in_fp32(block: nn.Module) -> Iterator[None]:
-    """For comparisons that the noise of bf16, or of TF32, would drown."""
+    """Make the block compute in true fp32, for comparisons that the noise of bf16 or TF32 would drown."""
     kernels = {layer: layer.kernels for layer in block.modules() if isinstance(layer, QatLinear)}
     for layer, own in kernels.items():
-        layer.kernels = replace(own, dtype=torch.float32, matmul=torch.mm)
+        layer.by_weight["weight"] = replace(own, dtype=torch.float32, matmul=torch.mm)
     # The older switch, set_float32_matmul_precision, cannot be read once a program has used this one.
     switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     precisions = [(one, one.fp32_precision) for one in switches if one.fp32_precision not in ("ieee", "none")]
@@ -190,4 +197,4 @@ def _in_fp32(block: nn.Module) -> Iterator[None]:
         for switch, precision in precisions:
             switch.fp32_precision = precision
         for layer, own in kernels.items():
-            layer.kernels = own
+            layer.by_weight["weight"] = own

@@ -1,4 +1,4 @@
-"""A float model as a chain of blocks, each of which can run alone on the device."""
+"""A float model as a sequence of blocks, each of which can run alone on the device."""
 
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
@@ -37,14 +37,14 @@ class Call:
 
     @classmethod
     def of(cls, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
-        """With a copy of any mapping in which the blocks leave things for each other."""
+        """Return the call, with a copy of any mapping in which the blocks leave things for each other."""
         return cls(hidden, *tree_map_only(UserDict, dict, (args, kwargs)))
 
     def run(self, block: nn.Module) -> Tensor:
         return hidden_of(block(self.hidden, *self.args, **self.kwargs))
 
     def effects(self, block: nn.Module) -> Tensor:
-        """All that the block gives to later ones, as a vector."""
+        """Run the block, and return all that it gives to later blocks as one vector."""
         args, kwargs = tree_map_only(Tensor, lambda x: x, (self.args, self.kwargs))
         output = block(self.hidden, *args, **kwargs)
         known = {id(x) for x in tree_leaves((hidden_of(output), self.args, self.kwargs))}
@@ -54,7 +54,7 @@ class Call:
         return torch.cat([x.flatten().float() for x in (hidden_of(output) - self.hidden, *others)])
 
     def given(self, hidden: Tensor, device: torch.device) -> "Call":
-        """With that output of the block before, on the device and in fp32."""
+        """Return the call for that output of the block before, on the device and in fp32."""
         hidden, args, kwargs, added = moved((hidden, self.args, self.kwargs, self.added), device)
         return Call(hidden if added is None else hidden + added, args, kwargs)
 
@@ -65,7 +65,7 @@ def hidden_of(output: Any) -> Tensor:
 
 
 def probe_of(inputs: Inputs) -> Inputs:
-    """A few tokens, without any images."""
+    """Return a few tokens of the batch, without any images."""
     return {"input_ids": inputs["input_ids"][:1, :PROBE_TOKENS]}
 
 
@@ -87,7 +87,7 @@ class BlockSequence:
 
     @classmethod
     def of(cls, model: LanguageModel, batches: Sequence[Inputs]) -> "BlockSequence | None":
-        """None unless each block runs once, in order, on a state with a row for each token."""
+        """Return None unless each block runs once, in order, on a state with a row for each token."""
         probe, names = probe_of(batches[0]), model.structure.blocks
         calls, outputs = _true_calls(model, probe)
         leaves = tree_leaves([(one.args, one.kwargs) for one in calls])
@@ -99,16 +99,16 @@ class BlockSequence:
         ):
             return None
         blocks = dict(zip(names, model.structure.blocks_of(model.module), strict=True))
-        chain = cls(model, blocks, tree_map_only(Tensor, torch.zeros_like, outputs), TowerOutputs(model))
+        sequence = cls(model, blocks, tree_map_only(Tensor, torch.zeros_like, outputs), TowerOutputs(model))
         is_direct = all(
             b.hidden.equal(hidden_of(a)) for a, b in zip(outputs.values(), calls[1:], strict=False)
         )
-        if not (is_direct and chain._gives(probe, calls, torch.equal)):
-            chain = replace(chain, shares=True)
-            if not chain._gives(probe, calls, lambda ours, theirs: ours.shape == theirs.shape):
+        if not (is_direct and sequence._gives(probe, calls, torch.equal)):
+            sequence = replace(sequence, shares=True)
+            if not sequence._gives(probe, calls, lambda ours, theirs: ours.shape == theirs.shape):
                 return None
-        chain.towers.record(batches, chain.first_state)
-        return chain
+        sequence.towers.record(batches, sequence.first_state)
+        return sequence
 
     @property
     def names(self) -> Sequence[str]:
@@ -118,7 +118,7 @@ class BlockSequence:
         return self.calls(inputs, 1)[0].hidden
 
     def calls(self, inputs: Inputs, count: int | None = None) -> list[Call]:
-        """Each block's masks, positions and so on. Only the first has its input."""
+        """Record each block's masks, positions and other arguments. Only the first call has its input."""
         calls: list[Call] = []
         last: list[Tensor] = []
 
@@ -143,7 +143,7 @@ class BlockSequence:
         return calls
 
     def run_around(self, inputs: Inputs, instead: Callable[..., Any]) -> Any:
-        """The model's own forward pass. In the place of each block, `instead` gets its name and arguments."""
+        """Run the model's forward pass, with `instead` called for each block, on its name and arguments."""
         functions: dict[str, Callable[..., Any]] = {name: partial(instead, name) for name in self.names}
         with standing_in(self.model.module, functions | self.towers.stand_ins(inputs)):
             return self.model.module(**inputs, use_cache=False)
@@ -178,7 +178,7 @@ class BlockSequence:
 
 
 def _true_calls(model: LanguageModel, inputs: Inputs) -> tuple[list[Call], dict[str, Any]]:
-    """Those that have the hidden state as their first argument, and each block's output."""
+    """Run the whole model. Return the blocks' calls that begin with a hidden state, and their outputs."""
     calls: list[Call] = []
     outputs: dict[str, Any] = {}
 

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hwqat.grids.grid import Grid
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.fused import use_kernels
-from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.weight_quantizer import quantizer_of
 
 
 def moved(tensors: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    """Any nest of them. The floats get the `dtype`."""
+    """Return any nest of tensors on the device, with the floats in `dtype`."""
     return tree_map_only(Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype), tensors)
 
 
 def fp32_copy(block: nn.Module, device: torch.device) -> nn.Module:
-    """With no copy in the stored dtype on the way."""
+    """Return a copy on the device, made without a copy in the stored dtype on the way."""
     made = {
         id(one): nn.Parameter(one.detach().to(device, torch.float32, copy=True), one.requires_grad)
         for one in block.parameters()
@@ -29,14 +30,24 @@ def fp32_copy(block: nn.Module, device: torch.device) -> nn.Module:
 
 
 def float_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
-    """A frozen one, with the backend's kernels."""
+    """Return a frozen fp32 copy with the backend's kernels."""
     use_kernels(block := fp32_copy(block, context.device), context)
     return block.requires_grad_(False)
 
 
 def with_kernels(block: nn.Module, context: DeviceContext) -> nn.Module:
-    """A twin with the backend's kernels, which shares the block's tensors and its quantized modules."""
-    quantized = [one for one in block.modules() if isinstance(one, QatLinear) or weight_rounding(one)]
+    """Return a twin with the backend's kernels, which shares the tensors and the quantized modules."""
+    quantized = [one for one in block.modules() if quantizer_of(one)]
     twin = copy.deepcopy(block, {id(one): one for one in (*quantized, *block.parameters(), *block.buffers())})
     use_kernels(twin, context)
     return twin
+
+
+def cast_keeping_codes(rows: Tensor, dtype: torch.dtype, grid: Grid, params: QuantParams | None) -> Tensor:
+    """Cast a weight's rows. A value that the cast would give another code takes its own code's value."""
+    if dtype == rows.dtype:
+        return rows
+    narrow, wanted = rows.to(dtype), grid.encode_by_rows(rows, params)
+    return torch.where(
+        grid.encode_by_rows(narrow, params).codes == wanted.codes, narrow, wanted.dequantize(dtype)
+    )

@@ -1,39 +1,40 @@
-"""Calibrating the embedding and the head. A tied table is rounded once, for both of its uses."""
+"""Calibrating the embedding and the head. If they are tied, the weight is rounded once for both uses."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from hwqat.calibration.calibration_set import CalibrationSet
+from hwqat.calibration.copies import cast_keeping_codes
 from hwqat.calibration.gptq import Factor, round_rows
 from hwqat.calibration.sensitivity import Sensitivity
-from hwqat.calibration.writing import put_values
 from hwqat.distributed import collectives
-from hwqat.grids.tensors import QuantizedWeight
+from hwqat.grids.schemes import grid_of
 from hwqat.kernels.device import HOST
-from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.weight_quantizer import stored_params
 from hwqat.models.prediction import LanguageModel
+from hwqat.models.prepare import QuantPlan
+from hwqat.models.structure import ModelStructure
 from hwqat.output.stage_cache import Tensors
 
 DAMPING = 0.1  # most rows are for tokens that the data lacks
 WEIGHTS_AT_ONCE = 1 << 22
-EMBEDDING = "rounded embedding"
+ROUNDED_EMBEDDING = "rounded embedding"
 
 
 def embedding_factor(key: str, width: int, sensitivity: Sensitivity) -> Factor:
     return Factor.of(sensitivity.grams.get(key, torch.eye(width)), DAMPING)
 
 
-def calibrate_embeddings(model: Any, original: LanguageModel, sensitivity: Sensitivity) -> Tensors:
-    """The weights and fits of those of `model` that have a fit, and any rounded values of the `EMBEDDING`."""
-    found = Tensors()
-    for key, names in _uses(model, original).items():
-        (height, width), spill = original.structure.shapes[key], original.context.spill
-        at_once, factor = max(1, WEIGHTS_AT_ONCE // width), embedding_factor(key, width, sensitivity)
+def calibrate_embeddings(data: CalibrationSet, plan: QuantPlan, dtype: torch.dtype) -> Tensors:
+    """Return the parameters of whichever are quantized, and the values of any `ROUNDED_EMBEDDING`."""
+    found, structure, spill = Tensors(), data.model.structure, data.model.context.memory.spill
+    keys = (f"{name}.weight" for name in plan.assignment.of_role("embedding"))
+    for key in (key for key in keys if key not in structure.ties):
+        height, width = structure.shapes[key]
+        at_once, factor = max(1, WEIGHTS_AT_ONCE // width), embedding_factor(key, width, data.sensitivity)
         parts = [slice(start, start + at_once) for start in range(0, height, at_once)]
-        work = partial(_calibrate_rows, original, key, model.get_submodule(names[0]), names, factor)
+        work = partial(_calibrate_rows, data.model, key, plan, dtype, factor)
         for rows, made in zip(parts, collectives.shared(work, parts), strict=True):
             for name, x in made.items():
                 if name not in found:
@@ -43,46 +44,20 @@ def calibrate_embeddings(model: Any, original: LanguageModel, sensitivity: Sensi
 
 
 def _calibrate_rows(
-    original: LanguageModel, key: str, owner: Any, names: list[str], factor: Factor, rows: slice
+    model: LanguageModel, key: str, plan: QuantPlan, dtype: torch.dtype, factor: Factor, rows: slice
 ) -> Tensors:
-    table, grid = original.module.get_parameter(key), owner.weight_rounding.kernels["weight"].grid
-    part = table[rows].to(original.context.device, torch.float32)
-    weight, fit = round_rows(part, factor, grid, not owner.weight_rounding.positive_scales)
-    made = {f"{key}.{name}": x for name, x in fit.parts().items() if name != "spacing"}
-    made[key] = cast_keeping_codes(weight, owner.weight.dtype, partial(grid.encode, params=fit))
-    if original.structure.embedding in names:
-        made[EMBEDDING] = grid.encode(weight, fit).dequantize(table.dtype)
+    original, grid = model.module.get_parameter(key), grid_of(plan.assignment.schemes[key])
+    part, name = original[rows].to(model.context.device, torch.float32), key.removesuffix(".weight")
+    weight, params = round_rows(part, factor, grid, not plan.positive_scales)
+    made = {f"{name}.weight_rounding.{part}": x for part, x in stored_params("weight", params).items()}
+    made[key] = cast_keeping_codes(weight, dtype, grid, params)
+    if name == model.structure.embedding:
+        made[ROUNDED_EMBEDDING] = grid.encode(weight, params).dequantize(original.dtype)
     return made
 
 
-def put_tables(model: Any, original: LanguageModel, tables: Tensors, adopt: bool) -> None:
-    for key, names in _uses(model, original).items():
-        fit = {name.removeprefix(f"{key}."): x for name, x in tables.items() if name.startswith(f"{key}.")}
-        for owner in map(model.get_submodule, names):
-            put_values(owner, {"weight": tables[key]}, adopt)
-            put_values(owner.weight_rounding, fit, adopt)
-
-
-def _uses(model: Any, original: LanguageModel) -> dict[str, list[str]]:
-    """The modules with a fit, by the key of the table that they hold."""
-    structure, uses = original.structure, dict[str, list[str]]()
-    for name in structure.embeddings:
-        if (rounding := weight_rounding(model.get_submodule(name))) and rounding.fit():
-            uses.setdefault(structure.ties.get(f"{name}.weight", f"{name}.weight"), []).append(name)
-    return uses
-
-
-def cast_keeping_codes(
-    weight: Tensor,
-    dtype: torch.dtype,
-    encode: Callable[[Tensor], QuantizedWeight],
-    turn: Callable[[Tensor], Tensor] = lambda x: x,
-) -> Tensor:
-    """A narrower dtype may push a weight into the next code's cell. Then it takes its own cell's centre.
-
-    `turn` lays codes out as the weight is.
-    """
-    if dtype == weight.dtype:
-        return weight
-    narrow, wanted = weight.to(dtype), encode(weight)
-    return torch.where(turn(encode(narrow).codes == wanted.codes), narrow, turn(wanted.dequantize(dtype)))
+def for_each_use(tensors: Tensors, structure: ModelStructure) -> Tensors:
+    """Return the tensors, with the embedding's also under the name of a head that is tied to it."""
+    if f"{structure.head}.weight" not in structure.ties:
+        return tensors
+    return tensors | {structure.head + key.removeprefix(structure.embedding): x for key, x in tensors.items()}

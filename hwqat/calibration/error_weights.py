@@ -24,6 +24,6 @@ class ErrorWeights:
         return cls(torch.empty(0), torch.ones(outputs))
 
     def token_weights(self, lengths: Sequence[int]) -> list[Tensor]:
-        """For batches of so many tokens. They are equal where other tokens were seen, as by an expert."""
+        """Return the weights for batches of those lengths, or equal ones if other tokens were measured."""
         weights = self.tokens if len(self.tokens) == sum(lengths) else torch.ones(sum(lengths))
         return list(normalize_weights(weights, LEAST_TOKEN_WEIGHT).split(list(lengths)))

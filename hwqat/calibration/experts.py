@@ -21,7 +21,7 @@ Routed = tuple[Tensor, Tensor, Tensor]
 
 
 def calibrate_experts(block: nn.Module, run: Callable[[], object], context: DeviceContext) -> Experts:
-    """Fill the fits of the block's stacks, and switch their rounding on. `run` takes it through the data."""
+    """Round the block's stacks of experts, and count them. `run` takes the block through the data."""
     mixtures = [module for module in block.modules() if weight_rounding(module)]
     # Those with transformers' common interface say how their two products are joined.
     seen: dict[nn.Module, list[Routed]] = {one: [] for one in mixtures if hasattr(one, "has_gate")}
@@ -42,16 +42,16 @@ def calibrate_experts(block: nn.Module, run: Callable[[], object], context: Devi
 
 def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) -> Experts:
     rounding = mixture.weight_rounding
-    stacks = {name: rounding.oriented(name, getattr(mixture, name)) for name in rounding.kernels}
+    stacks = {name: own.layout.matrix(getattr(mixture, name)) for name, own in rounding.by_weight.items()}
     total = len(next(iter(stacks.values())))
     if stacks.keys() != {"gate_up_proj" if getattr(mixture, "has_gate", True) else "up_proj", "down_proj"}:
         batches = []
     work, unreached = partial(_round_expert, mixture, stacks, batches, context), 0
     for expert, (made, tokens) in enumerate(collectives.shared(work, range(total))):
         unreached += not tokens
-        for name, (weight, fit) in made.items():
+        for name, (weight, params) in made.items():
             stacks[name][expert] = weight
-            rounding.set_fit(name, fit, slice(expert * len(weight), (expert + 1) * len(weight)))
+            rounding.set_params(name, params, slice(expert * len(weight), (expert + 1) * len(weight)))
     rounding.enabled = True
     return Experts(total=total, unreached=unreached)
 
@@ -59,11 +59,11 @@ def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) 
 def _round_expert(
     mixture: Any, stacks: dict[str, Tensor], batches: list[Routed], context: DeviceContext, expert: int
 ) -> tuple[dict[str, tuple[Tensor, QuantParams]], int]:
-    """Its matrices as `round_layer` gives them, and how many tokens it saw."""
+    """Return the expert's matrices as `round_layer` gives them, and how many tokens it saw."""
     rounding = mixture.weight_rounding
 
     def rounded(name: str, statistics: InputStatistics | None) -> tuple[Tensor, QuantParams]:
-        grid = rounding.kernels[name].grid
+        grid = rounding.by_weight[name].grid
         return round_layer(stacks[name][expert].contiguous(), statistics, grid, not rounding.positive_scales)
 
     places = [torch.where(chosen == expert) for _, chosen, _ in batches]
@@ -73,9 +73,9 @@ def _round_expert(
     shares = torch.cat([weights[at] for (_, _, weights), at in zip(batches, places, strict=True)])
     (first,) = stacks.keys() - {"down_proj"}
 
-    def statistics(inputs: Tensor, exact: Tensor | None = None) -> InputStatistics:
+    def statistics(inputs: Tensor, float_inputs: Tensor | None = None) -> InputStatistics:
         sums = InputStatistics(inputs.shape[1], context, PRIOR_TOKENS)
-        sums.add(inputs, exact, normalize_weights(shares.float().square()))
+        sums.add(inputs, float_inputs, normalize_weights(shares.float().square()))
         return sums
 
     def activated(matrix: Tensor) -> Tensor:
@@ -84,6 +84,6 @@ def _round_expert(
         return inner.to(context.dtype)
 
     made = {first: rounded(first, statistics(x))}
-    values = rounding.kernels[first].grid.encode(*made[first]).dequantize(torch.float32)
+    values = rounding.by_weight[first].grid.encode(*made[first]).dequantize(torch.float32)
     made["down_proj"] = rounded("down_proj", statistics(activated(values), activated(stacks[first][expert])))
     return made, tokens

@@ -26,7 +26,7 @@ class InputStatistics:
     """Weighted sums over the tokens that a layer sees in the quantized model, x, and in the float one, f."""
 
     def __init__(self, width: int, context: DeviceContext, prior_tokens: int = 0) -> None:
-        """`prior_tokens`: so many are imagined besides, whose inputs are unrelated and of one size."""
+        """`prior_tokens` more tokens are imagined, whose inputs are uncorrelated and of one size."""
         self._prior_tokens = prior_tokens
         self._gram = torch.zeros(width, width, device=context.device)
         # Summed in bands of rows, half the symmetric sum is spared, and no second matrix is made.
@@ -49,7 +49,7 @@ class InputStatistics:
         return statistics
 
     def add(self, x: Tensor, f: Tensor | None = None, weights: Tensor | None = None) -> None:
-        """Both are (tokens, in). `weights` say how much an error counts at each token."""
+        """Add a batch. x and f are (tokens, in), and `weights` say how much an error counts at each token."""
         weighted = x.float() if weights is None else x.float() * weights.to(x.device).unsqueeze(1)
         for band in self._bands:
             self._gram[band, : band.stop] += self._exact_matmul(
@@ -116,7 +116,7 @@ class Factor:
         return self.lower.diagonal().square()[self.backwards.argsort()].to(HOST)
 
     def solve(self, right: Tensor) -> Tensor:
-        """right @ inverse(gram)"""
+        """Return right @ inverse(gram)."""
         solved: Tensor = right.to(self.lower.device)[:, self.backwards]
         # cholesky_solve would copy the factor.
         solved = torch.linalg.solve_triangular(self.lower.T, solved, upper=True, left=False)
@@ -129,17 +129,17 @@ def round_layer(
     statistics: InputStatistics | None,
     grid: Grid,
     signed: bool,
-    transposed: bool = False,
+    groups_outputs: bool = False,
     outputs: Tensor | None = None,
 ) -> tuple[Tensor, QuantParams]:
     """Bring `x @ Q.T` close to `f @ weight.T`, for an fp32 (out, in) weight. This undoes earlier errors too.
 
-    Returns each weight as it stood when it was rounded, so in the cell of its code, and the scales.
-    With `transposed` the result is (in, out), and its groups run along that, where `outputs` say how much
+    Returns each weight as it stood when it was rounded, which gives its code, and the scales.
+    With `groups_outputs` the result is (in, out), and its groups run along that, where `outputs` say how much
     each counts. `signed`: scales may be < 0.
     """
     if statistics is None:
-        stored = weight.T.contiguous() if transposed else weight
+        stored = weight.T.contiguous() if groups_outputs else weight
         return stored, grid.search(stored, torch.ones_like(stored[0]), signed)
     # The (in, in) matrices are the peak of a run's memory, so at most two are alive at once.
     pull = None if statistics.drift is None else weight @ statistics.drift
@@ -149,7 +149,7 @@ def round_layer(
     del gram
     target = weight if pull is None else factor.solve(pull).mul_(DRIFT_SHARE).add_(weight)
     del pull
-    if not transposed:
+    if not groups_outputs:
         return round_rows(target, factor, grid, signed)
     importance = (torch.ones(len(weight)) if outputs is None else normalize_weights(outputs)).to(
         weight.device
@@ -157,7 +157,7 @@ def round_layer(
     found = []
 
     def search(_: Tensor, rows: Tensor) -> QuantParams:
-        """An input has scales of its own, which can wait until the earlier errors have moved its weights."""
+        """Search these inputs' own scales, now that the earlier errors have moved their weights."""
         found.append(grid.search(rows, importance, signed))
         return _for_each_weight(found[-1], len(weight))
 
@@ -166,7 +166,7 @@ def round_layer(
 
 
 def round_rows(weight: Tensor, factor: Factor, grid: Grid, signed: bool) -> tuple[Tensor, QuantParams]:
-    """The same for some rows of a plain weight, which do not depend on the others."""
+    """Do as `round_layer` for some rows of a weight, which do not depend on the others."""
     params = grid.search(weight, normalize_weights(factor.importance, 0).to(weight.device), signed)
     by_group, size = params.map(lambda part: part.T.contiguous()), weight.shape[1] // params.scales.shape[1]
     moved = _compensate(
@@ -176,7 +176,7 @@ def round_rows(weight: Tensor, factor: Factor, grid: Grid, signed: bool) -> tupl
 
 
 def normalize_weights(weights: Tensor, floor: float = 0.1) -> Tensor:
-    """With a mean of 1, and none under `floor`: what a sample finds unimportant may matter elsewhere."""
+    """Scale weights to a mean of 1, with none under `floor`: what a sample neglects may matter elsewhere."""
     mean = weights.mean()
     return weights / mean * (1 - floor) + floor if mean > 0 else torch.ones_like(weights)
 
@@ -192,7 +192,10 @@ def _compensate(
     params_of: Callable[[Tensor, Tensor], QuantParams],
     at_once: int,
 ) -> Tensor:
-    """`target` is (in, out). `params_of` gets the numbers of the next inputs, and their rows as they stand."""
+    """Round an (in, out) `target` input by input, and return it as each error moved the later inputs.
+
+    `params_of` gets the numbers of the next inputs, and their rows as they stand.
+    """
     # With gram = U @ U.T for an upper triangular U, input j is best moved by the errors of the earlier
     # inputs times U[:j, j] / U[j, j]. This is GPTQ's update, without inverting anything.
     order, feed = factor.order.to(target.device), factor.lower.T.flip(0, 1).contiguous()

@@ -13,7 +13,7 @@ SAMPLED_WEIGHTS = 1 << 15
 
 @dataclass(frozen=True)
 class SampledRows:
-    """On the host. They are drawn in proportion to their likely part in the loss."""
+    """Some rows of a matrix, on the host, drawn in proportion to their likely part in the loss."""
 
     weight: Tensor
     shares: Tensor
@@ -21,7 +21,7 @@ class SampledRows:
 
     @classmethod
     def of(cls, weight: Tensor, importance: Tensor) -> "SampledRows":
-        """`importance` is each row's."""
+        """Draw rows of the weight, given the `importance` of each."""
         energy = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).cpu().square().clamp(min=1e-30)
         count, running = max(16, SAMPLED_WEIGHTS // weight.shape[1]), (energy * importance).double().cumsum(0)
         drawn = torch.searchsorted(running, (torch.arange(count) + 0.5) / count * running[-1])
@@ -31,7 +31,7 @@ class SampledRows:
         return SampledRows(self.weight * factors, self.shares)
 
     def loss(self, grid: Grid, importance: Tensor, signed: bool) -> float:
-        """The whole matrix's squared errors, each weighted by its row and its column's `importance`."""
+        """Estimate the matrix's squared errors, each weighted by its row and its column's `importance`."""
         params = grid.search(self.weight, normalize_weights(importance, 0), signed)
         errors = grid.encode(self.weight, params).dequantize(torch.float32) - self.weight
         return float(self.shares @ errors.square() @ importance)

@@ -24,6 +24,7 @@ from hwqat.kernels.device import HOST
 from hwqat.layers.dense import rows
 from hwqat.layers.replacing import standing_in
 from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
+from hwqat.terminal import progress
 
 TOKENS_A_ROUND = 4096  # whose inputs to every block wait on the host, or in the spill, for the backward pass
 KINDS = "tokens", "outputs", "grams", "experts"
@@ -32,16 +33,16 @@ NOT_FINITE = "Calibration met activations that are not finite. Try dtype=fp32, o
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """All are on the host. A weight goes by its key, and a tied table by its first."""
+    """All are on the host. A weight goes by its key, and a tied embedding by its first."""
 
     count: int
     """Of the tokens."""
     tokens: dict[str, Tensor] = field(default_factory=dict)
     """For a linear layer, |g|^2 at each token, in one tensor: many small ones would pin a CPU's heap."""
     outputs: dict[str, Tensor] = field(default_factory=dict)
-    """For a linear layer or a table, the part that each row of its (out, in) matrix has in the loss."""
+    """For a linear layer or an embedding, the share of the loss that each output's row has."""
     grams: dict[str, Tensor] = field(default_factory=dict)
-    """For a table, the (in, in) matrix H for which an error d in every row would cost d.T @ H @ d / 2."""
+    """For an embedding, the (in, in) matrix H for which an error d in every row costs d.T @ H @ d / 2."""
     experts: dict[str, Tensor] = field(default_factory=dict)
     """For a stack of experts, the (in,) diagonal of that."""
 
@@ -57,15 +58,17 @@ class Sensitivity:
         return found
 
 
-def measure_sensitivity(
-    chain: BlockSequence, batches: Sequence[Inputs], holds_blocks: bool = False
-) -> Sensitivity:
-    """`holds_blocks`: they all stay on the device, with one batch's activations, so that none runs twice."""
+def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sensitivity:
+    """Return the sums of squared gradients over all batches. The ranks share the work."""
+    memory = blocks.model.context.memory
     found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
-    rounds, held = list(_rounds(batches)), [*map(chain.float_block, chain.names)] if holds_blocks else None
-    steps = 2 * ceil(len(rounds) / collectives.size()) * len(chain.names)
-    with chain.model.context.blockwise("Weighing the tokens", steps) as advance:
-        for part in collectives.shared(partial(_measure_round, chain, batches, held, advance), rounds):
+    rounds, held = (
+        list(_rounds(batches)),
+        [*map(blocks.float_block, blocks.names)] if memory.holds_blocks else None,
+    )
+    steps = 2 * ceil(len(rounds) / collectives.size()) * len(blocks.names)
+    with progress("Measuring sensitivity", steps) as advance:
+        for part in collectives.shared(partial(_measure_round, blocks, batches, held, advance), rounds):
             for key, weights in part.tokens.items():
                 found.tokens[key] = torch.cat([found.tokens.get(key, torch.empty(0)), weights])
             for kind in KINDS[1:]:
@@ -77,41 +80,41 @@ def measure_sensitivity(
 
 
 def _measure_round(
-    chain: BlockSequence,
+    blocks: BlockSequence,
     batches: Sequence[Inputs],
     held: Sequence[nn.Module] | None,
-    advance: Callable[[], None],
+    advance: Callable[[str], None],
     numbers: range,
 ) -> Sensitivity:
     found, noise = Sensitivity(0), torch.Generator().manual_seed(numbers.start)
     own = [batches[number] for number in numbers]
     if held is None:
-        reached = _block_by_block(chain, own, found, noise, advance)
+        reached = _block_by_block(blocks, own, found, noise, advance)
     else:
-        head = _head_to_compute(chain.model)
-        reached = [_whole_batch(chain, inputs, held, head, found, noise) for inputs in own]
+        head = _head_to_compute(blocks.model)
+        reached = [_whole_batch(blocks, inputs, held, head, found, noise) for inputs in own]
         for _ in range(2 * len(held)):
-            advance()
+            advance("")
     for end, grad in reached:
         end.to_embedding(grad, found)
     return found
 
 
 def _whole_batch(
-    chain: BlockSequence,
+    blocks: BlockSequence,
     inputs: Inputs,
-    blocks: Sequence[nn.Module],
+    held: Sequence[nn.Module],
     head: Tensor,
     found: Sensitivity,
     noise: torch.Generator,
 ) -> tuple["_Ends", Tensor]:
-    """Returns the gradient at the first block's input too."""
-    calls, passes = chain.calls(inputs), list[_BlockPass]()
+    """Add one batch's sums, with every block `held` on the device. Return the gradient at the first."""
+    calls, passes = blocks.calls(inputs), list[_BlockPass]()
     hidden = calls[0].hidden
-    for name, block, call in zip(chain.names, blocks, calls, strict=True):
-        passes.append(_BlockPass(chain, name, block, call.given(hidden, chain.model.context.device)))
+    for name, block, call in zip(blocks.names, held, calls, strict=True):
+        passes.append(_BlockPass(blocks, name, block, call.given(hidden, blocks.model.context.device)))
         hidden = passes[-1].output.detach()
-    end = _Ends(chain, inputs, hidden)
+    end = _Ends(blocks, inputs, hidden)
     grad = end.from_head(head, found, noise)
     while passes:
         grad = passes.pop().backward(grad, found)
@@ -119,35 +122,34 @@ def _whole_batch(
 
 
 def _block_by_block(
-    chain: BlockSequence,
+    blocks: BlockSequence,
     batches: Sequence[Inputs],
     found: Sensitivity,
     noise: torch.Generator,
-    advance: Callable[[], None],
+    advance: Callable[[str], None],
 ) -> list[tuple["_Ends", Tensor]]:
-    """The same for several batches, keeping only each block's input, from which it runs again."""
-    model, device, spill = chain.model, chain.model.context.device, chain.model.context.spill
-    calls = [chain.calls(inputs) for inputs in batches]
+    """Do as `_whole_batch` for several batches. Only each block's input is kept, and it runs again."""
+    model, device, memory = blocks.model, blocks.model.context.device, blocks.model.context.memory
+    calls = [blocks.calls(inputs) for inputs in batches]
     states = [[own[0].hidden] for own in calls]
-    for place, name in enumerate(chain.names):
-        block = chain.float_block(name)
+    for place, name in memory.each(enumerate(blocks.names)):
+        block = blocks.float_block(name)
         for own, hidden in zip(calls, states, strict=True):
             with model.context.autocast():
-                hidden.append(spill(own[place].given(hidden[-1], device).run(block)).to(HOST))
+                hidden.append(memory.spill(own[place].given(hidden[-1], device).run(block)).to(HOST))
         del block
-        advance()
-    ends = [_Ends(chain, inputs, own.pop()) for inputs, own in zip(batches, states, strict=True)]
+        advance("")
+    ends = [_Ends(blocks, inputs, own.pop()) for inputs, own in zip(batches, states, strict=True)]
     head = _head_to_compute(model)
     grads = [end.from_head(head, found, noise) for end in ends]
     del head
-    for place, name in reversed(list(enumerate(chain.names))):
-        block = chain.float_block(name)
-        for index, (own, hidden) in enumerate(zip(calls, states, strict=True)):
+    for place, name in reversed(list(enumerate(blocks.names))):
+        block = blocks.float_block(name)
+        for index, (own, hidden) in memory.each(enumerate(zip(calls, states, strict=True))):
             call = own[place].given(hidden.pop(), device)
-            grads[index] = _BlockPass(chain, name, block, call).backward(grads[index], found)
-            model.context.backend.release_memory()
+            grads[index] = _BlockPass(blocks, name, block, call).backward(grads[index], found)
         del block
-        advance()
+        advance("")
     return list(zip(ends, grads, strict=True))
 
 
@@ -155,7 +157,7 @@ def _head_to_compute(model: LanguageModel) -> Tensor:
     context = model.context
     weight: Tensor = model.module.get_submodule(model.structure.head).weight.detach()
     if context.device == HOST and weight.dtype != context.dtype:
-        return context.spill.copy(weight, context.dtype)
+        return context.memory.spill.copy(weight, context.dtype)
     return weight.to(context.device, context.dtype)
 
 
@@ -175,8 +177,8 @@ def _add(sums: dict[str, Tensor], key: str, value: Tensor) -> None:
 class _BlockPass:
     """One batch's forward pass through a block, with what its backward pass needs."""
 
-    def __init__(self, chain: BlockSequence, name: str, block: nn.Module, call: Call) -> None:
-        self._structure = structure = chain.model.structure
+    def __init__(self, blocks: BlockSequence, name: str, block: nn.Module, call: Call) -> None:
+        self._structure = structure = blocks.model.structure
         self._stacks = {key: stack for key, stack in block.named_parameters(name) if key in structure.experts}
         self._hidden = call.hidden.detach().requires_grad_()
         self._layers: dict[str, tuple[GradientEdge, torch.Size]] = {}
@@ -186,7 +188,7 @@ class _BlockPass:
                 self._layers[key] = get_gradient_edge(output), output.shape
             return output.clone()  # the block may go on in place
 
-        with ExitStack() as hooks, torch.enable_grad(), chain.model.context.autocast():
+        with ExitStack() as hooks, torch.enable_grad(), blocks.model.context.autocast():
             for inner, module in block.named_modules(prefix=name):
                 if inner in structure.linear:
                     hooks.enter_context(module.register_forward_hook(partial(keep, f"{inner}.weight")))
@@ -195,7 +197,7 @@ class _BlockPass:
             self.output = Call(self._hidden.clone(), call.args, call.kwargs).run(block)
 
     def backward(self, grad: Tensor, found: Sensitivity) -> Tensor:
-        """From the gradient at its output to that at its input."""
+        """Add the block's sums, given the gradient at its output, and return that at its input."""
         # Each norm multiplies the gradient at a state of zeros, such as an untrained token's, by about 1,000.
         sizes = self._hidden.detach().norm(dim=-1, keepdim=True)
         counts, edges = sizes > 1e-6 * sizes.mean(), [edge for edge, _ in self._layers.values()]
@@ -207,7 +209,7 @@ class _BlockPass:
         for (key, stack), own in zip(self._stacks.items(), grads, strict=False):
             # The tokens' gradients are independent, so their sum's square has the same mean.
             own = torch.zeros_like(stack) if own is None else own
-            _add(found.experts, key, self._structure.as_rows(key, own).float().square().sum(0))
+            _add(found.experts, key, self._structure.layout(key).to_rows(own).float().square().sum(0))
         for (key, (_, shape)), own in zip(self._layers.items(), grads, strict=True):
             squares = rows(torch.zeros(shape) if own is None else own).float().square()
             found.tokens[key] = torch.cat([found.tokens.get(key, torch.empty(0)), squares.sum(1).to(HOST)])
@@ -219,10 +221,10 @@ class _BlockPass:
 class _Ends:
     """What the model does with one batch before its first block and after its last."""
 
-    def __init__(self, chain: BlockSequence, inputs: Inputs, last: Tensor) -> None:
-        self._model, structure = chain.model, chain.model.structure
+    def __init__(self, blocks: BlockSequence, inputs: Inputs, last: Tensor) -> None:
+        self._model, structure = blocks.model, blocks.model.structure
         self._embedding, self._head = map(
-            chain.model.module.get_submodule, (structure.embedding, structure.head)
+            blocks.model.module.get_submodule, (structure.embedding, structure.head)
         )
         self._ids, self._last = inputs["input_ids"], last.to(self._head.weight).requires_grad_()
         self._looked_up: list[Tensor] = []
@@ -232,9 +234,9 @@ class _Ends:
             return self._looked_up[-1].clone()
 
         def block(name: str, hidden: Tensor, *_: Any, **__: Any) -> Any:
-            if name == chain.names[0]:
+            if name == blocks.names[0]:
                 self._entering = hidden
-            return chain.as_returned(name, self._last.clone())
+            return blocks.as_returned(name, self._last.clone())
 
         def head(hidden: Tensor) -> Tensor:
             self._final = rows(hidden)
@@ -243,15 +245,15 @@ class _Ends:
         with (
             torch.enable_grad(),
             self._embedding.register_forward_hook(note_rows),
-            standing_in(chain.model.module, {structure.head: head}),
+            standing_in(blocks.model.module, {structure.head: head}),
         ):
-            shaped = chain.run_around(inputs, block).logits
+            transformed = blocks.run_around(inputs, block).logits
         self._transform = LogitTransform()
         with suppress(UserError):  # the plain logits then stand for them
-            self._transform = LogitTransform.fit(shaped.detach().flatten().float().cpu())
+            self._transform = LogitTransform.fit(transformed.detach().flatten().float().cpu())
 
     def from_head(self, weight: Tensor, found: Sensitivity, noise: torch.Generator) -> Tensor:
-        """The gradient at the last block's output. `weight` is the head's, ready to compute with."""
+        """Return the gradient at the last block's output. `weight` is the head's, ready to compute with."""
         context, transform, key = self._model.context, self._transform, self._key(self._model.structure.head)
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
@@ -275,24 +277,24 @@ class _Ends:
         return torch.autograd.grad(self._final, self._last, grad.to(self._final))[0]
 
     def to_embedding(self, grad: Tensor, found: Sensitivity) -> None:
-        """`grad` is that at the first block's input."""
-        entering, table = self._entering, self._embedding.weight
+        """Add the embedding's sums, given the gradient at the first block's input."""
+        entering, embedding = self._entering, self._embedding.weight
         if len(self._looked_up) != 1 or self._looked_up[0].shape[:-1] != self._ids.shape:
             return
         (at_rows,) = torch.autograd.grad(entering, self._looked_up, grad.to(entering), materialize_grads=True)
         # Some embeddings multiply their rows by a constant.
-        factor = self._looked_up[0].float().norm() / table[self._ids].float().norm().clamp(min=1e-30)
+        factor = self._looked_up[0].float().norm() / embedding[self._ids].float().norm().clamp(min=1e-30)
         g, key = rows(at_rows).float().mul(factor).to(HOST), self._key(self._model.structure.embedding)
         _add(found.grams, key, g.T @ g)
-        by_row = torch.zeros(len(table)).index_add_(0, self._ids.flatten().to(HOST), g.square().sum(1))
+        by_row = torch.zeros(len(embedding)).index_add_(0, self._ids.flatten().to(HOST), g.square().sum(1))
         _add(found.outputs, key, by_row)
 
-    def _key(self, table: str) -> str:
-        return self._model.structure.ties.get(f"{table}.weight", f"{table}.weight")
+    def _key(self, embedding: str) -> str:
+        return self._model.structure.ties.get(f"{embedding}.weight", f"{embedding}.weight")
 
 
 def fisher_draw(logits: Tensor, noise: torch.Generator) -> Tensor:
-    """For each token, a random vector whose covariance is diag(p) - p @ p.T, with p the softmax.
+    """Return for each token a random vector whose covariance is diag(p) - p @ p.T, with p the softmax.
 
     The gradient for a label drawn from p has that covariance too, but it is tiny at most tokens and large at
     a few. Random signs give each token close to its due weight.

@@ -15,7 +15,7 @@ from hwqat.calibration.gptq import InputStatistics, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.memory.spill import ActivationStore
+from hwqat.memory.activation_store import ActivationStore
 
 MOST = 16.0
 POWERS = 1 / 8, 1 / 4
@@ -25,7 +25,7 @@ SAMPLED_TOKENS = 4096
 def smoothing_factors(
     inputs: ActivationStore, readers: Mapping[QatLinear, ErrorWeights], context: DeviceContext
 ) -> Tensor | None:
-    """What to divide each channel of the (tokens, in) inputs by, if anything promises less loss.
+    """Return what to divide each channel of the (tokens, in) inputs by, if anything promises less loss.
 
     Smoothing gives a channel finer weights at its neighbours' cost. Some layers gain a quarter by it and
     others lose as much, so each candidate's loss is estimated.
@@ -45,7 +45,7 @@ def smoothing_factors(
 
 
 def _importance(inputs: ActivationStore, weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
-    """Of each channel, for one token. Only a low power of it is used, so some of the batches will do."""
+    """Return each channel's importance for one token. Some batches will do, as only a low power is used."""
     enough = max(SAMPLED_TOKENS, 2 * inputs.stored[0].shape[1])
     step = max(1, sum(inputs.lengths) // enough)
     sampled = list(weights[::step])
@@ -54,26 +54,26 @@ def _importance(inputs: ActivationStore, weights: Sequence[Tensor], context: Dev
 
 
 def _peaks(inputs: ActivationStore) -> Tensor:
-    """A token's range is set by its largest channel, so a channel counts by how often it comes near that."""
+    """Return how often each channel comes near its token's largest, which sets the token's range."""
     relative = (x.float() / x.abs().amax(1, keepdim=True).clamp(min=1e-20) for x in inputs)
     return torch.stack([x.square_().square_().sum(0) for x in relative]).sum(0).sqrt().cpu()
 
 
 def _losses(
     layer: QatLinear,
-    guide: ErrorWeights,
+    counts: ErrorWeights,
     candidates: list[Tensor],
     importance: Tensor,
     x: Tensor,
     weights: Tensor,
 ) -> Tensor:
-    """With each of the candidates, from rounding the weight and from rounding inputs such as `x`."""
-    kernels, by_row = layer.kernels, normalize_weights(guide.outputs) * guide.outputs.mean()
+    """Estimate each candidate's loss, from rounding the weight and from rounding inputs such as `x`."""
+    kernels, by_row = layer.kernels, normalize_weights(counts.outputs) * counts.outputs.mean()
     grid, signed, losses = kernels.grid, not layer.positive_scales, torch.zeros(len(candidates))
-    if not kernels.transposed:  # else a channel has scales of its own
+    if not kernels.layout.groups_outputs:  # else a channel has scales of its own
         sample = SampledRows.of(layer.matrix, by_row)
         losses += torch.tensor([sample.times(f).loss(grid, importance / f**2, signed) for f in candidates])
-    if grid.rounds_activations or kernels.input_block:
+    if kernels.activations:
         by_column = by_row.to(x.device) @ layer.matrix.square()
         for index, factors in enumerate(one.to(x.device) for one in candidates):
             smooth = x.float() / factors
@@ -114,7 +114,7 @@ def fold(
 
 
 def _by_output(module: nn.Module) -> Tensor | None:
-    """The module's weight, with its output channels first."""
+    """Return the module's weight, with its output channels first."""
     if isinstance(module, QatLinear):
         return module.matrix
     weight = dict(module.named_parameters(recurse=False)).get("weight")

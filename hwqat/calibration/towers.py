@@ -30,7 +30,7 @@ class TowerOutputs:
             args, kwargs = moved((args, kwargs), context.device)
             with context.autocast():
                 output = moved(copy_of(name)(*args, **kwargs), stored.device, stored.dtype)
-            outputs.append(tree_map_only(Tensor, lambda x: context.spill(x.clone()), output))
+            outputs.append(tree_map_only(Tensor, lambda x: context.memory.spill(x.clone()), output))
             return output
 
         for inputs in batches if self._towers else ():
@@ -42,7 +42,7 @@ class TowerOutputs:
             self._outputs |= {id(inputs): outputs} if outputs else {}
 
     def stand_ins(self, inputs: Mapping[str, Tensor]) -> dict[str, Callable[..., Any]]:
-        """For one pass."""
+        """Return functions that give the towers' recorded outputs, for one pass over that batch."""
         if id(inputs) not in self._outputs:
             return {}
         outputs: Iterator[Any] = iter(self._outputs[id(inputs)])

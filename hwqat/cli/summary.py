@@ -1,5 +1,6 @@
 """The short account of a report that a run ends with."""
 
+from hwqat.output.advice import what_training_added
 from hwqat.output.report import Quality, Report, Speed
 from hwqat.terminal import say
 
@@ -7,6 +8,8 @@ from hwqat.terminal import say
 def print_summary(report: Report) -> None:
     if report.quality:
         print("\n".join(_quality(report.quality)))
+    if line := what_training_added(report):
+        print(line)
     for task, metrics in (report.tasks or {}).items():
         print(f"{task}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     if report.speed:

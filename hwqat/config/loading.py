@@ -39,6 +39,16 @@ def load_config(
         raise UserError(_explain(schema, error)) from None
 
 
+def with_values(config: Config, settings: Mapping[str, object]) -> Config:
+    """Return the config with other values, which go by SECTION.KEY and are not validated."""
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        config = config.model_copy(
+            update={section: getattr(config, section).model_copy(update={name: value})}
+        )
+    return config
+
+
 def given_keys(settings: Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:
     """Those that the user set, dotted."""
     return frozenset(key for key, _ in (*_flatten(settings), *map(_override, overrides)))

@@ -203,6 +203,7 @@ class Quantization(Kernels):
     @model_validator(mode="after")
     def _needs_scheme(self) -> Self:
         changed = self.model_dump(exclude_defaults=True, exclude={"kernels"})
+        changed = {key: value for key, value in changed.items() if (key, value) != ("learn", "weights")}
         if self.scheme is None and changed:
             raise ValueError(f"quant.{next(iter(changed))} has no effect without a quant.scheme")
         if self.size and self.bits:
@@ -215,8 +216,9 @@ class TrainedQuantization(Quantization):
     """Steps to train in float before quantization starts."""
     backward: Literal["exact", "int8"] = "exact"
     """int8 takes the gradients of w4a8 and w8a8 layers in integers too: faster, unbiased, and noisier."""
-    learn: Literal["weights", "scales"] = "weights"
-    """scales keeps calibration's codes packed and fixed, and trains only scales, norms and biases."""
+    learn: Literal["auto", "weights", "scales", "gains"] = "auto"
+    """What is trained. Over fixed codes, scales trains the scales, norms and biases, and gains trains one
+    factor for each row. auto is gains in the default run of 8 steps, and otherwise weights."""
     keep_codes: bool = True
     """Quantize each weight once a step. false saves a byte a weight, and quantizes it in every pass."""
 
@@ -238,7 +240,7 @@ class Lora(Section):
 
 class Train(Section):
     steps: Positive | None = None
-    """Optimizer steps; they win over train.epochs, and data repeats. Calibrated 4-bit QAT on `self`: 8."""
+    """Optimizer steps, which win over train.epochs. Calibrated QAT on `self` takes 8 from 4 bits up."""
     epochs: Positive = 1
     """Passes over the data."""
     steps_per_epoch: Positive | None = None

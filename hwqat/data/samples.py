@@ -4,9 +4,11 @@ import os
 import pickle
 import tempfile
 import weakref
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -109,8 +111,12 @@ class Corpus:
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
 
+    @cached_property
+    def checksum(self) -> int:
+        return reduce(lambda crc, sample: zlib.crc32(sample.content, crc), self, 0)
+
     def spread(self, tokens: int | None, most: int) -> list[int]:
-        """Evenly spaced indexes of at least one sample, at most `most`, with about `tokens` tokens."""
+        """Return evenly spaced indexes of at least one sample, at most `most`, with about `tokens` tokens."""
         count = max(1, most if tokens is None else min(most, tokens * len(self) // self.tokens))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 

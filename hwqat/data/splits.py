@@ -1,9 +1,7 @@
 """A run's training and held-out data. Files are read while planning; `self` is written once weights are."""
 
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -31,22 +29,42 @@ def source_names(sources: str | list[str] | None) -> list[str]:
 
 @dataclass(frozen=True)
 class Splits:
-    train: Corpus
-    held_out: Corpus
-    description: str
-    """Of the held-out data."""
-    self_rows: int
-    """The training rows that the model has yet to write."""
-    self_eval_rows: int
-    self_length: int
+    """The rows of a run. Those that the float model has yet to write are only counted."""
+
+    train: Corpus = field(default_factory=Corpus)
+    held_out: Corpus = field(default_factory=Corpus)
+    """The rows that the report is measured on."""
+    validation: Corpus = field(default_factory=Corpus)
+    """The rows by which a run chooses its best model. They are neither trained on nor reported."""
+    own_calibration: Corpus = field(default_factory=Corpus)
+    """Any rows that only calibration reads."""
+    description: str = ""
+    """Of the held-out rows."""
+    self_rows: int = 0
+    self_eval_rows: int = 0
+    self_calibration_rows: int = 0
+    self_length: int = 0
+    self_validation_rows: int = 0
+    self_validation_length: int = 0
     chat_opening: list[int] = field(default_factory=list)
     """What comes before the user's first words, for the model to go on from."""
     turn_ends: frozenset[int] = frozenset()
     """The tokens that end the learnt turns."""
-    validation: Corpus = field(default_factory=Corpus)
-    """Rows that are neither trained on nor scored in the report."""
-    self_validation_rows: int = 0
-    self_validation_length: int = 0
+    packed: bool = False
+    image_options: Sequence[str] = ()
+
+    @property
+    def calibration(self) -> Corpus:
+        return self.own_calibration if len(self.own_calibration) else self.train
+
+    @property
+    def to_write(self) -> list[tuple[int, int]]:
+        """The number and length of the rows in each part of the `self` text, in the order of `with_self`."""
+        return [
+            (self.self_eval_rows + self.self_rows, self.self_length),
+            (self.self_validation_rows, self.self_validation_length),
+            (self.self_calibration_rows, self.self_length),
+        ]
 
     @property
     def train_rows(self) -> int:
@@ -67,19 +85,16 @@ class Splits:
         lasts = (int(row.table[2].max()) + 1 for row in self.train)
         return max(self.self_length if self.self_rows else 0, max(lasts, default=0))
 
-    def fingerprints(self) -> dict[str, int]:
-        """By the key that names the data."""
-        return {"data.train": _checksum(self.train), "data.eval": _checksum(self.held_out)}
-
     def with_self(self, written: Iterable[Sample]) -> "Splits":
-        """With the rows that the model wrote: first the held-out ones, and last the spare ones."""
+        """Return the splits with the rows that the model wrote."""
         samples = iter(written)
         held_out = Corpus(chain(self.held_out, islice(samples, self.self_eval_rows)))
         train = Corpus(chain(self.train, islice(samples, self.self_rows))) if self.self_rows else self.train
+        validation = Corpus(chain(self.validation, islice(samples, self.self_validation_rows)))
         whole = replace(
-            self, train=train, held_out=held_out, validation=Corpus(chain(self.validation, samples))
+            self, train=train, held_out=held_out, validation=validation, own_calibration=Corpus(samples)
         )
-        return replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0)
+        return replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0, self_calibration_rows=0)
 
 
 def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Splits:
@@ -136,6 +151,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         chat_opening=chat_opening,
         turn_ends=turn_ends,
         validation=validation,
+        packed=training.packed,
+        image_options=config.image_options,
     )
     if train_names:
         tokens = splits.train.tokens + splits.self_rows * length
@@ -146,7 +163,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
 
 
 def _beside(corpus: Corpus, scored: set[int], tokens: int) -> Corpus:
-    """About so many tokens, in rows that are not scored."""
+    """Return about so many tokens, in rows that are not scored."""
     rest = [index for index in range(len(corpus)) if index not in scored]
     count = min(len(rest), max(1, tokens * len(corpus) // corpus.tokens))
     return Corpus(corpus[rest[number * len(rest) // count]] for number in range(count))
@@ -165,12 +182,8 @@ def _chat_opening(tokenizer: Any) -> list[int]:
     return list(tokenizer(text.partition(PLACEHOLDER)[0], add_special_tokens=False)["input_ids"])
 
 
-def _checksum(corpus: Corpus) -> int:
-    return reduce(lambda crc, sample: zlib.crc32(sample.content, crc), corpus, 0)
-
-
 def _marked(sample: Sample, tokenizer: Any, most: int = 240) -> str:
-    """The sample's text, with its supervised tokens between ⟦ and ⟧, and long stretches shortened."""
+    """Return the sample's text, with its supervised tokens between ⟦ and ⟧, and long stretches shortened."""
     ids, labels, _ = sample.table.tolist()
     pieces = []
     for learnt, run in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE):

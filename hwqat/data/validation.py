@@ -1,4 +1,4 @@
-"""Spare text: what an imitating run chooses its best model on. It neither learns nor reports on that text."""
+"""The validation split, on which a run that imitates the float model chooses its best model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ COMPARED_TOKENS = 1 << 16
 
 
 def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
-    """First `data.eval`'s unscored rows, then up to a tenth of `data.train`, then the model's own text."""
+    """Fill the split from `data.eval`'s unscored rows, a tenth of `data.train`, or the model's own text."""
     wanted, train, validation = (
         min(limit or VALIDATION_TOKENS, VALIDATION_TOKENS),
         data.train,
@@ -43,7 +43,7 @@ def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
 
 
 def _unlike_the_rest(train: Corpus, tokens: int) -> dict[int, None]:
-    """A row that repeats the others would flatter whatever was fitted to them."""
+    """Return rows to withhold. One that repeats the others would flatter whatever was fitted to those."""
     if len(train) < 10:
         return {}
     taken = dict.fromkeys(train.spread(tokens, len(train) // 10))
@@ -58,7 +58,7 @@ def _unlike_the_rest(train: Corpus, tokens: int) -> dict[int, None]:
 
 
 def _phrases(sample: Sample) -> Iterator[bytes]:
-    """Those that end in a learnt token."""
+    """Yield the sample's phrases that end in a learnt token."""
     ids, labels, _ = sample.table
     size = min(PHRASE, len(ids))
     images = sample.content[sample.table.nbytes :]

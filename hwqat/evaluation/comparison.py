@@ -10,6 +10,7 @@ from torch import Tensor
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
 from hwqat.errors import UserError
+from hwqat.kernels.reference import token_kl
 from hwqat.models.prediction import LanguageModel, Prediction
 from hwqat.output.report import Record
 from hwqat.terminal import progress
@@ -69,7 +70,7 @@ class Reference:
 
 def _sums(exact: Tensor, theirs: Tensor, targets: Tensor) -> tuple[float, float, float]:
     p, q = exact.log_softmax(-1), theirs.log_softmax(-1)
-    kl, same = (p.exp() * (p - q)).sum(-1), exact.argmax(-1) == theirs.argmax(-1)
+    kl, same = token_kl(p, q), exact.argmax(-1) == theirs.argmax(-1)
     return max(0.0, float(kl.sum())), float(same.sum()), -float(q.gather(1, targets.unsqueeze(1)).sum())
 
 

@@ -33,7 +33,7 @@ def score_float(
     for batch in _batches(model, held_out):
         prediction = model.predict(batch)
         loss += float(token_loss(prediction, batch.targets)[0])
-        first = first or prediction.with_own_head(model.context.spill)
+        first = first or prediction.with_own_head(model.context.memory.spill)
         predictions.append(replace(first, hidden=prediction.hidden.cpu()))
     return _score(loss, scored_tokens(held_out), size, 0.0, 1.0), predictions
 
@@ -62,6 +62,5 @@ def _score(loss: float, tokens: int, size: int, kl: float | None = None, top1: f
 def _batches(model: LanguageModel, held_out: Corpus) -> Iterator[Batch]:
     samples = (sample.parts()[0] for sample in held_out)  # of a preference pair, the chosen one
     rows = max(1, TOKENS_AT_ONCE * len(held_out) // held_out.tokens)
-    while some := list(islice(samples, rows)):
-        model.context.backend.release_memory()
+    for some in model.context.memory.each(iter(lambda: list(islice(samples, rows)), [])):
         yield Batch.of(some, model.context.device)

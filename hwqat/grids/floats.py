@@ -23,14 +23,14 @@ class SmallFloat:
     def nearest(self, x: Tensor) -> Tensor:
         """With ties to even."""
         x = x.clamp(-self.greatest, self.greatest)
-        spacing = _power_of_two_below(x).clamp(min=self.least_normal) * 2.0**-self.fraction_bits
-        return (x / spacing).round_().mul_(spacing)
+        steps = _power_of_two_below(x).clamp(min=self.least_normal) * 2.0**-self.fraction_bits
+        return (x / steps).round_().mul_(steps)
 
     def values(self) -> list[float]:
-        found, spacing = [0.0], self.least_normal * 2.0**-self.fraction_bits
+        found, steps = [0.0], self.least_normal * 2.0**-self.fraction_bits
         while found[-1] < self.greatest:
-            spacing *= 2 if found[-1] >= spacing * 2 ** (self.fraction_bits + 1) else 1
-            found.append(found[-1] + spacing)
+            steps *= 2 if found[-1] >= steps * 2 ** (self.fraction_bits + 1) else 1
+            found.append(found[-1] + steps)
         return [-value for value in found[:0:-1]] + found
 
 
@@ -48,8 +48,8 @@ class Fp8Grid(CodebookGrid):
     def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
         return E4M3.nearest(x)
 
-    def _in_units(self, groups: Tensor, spacing: Tensor) -> Tensor:
-        return groups / spacing  # for this format torchao and compressed-tensors divide
+    def _in_units(self, groups: Tensor, steps: Tensor) -> Tensor:
+        return groups / steps  # for this format torchao and compressed-tensors divide
 
 
 class Fp4Grid(CodebookGrid):

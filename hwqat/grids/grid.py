@@ -71,6 +71,16 @@ class Grid(ABC):
         return max(map(abs, self.limits))
 
     @property
+    def gain_unit(self) -> float:
+        """The share by which a row's scales change as its learnt gain changes by 1.
+
+        The best change shrinks with the rounding error, by half for each further bit. At 4 bits it is less
+        than bf16 can hold, so there it is enlarged until the steadiest tenth of the scales reach a new value.
+        """
+        is_coarse = self.scheme.scale_dtype == torch.bfloat16 and self.scheme.weight_bits == 4
+        return 7 / 3 if is_coarse else 2.0 ** (4 - self.scheme.weight_bits)
+
+    @property
     def is_evenly_spaced(self) -> bool:
         """Whether its codes are plain integers, under one level of scales."""
         return self.scheme.codes == "int" and self.block_size == (self.scheme.group_size or 1)
@@ -109,7 +119,7 @@ class Grid(ABC):
         """Round an (out, in) weight to the nearest codes. The scales of `params` must be storable."""
         params = params or self.params_by_range(weight)
         by_group = params.map(lambda part: part.unsqueeze(-1))
-        codes = self.nearest(self._in_units(self.groups(weight), by_group.spacing), by_group.zero_points)
+        codes = self.nearest(self._in_units(self.groups(weight), by_group.steps), by_group.zero_points)
         return self.with_params(codes.to(self.code_dtype).flatten(1), params)
 
     def encode_by_rows(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
@@ -157,8 +167,8 @@ class Grid(ABC):
     def _group_size(self, width: int) -> int:
         return self.scheme.group_size or width
 
-    def _in_units(self, groups: Tensor, spacing: Tensor) -> Tensor:
-        return groups * spacing.reciprocal()
+    def _in_units(self, groups: Tensor, steps: Tensor) -> Tensor:
+        return groups * steps.reciprocal()
 
     def _search_start(self, groups: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
         return self.span(groups)

@@ -11,7 +11,7 @@ from hwqat.grids.tensors import QuantizedWeight, QuantParams
 
 
 class OffsetGrid(Grid):
-    """A `QuantParams` holds each offset as the fractional code that stands for zero, so it follows a learnt scale."""
+    """Each offset is held as the fractional code that stands for zero, so that it follows a learnt scale."""
 
     code_dtype = torch.uint8
 

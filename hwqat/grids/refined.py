@@ -43,10 +43,12 @@ def fitted_lines(
     return best, mean - best * middle
 
 
-def least_error(grid: Grid, groups: Tensor, importance: Tensor, fits: Iterable[QuantParams]) -> QuantParams:
+def least_error(
+    grid: Grid, groups: Tensor, importance: Tensor, candidates: Iterable[QuantParams]
+) -> QuantParams:
     """Group by group."""
     best, least = None, torch.full_like(groups[..., 0], torch.inf)
-    for params in fits:
+    for params in candidates:
         zero = None if params.zero_points is None else params.zero_points.unsqueeze(-1)
         x = groups * params.scales.reciprocal().unsqueeze(-1)
         codes = grid.nearest(x, zero)

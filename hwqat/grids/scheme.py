@@ -29,11 +29,6 @@ class Scheme:
     """If not, each group also has a float offset, or under a name in -asym an integer zero point."""
 
     @property
-    def is_standard(self) -> bool:
-        """Whether a published format fixes its groups and scales, and leaves no room for zero points."""
-        return self.scales != "range" or self.codes != "int"
-
-    @property
     def is_fp4(self) -> bool:
         return self.codes == "float" and self.weight_bits == 4
 

@@ -99,13 +99,13 @@ class QuantizedActivations(Tensors):
 
 @dataclass(frozen=True)
 class QuantParams(Tensors):
-    """A grid laid over one weight. All are fp32, of (out, groups).
+    """The quantization parameters of one weight. All are fp32, of (out, groups).
 
-    A weight's code is chosen in units of `spacing`, and stands for a multiple of `scales`. The two start
+    A weight's code is chosen in units of `steps`, and stands for a multiple of `scales`. The two start
     equal, and are kept apart so that a scale can be learnt without flipping its codes.
     """
 
-    spacing: Tensor
+    steps: Tensor
     scales: Tensor
     zero_points: Tensor | None = None
     """The code that stands for zero. A fraction here gives a grid a float offset."""

@@ -64,7 +64,7 @@ class TextGenerator:
         options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
         if takes_cache(model):
             most = prompts.shape[1] + max_new_tokens
-            options["cache"] = reserve(model, most, self._context.dtype, self._context.spill)
+            options["cache"] = reserve(model, most, self._context.dtype, self._context.memory.spill)
             if len(prompts) == 1 and self._decoder:
                 cache, streamer = options["cache"], options.get("streamer")
                 steps = token_loop.NativeSteps(model, self._decoder[0], cache)

@@ -1,7 +1,8 @@
 """`self` data: varied text that the float model writes, so that a run needs no data of its own."""
 
 from collections.abc import Iterator
-from math import ceil, inf
+from itertools import chain, islice
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from hwqat.data.samples import Sample
+from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
 from hwqat.data.tokenizing import opening_tokens
 from hwqat.distributed import collectives, world
@@ -23,30 +24,28 @@ Tasks = tuple[Tensor, Tensor]
 """(rows, length) tokens, with -1 where the model is to choose, and the uniform numbers that it chooses by."""
 
 
-def write_self_text(
-    float_model: LanguageModel, tokenizer: Any, data: Splits, seed: int, cache_bytes: float = inf
-) -> Iterator[Sample]:
-    """All the rows that `data` lacks, in the order that `Splits.with_self` takes them."""
+def write_self_text(float_model: LanguageModel, tokenizer: Any, data: Splits, seed: int) -> Iterator[Sample]:
+    """Return all the rows that `data` lacks, in the order that `Splits.with_self` takes them."""
     vocabulary = min(len(tokenizer), float_model.module.get_input_embeddings().weight.shape[0])
-    by_length: dict[int, list[Tasks]] = {}
-    for rows, length, stream in (
-        (data.self_eval_rows + data.self_rows, data.self_length, [seed]),
-        (data.self_validation_rows, data.self_validation_length, [seed, 1]),
-    ):
+    by_length: dict[int, dict[int, Tasks]] = {}
+    for part, (rows, length) in enumerate(data.to_write):
         if rows:
-            random = np.random.default_rng(stream)
+            random = np.random.default_rng([seed, part] if part else [seed])
             tasks = _tasks(tokenizer, vocabulary, data.chat_opening, rows, length, random)
-            by_length.setdefault(length, []).append(tasks)
+            by_length.setdefault(length, {})[part] = tasks
+    written: dict[int, Corpus] = {}
     for length, alike in by_length.items():  # a few rows take nearly as long to write as many do
-        given, draws = map(torch.cat, zip(*alike, strict=True))
-        at_once = _rows_at_once(float_model.module, length, cache_bytes) * collectives.size()
-        yield from _write_rows(float_model, given, draws, ceil(len(given) / at_once))
+        given, draws = map(torch.cat, zip(*alike.values(), strict=True))
+        at_once = _rows_at_once(float_model, length) * collectives.size()
+        samples = iter(Corpus(_write_rows(float_model, given, draws, ceil(len(given) / at_once))))
+        written |= {part: Corpus(islice(samples, len(own))) for part, (own, _) in alike.items()}
+    return chain.from_iterable(written[part] for part in sorted(written))
 
 
 def _tasks(
     tokenizer: Any, vocabulary: int, chat: list[int], rows: int, length: int, random: np.random.Generator
 ) -> Tasks:
-    """A random first token makes a model write on anything. A `chat` opening makes it invent a dialogue."""
+    """Return how each row opens: with a random token, or every fourth with the `chat` opening."""
     firsts = random.choice(np.setdiff1d(np.arange(vocabulary), list(tokenizer.added_tokens_decoder)), rows)
     given, start = torch.full((rows, length), -1), opening_tokens(tokenizer)
     for row, first in enumerate(firsts):
@@ -94,8 +93,9 @@ def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) 
     return generate(given[:, :1], given.shape[1] - 1, do_sample=False, logits_processor=[choose])
 
 
-def _rows_at_once(model: Any, length: int, cache_bytes: float) -> int:
-    """As many as keep the KV cache within `cache_bytes`, and within 1 GB or the fp32 weights' size."""
+def _rows_at_once(float_model: LanguageModel, length: int) -> int:
+    """Return how many keep the KV cache within the memory plan, and within 1 GB or the fp32 weights' size."""
+    model, cache_bytes = float_model.module, float_model.context.memory.kv_cache_bytes
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads

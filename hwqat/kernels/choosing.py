@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import lcm
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from torch import Tensor
 from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import Matmul, ModelKernels, QuantKernels, TensorFunction
 from hwqat.grids.activations import fake_quantize_activations
+from hwqat.grids.layout import WeightLayout
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.kernels import int8_gradients
+from hwqat.kernels.activation_quantizers import ActivationQuantizer, PerToken
 from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
 from hwqat.kernels.layer_trial import FOR_INFERENCE, FOR_TRAINING, LAYER_KERNELS, LayerTrial
 from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
@@ -23,7 +25,6 @@ from hwqat.kernels.self_check import Faults, passing
 from hwqat.plan_log import PlanLog
 
 Use = Literal["inference", "training", "int8 training"]
-FAKES = "fake_quantize_weight", "fake_quantize_on_grid", "fake_quantize_activations"
 WANTED = {"inference": FOR_INFERENCE, "training": FOR_TRAINING, "int8 training": LAYER_KERNELS}
 
 
@@ -70,20 +71,24 @@ class KernelChooser:
         return self._decodes[scheme]
 
     def for_layer(
-        self, scheme: Scheme, shape: Sequence[int], use: Use = "training", transposed: bool = False
+        self,
+        scheme: Scheme,
+        layout: WeightLayout,
+        use: Use = "training",
+        activations: ActivationQuantizer | None = None,
     ) -> LayerKernels:
-        """`shape` is the weight's. Only the kernels that the `use` needs are checked and kept."""
-        key, dtype = (scheme, tuple(shape[-2:]), use, transposed), self.dtype
+        """Return the checked kernels that the `use` needs. `activations` replaces the scheme's own."""
+        key, grid = (scheme, layout, use, activations), grid_of(scheme)
         if key not in self._chosen:
-            trial = LayerTrial(dtype, self.backend.device, grid_of(scheme), shape[-2], shape[-1])
+            trial = LayerTrial(self.dtype, self.backend.device, grid, *layout.rows_shape)
             native = self._checked(trial, WANTED[use]) if self.native else REFERENCE
-            fakes = [name for name in FAKES if getattr(native, name)]
-            from_codes = bool(native.dequantize or not fakes)
             if use == "int8 training" and scheme.name in int8_gradients.SCHEMES:
-                native, from_codes = self._with_int8_gradients(native, scheme), True
-            if transposed or not from_codes:
-                native = replace(native, integer_product=None, input_gradient=None, weight_gradient=None)
-            self._chosen[key] = LayerKernels(trial.grid, dtype, self.matmul, native, from_codes, transposed)
+                native = self._with_int8_gradients(native, scheme)
+            if layout.groups_outputs:  # these multiply along a weight's rows
+                products = "integer_product", "input_gradient", "weight_gradient", "packed_linear"
+                native = replace(native, **dict.fromkeys(products, cast(Any, None)))
+            activations = activations or PerToken.of(scheme)
+            self._chosen[key] = LayerKernels(grid, layout, self.dtype, self.matmul, native, activations)
             self.log.decide("kernels", ", ".join(sorted({one.native.name for one in self._chosen.values()})))
         return self._chosen[key]
 
@@ -94,6 +99,10 @@ class KernelChooser:
             return REFERENCE
         if kernels.note:
             self.log.note(kernels.note)
+        if not any(getattr(kernels, name) for name in LAYER_KERNELS):
+            if not kernels.note:
+                self.log.note(f"{kernels.name} offers no kernel that hwqat calls, so the reference runs.")
+            return REFERENCE
         unwanted: dict[str, Any] = {name: None for name in LAYER_KERNELS if name not in wanted}
         return passing(replace(kernels, **unwanted), wanted, trial, self._faults, self.log)
 

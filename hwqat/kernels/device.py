@@ -1,6 +1,6 @@
 """The device that a run computes on, with its checked kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,19 +14,18 @@ from hwqat.backend.hook_results import Matmul, ModelKernels
 from hwqat.errors import UserError
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
-from hwqat.memory.spill import NO_SPILL, Spill
+from hwqat.memory.plan import MemoryPlan
 from hwqat.plan_log import PlanLog
 from hwqat.stopwatch import Stopwatch
-from hwqat.terminal import progress
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 HOST = torch.device("cpu")
 
 
 @cache
-def host_backend() -> Backend:
-    """For the host's memory, whichever device a run computes on."""
-    return select("cpu")
+def host_memory() -> MemoryPlan:
+    """Return the plan for work on the host, whichever device a run computes on."""
+    return MemoryPlan(select("cpu"))
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,14 @@ class DeviceContext:
     """The type to compute in, whatever the weights are kept in."""
     matmul: Matmul
     kernels: KernelChooser
-    spill: Spill = NO_SPILL
-    """For what would otherwise make the host's memory grow with the model."""
+    memory: MemoryPlan
     timing: Stopwatch = field(default_factory=Stopwatch)
 
     @classmethod
     def open(
         cls, backend: Backend, log: PlanLog, dtype: str = "auto", native: bool = True
     ) -> "DeviceContext":
-        """Without `native`, the backend's kernels and its matmul stay unused."""
+        """Settle the dtype and log the device. Without `native`, the backend's kernels stay unused."""
         log.decide("device", f"{backend.name}, {backend.probe.devices[backend.index]}")
         for line in backend.probe.notes:
             log.note(line)
@@ -58,7 +56,8 @@ class DeviceContext:
         log.decide("dtype", dtype)
         backend = CheckedBackend(backend, native, log)
         matmul = backend.matmul(DTYPES[dtype]) or torch.mm
-        return cls(backend, DTYPES[dtype], matmul, KernelChooser(backend, DTYPES[dtype], matmul, native, log))
+        kernels = KernelChooser(backend, DTYPES[dtype], matmul, native, log)
+        return cls(backend, DTYPES[dtype], matmul, kernels, MemoryPlan(backend))
 
     @property
     def device(self) -> torch.device:
@@ -73,16 +72,12 @@ class DeviceContext:
         return self.kernels.for_model
 
     @contextmanager
-    def blockwise(self, title: str, total: int, first: int = 0) -> Iterator[Callable[[], None]]:
-        """With a progress bar. Call the result after each block, once its tensors are let go."""
-        with progress(title, total, first) as advance:
-
-            def end_block() -> None:
-                self.backend.release_memory()
-                advance("")
-
-            self.backend.release_memory()
-            yield end_block
+    def stage(self, name: str) -> Iterator[None]:
+        """Time a stage of a run, and give freed memory back before and after it."""
+        with self.timing(name):
+            self.memory.release()
+            yield
+            self.memory.release()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)

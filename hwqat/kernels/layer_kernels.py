@@ -1,104 +1,74 @@
 """The one interface through which a quantized layer computes, whichever kernels its backend has."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hwqat.backend.hook_results import Matmul, QuantKernels
-from hwqat.grids.activations import fake_quantize_activations, fake_quantize_blocks, quantize_activations
 from hwqat.grids.grid import Grid
-from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams, Tensors
+from hwqat.grids.layout import WeightLayout
+from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams
+from hwqat.kernels.activation_quantizers import ActivationQuantizer
 
-
-@dataclass(frozen=True)
-class Rounded(Tensors):
-    """An operand as floats: from a backend that gives no codes, or an input that its scheme leaves alone."""
-
-    values: Tensor
-    scales: Tensor | None = None
-
-
-Operand = QuantizedWeight | QuantizedActivations | Rounded
+Input = QuantizedActivations | Tensor
 REFERENCE = QuantKernels(name="reference")
 
 
 @dataclass(frozen=True)
 class LayerKernels:
-    """A backend's checked kernels for one scheme and shape, with the reference in every gap."""
+    """A backend's checked kernels for one weight, with the reference in every gap."""
 
     grid: Grid
+    layout: WeightLayout
     dtype: torch.dtype
     matmul: Matmul
     native: QuantKernels
-    from_codes: bool
-    """Whether operands are codes. They are not where the backend has only kernels that round to floats."""
-    transposed: bool = False
-    """Whether the weight is (in, out), and is quantized as that."""
-    input_block: int = 0
-    """If not 0, the runtime rounds the input to int8 in blocks of so many, and so does training."""
+    activations: ActivationQuantizer | None = None
 
     def __deepcopy__(self, _: object) -> "LayerKernels":
         return self
 
-    def encode(self, weight: Tensor, params: QuantParams | None = None) -> Operand:
-        native, weight = self.native, weight.contiguous()
-        by_range: Any = native.quantize_weight if self.from_codes else native.fake_quantize_weight
-        on_grid: Any = native.quantize_on_grid if self.from_codes else native.fake_quantize_on_grid
-        if params and params.zero_points is not None and native.quantize_with_offsets:
-            return self.grid.with_params(
-                native.quantize_with_offsets(weight, params.spacing, params.zero_points), params
-            )
-        if params:
-            found = (
-                on_grid(weight, params.spacing, params.scales)
-                if on_grid
-                else self.grid.encode(weight, params)
-            )
-        else:
-            found = by_range(weight) if by_range else self.grid.encode(weight)
-        return Rounded(found, params.scales if params else None) if isinstance(found, Tensor) else found
+    def encode(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
+        """Quantize a weight that lies as in its model. Without `params`, each group's range sets them."""
+        native, rows = self.native, self.layout.to_rows(weight).contiguous()
+        if params is None:
+            return (native.quantize_weight or self.grid.encode)(rows)
+        if params.zero_points is not None and native.quantize_with_offsets:
+            codes = native.quantize_with_offsets(rows, params.steps, params.zero_points)
+            return self.grid.with_params(codes, params)
+        kernel = native.quantize_on_grid
+        return kernel(rows, params.steps, params.scales) if kernel else self.grid.encode(rows, params)
 
-    def encode_input(self, x: Tensor) -> Operand:
-        if not (self.from_codes and self.grid.rounds_activations):
-            return Rounded(self.round_input(x))
-        kernel = self.native.quantize_activations
-        return kernel(x) if kernel else quantize_activations(x, self.grid.scheme)
+    def encode_input(self, x: Tensor) -> Input:
+        return self.activations(x, self.native, self.dtype) if self.activations else x.to(self.dtype)
 
     def round_input(self, x: Tensor) -> Tensor:
-        if size := self.input_block:
-            blocks = self.native.fake_quantize_blocks
-            return blocks(x.contiguous(), size) if blocks else fake_quantize_blocks(x, size, self.dtype)
-        kernel = self.native.fake_quantize_activations
-        return kernel(x) if kernel else fake_quantize_activations(x, self.grid.scheme, self.dtype)
+        return self.decode(self.encode_input(x))
 
-    def decode(self, operand: Operand) -> Tensor:
-        if isinstance(operand, Rounded):
-            return operand.values
+    def decode(self, operand: QuantizedWeight | Input) -> Tensor:
+        if isinstance(operand, Tensor):
+            return operand
         return self.native.dequantize(operand) if self.native.dequantize else operand.dequantize(self.dtype)
 
-    def product(self, x: Operand, weight: Operand) -> Tensor:
-        kernel = self.native.integer_product
-        if kernel and isinstance(x, QuantizedActivations) and isinstance(weight, QuantizedWeight):
-            return kernel(x, weight)
+    def product(self, x: Input, weight: QuantizedWeight) -> Tensor:
+        if self.native.integer_product and isinstance(x, QuantizedActivations):
+            return self.native.integer_product(x, weight)
         return self.matmul(self.decode(x), self._matrix(weight).T)
 
-    def input_gradient(self, grad: Tensor, weight: Operand) -> Tensor:
-        if self.native.input_gradient and isinstance(weight, QuantizedWeight):
-            return self.native.input_gradient(grad, weight)
-        return self.matmul(grad, self._matrix(weight))
+    def input_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        kernel = self.native.input_gradient
+        return kernel(grad, weight) if kernel else self.matmul(grad, self._matrix(weight))
 
-    def weight_gradient(self, grad: Tensor, x: Operand) -> Tensor:
+    def weight_gradient(self, grad: Tensor, x: Input) -> Tensor:
+        """Return the gradient of the rows that the weight is quantized as."""
         if self.native.weight_gradient and isinstance(x, QuantizedActivations):
             return self.native.weight_gradient(grad, x)
-        return self.matmul(self.decode(x).T, grad) if self.transposed else self.matmul(grad.T, self.decode(x))
+        left, right = (self.decode(x), grad) if self.layout.groups_outputs else (grad, self.decode(x))
+        return self.matmul(left.T, right)
 
-    def scale_gradient(self, grad_weight: Tensor, weight: Operand) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
-            return (self.native.scale_gradient or self.grid.scale_gradient)(grad_weight.contiguous(), weight)
-        assert weight.scales is not None
-        return self.decode(weight).mul(grad_weight).view(*weight.scales.shape, -1).sum(-1) / weight.scales
+    def scale_gradient(self, grad_rows: Tensor, weight: QuantizedWeight) -> Tensor:
+        return (self.native.scale_gradient or self.grid.scale_gradient)(grad_rows.contiguous(), weight)
 
-    def _matrix(self, weight: Operand) -> Tensor:
-        return self.decode(weight).T if self.transposed else self.decode(weight)
+    def _matrix(self, weight: QuantizedWeight) -> Tensor:
+        return self.layout.matrix(self.layout.from_rows(self.decode(weight)))

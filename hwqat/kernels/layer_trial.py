@@ -14,12 +14,10 @@ from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantPara
 from hwqat.kernels import int8_gradients
 from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
-FOR_INFERENCE = ("fake_quantize_activations", "packed_linear")
+FOR_INFERENCE = ("packed_linear", "quantize_activations", "dequantize", "fake_quantize_blocks")
 FOR_TRAINING = (
-    *("fake_quantize_weight", "fake_quantize_on_grid", *FOR_INFERENCE),
-    *("quantize_weight", "quantize_on_grid", "quantize_activations", "dequantize"),
+    *(*FOR_INFERENCE, "quantize_weight", "quantize_on_grid", "quantize_with_offsets"),
     *("integer_product", "input_gradient", "weight_gradient", "scale_gradient"),
-    *("quantize_with_offsets", "fake_quantize_blocks"),
 )
 LAYER_KERNELS = (*FOR_TRAINING, "int8_input_gradient", "int8_weight_gradient")
 ROWS = 19  # no multiple of any tile, and more than the 16 at which matmuls change their method
@@ -90,26 +88,15 @@ class LayerTrial(Trial):
             x = self._sample(0).to(input_dtype)
             self._compare_values(self._run(kernel, x, *more), definition(x))
 
-    def _try_with_params(self, kernel: Callable[..., Any], finish: Callable[[QuantizedWeight], Any]) -> None:
-        """Spacing and scales as training leaves them: of either sign, clipping some weights, and apart."""
+    def _try_quantize_on_grid(self, kernel: Callable[..., Tensors]) -> None:
+        """Try steps and scales as training leaves them: of either sign, clipping weights, and unequal."""
         spans = self.grid.params_by_range(self._sample(0))
         if spans.zero_points is not None:  # the kernel has no place for those
             raise Mismatch(UNCHECKED)
         shrink, sign, drift = torch.rand(3, *spans.scales.shape, generator=torch.Generator().manual_seed(2))
         signed = spans.scales * (0.6 + shrink / 2) * torch.where(sign < 0.5, -1, 1)
         params = QuantParams(signed, signed * (0.9 + drift / 5)).map(self.grid.storable)
-        self._try_rounding(
-            kernel, lambda x: finish(self.grid.encode(x, params)), params.spacing, params.scales
-        )
-
-    def _try_fake_quantize_weight(self, kernel: TensorFunction) -> None:
-        self._try_rounding(kernel, lambda x: self.grid.encode(x).dequantize(self.dtype))
-
-    def _try_fake_quantize_activations(self, kernel: TensorFunction) -> None:
-        self._try_rounding(kernel, lambda x: fake_quantize_activations(x, self.grid.scheme, self.dtype))
-
-    def _try_fake_quantize_on_grid(self, kernel: Callable[..., Tensor]) -> None:
-        self._try_with_params(kernel, lambda weight: weight.dequantize(self.dtype))
+        self._try_rounding(kernel, lambda x: self.grid.encode(x, params), params.steps, params.scales)
 
     def _try_quantize_weight(self, kernel: Callable[..., Tensors]) -> None:
         self._try_rounding(kernel, self.grid.encode)
@@ -117,16 +104,13 @@ class LayerTrial(Trial):
     def _try_quantize_activations(self, kernel: Callable[..., Tensors]) -> None:
         self._try_rounding(kernel, lambda x: quantize_activations(x, self.grid.scheme))
 
-    def _try_quantize_on_grid(self, kernel: Callable[..., Tensors]) -> None:
-        self._try_with_params(kernel, lambda weight: weight)
-
     def _try_quantize_with_offsets(self, kernel: Callable[..., Tensor]) -> None:
         params = self.grid.params_by_range(0.8 * self._sample(0))  # so that some weights are clipped
         if params.zero_points is None:
             raise Mismatch(UNCHECKED)
         for input_dtype in dict.fromkeys((torch.float32, self.dtype)):
             expected = self.grid.encode(x := self._sample(0).to(input_dtype), params).codes
-            codes = self._run(kernel, x, params.spacing, params.zero_points)
+            codes = self._run(kernel, x, params.steps, params.zero_points)
             self._expect(codes, expected.float(), torch.zeros(()), expected.dtype)
 
     def _try_fake_quantize_blocks(self, kernel: Callable[..., Tensor]) -> None:

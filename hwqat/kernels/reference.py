@@ -28,10 +28,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor
     )
 
 
+def token_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """Return each token's KL divergence of q from p, given their (tokens, vocabulary) log-probabilities."""
+    return (log_p - log_q).mul_(log_p.exp()).sum(-1)
+
+
 def token_losses(
     logits: Tensor, targets: Tensor, teacher: Tensor | None, kl_share: float, gradient: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Without `gradient`, the second result means nothing."""
+    """Return the summed label loss and KL, and if `gradient` is set, the logits' gradient of their mix."""
     log_q, wanted = logits.float().log_softmax(-1), targets.unsqueeze(1)
     label_loss = -log_q.gather(1, wanted).sum()
     kl = torch.zeros_like(label_loss)
@@ -39,12 +44,11 @@ def token_losses(
         # Models that share a tokenizer may pad their vocabularies to different sizes.
         shared = min(teacher.shape[1], logits.shape[1])
         log_p = teacher[:, :shared].float().log_softmax(-1)
-        p = log_p.exp()
-        kl = log_p.sub_(log_q[:, :shared]).mul_(p).sum()
+        kl = token_kl(log_p, log_q[:, :shared]).sum()
     if gradient:
         log_q.exp_().scatter_(1, wanted, log_q.gather(1, wanted) - (1 - kl_share))
         if teacher is not None:
-            log_q[:, :shared].sub_(p, alpha=kl_share)
+            log_q[:, :shared].sub_(log_p.exp_(), alpha=kl_share)
     return torch.stack([label_loss, kl]), log_q
 
 

@@ -6,24 +6,22 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from hwqat.kernels.layer_kernels import LayerKernels, Operand
+from hwqat.grids.tensors import QuantizedWeight
+from hwqat.kernels.layer_kernels import Input, LayerKernels
 from hwqat.layers.dense import rows
 
 _INPUTS = WeakTensorKeyDictionary()
 
 
-def encoded_input(x: Tensor, kernels: LayerKernels) -> Operand:
-    """The codes that a like layer took of this very tensor, unless it has changed since, or else new ones."""
-    # A tensor made in inference mode does not count its changes.
-    if x.is_inference() or not (
-        kernels.input_block or (kernels.from_codes and kernels.grid.rounds_activations)
-    ):
+def encoded_input(x: Tensor, kernels: LayerKernels) -> Input:
+    """Return the rounded input. The layers that read one tensor, and round it alike, share the result."""
+    if x.is_inference() or not kernels.activations:  # in inference mode a tensor does not count its changes
         return kernels.encode_input(rows(x.detach()))
-    wanted = kernels.grid.scheme.activations, kernels.input_block, kernels.dtype, x._version
+    wanted = kernels.activations, kernels.dtype, x._version
     key, codes = _INPUTS.get(x, (None, None))
     if key != wanted:
         _INPUTS[x] = _, codes = wanted, kernels.encode_input(rows(x.detach()))
-    found: Operand = codes
+    found: Input = codes
     return found
 
 
@@ -31,7 +29,7 @@ class KeptCodes:
     """Weights' codes, by layer and by whether an adapter is merged in."""
 
     def __init__(self) -> None:
-        self.codes: dict[tuple[nn.Module, bool], Operand] = {}
+        self.codes: dict[tuple[nn.Module, bool], QuantizedWeight] = {}
         self.last_pass = False
         """Then each is let go as soon as its layer is done."""
 
@@ -42,8 +40,10 @@ class KeepsCodes(nn.Module):
 
 @contextmanager
 def keeping_codes(models: Iterable[nn.Module]) -> Iterator[KeptCodes]:
-    """The caller vouches that no weight changes between two uses. A tensor's own count of its changes
-    cannot: fused optimizers and `.data` pass it by."""
+    """Quantize each weight only once inside this block, in which the caller must change no weight.
+
+    A tensor's own count of its changes cannot tell, since fused optimizers and `.data` pass it by.
+    """
     layers = [layer for model in models for layer in model.modules() if isinstance(layer, KeepsCodes)]
     kept = KeptCodes()
     for layer in layers:

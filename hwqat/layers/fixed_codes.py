@@ -1,4 +1,4 @@
-"""`quant.learn=scales`: layers that keep their codes packed and fixed, and have no float weight."""
+"""Layers that keep their codes packed and fixed and have no float weight, for `quant.learn`."""
 
 from typing import Any
 
@@ -6,69 +6,55 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.grids.tensors import QuantizedWeight, QuantParams
-from hwqat.kernels.layer_kernels import LayerKernels, Operand
-from hwqat.layers.lora import Adapter
-from hwqat.layers.relative_scales import RelativeScalesLinear
+from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.replacing import as_subclass
 from hwqat.layers.shardable_bytes import as_bytes, as_floats
 
 
-class FixedCodesLinear(RelativeScalesLinear):
+class FixedCodesLinear(QatLinear):
     """Its `codes` are blank until calibration, or a checkpoint, fills them."""
 
     codes: nn.Parameter
     _bytes_a_row: int
 
     @classmethod
-    def of(cls, layer: RelativeScalesLinear) -> "FixedCodesLinear":
-        """`layer` has a fit, and is used up."""
-        (height, width), grid, device = (
-            layer.turn(layer.weight).shape,
-            layer.kernels.grid,
-            layer.weight.device,
-        )
+    def of(cls, layer: QatLinear) -> "FixedCodesLinear":
+        """Return the layer with packed codes in place of its weight. `layer` is used up."""
+        (height, width), grid = layer.kernels.layout.rows_shape, layer.kernels.grid
         row = grid.pack(grid.encode(torch.zeros(1, width, device="cpu")).codes)
         del layer.weight
         fixed = as_subclass(layer, cls)
-        fixed.codes = nn.Parameter(torch.zeros(height, as_floats(row).shape[1], device=device), False)
-        fixed.scales.requires_grad_(grid.learns_scales)
+        fixed.codes = nn.Parameter(layer.steps.new_zeros(height, as_floats(row).shape[1]), False)
         fixed._bytes_a_row = row.shape[1]
         return fixed
 
-    def packed(self, weight: Tensor, fit: QuantParams | None) -> Tensor:
-        """The `codes` for that weight."""
-        return as_floats(self.kernels.grid.pack(self.kernels.grid.encode(self.turn(weight), fit).codes))
+    def packed(self, weight: Tensor, params: QuantParams) -> Tensor:
+        """Return the value of `codes` for that weight."""
+        grid = self.kernels.grid
+        return as_floats(grid.pack(grid.encode_by_rows(self.kernels.layout.to_rows(weight), params).codes))
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":  # for saving, and for the few models whose own code looks at it
-            return self.turn(self.quantized(self.codes).dequantize(torch.float32))
+            return self.kernels.layout.from_rows(self.quantized(self.codes).dequantize(torch.float32))
         return super().__getattr__(name)
 
     @property
     def stored(self) -> Tensor:
         return self.codes
 
-    def quantized(self, weight: Tensor) -> QuantizedWeight:
-        grid, fit = self.kernels.grid, self.fit()
-        assert fit is not None
-        width = self.out_features if self.kernels.transposed else self.in_features
-        return grid.with_params(grid.unpack(as_bytes(self.codes, self._bytes_a_row), width), fit)
+    def quantized(self, weight: Tensor, name: str = "weight") -> QuantizedWeight:
+        grid, params, width = self.kernels.grid, self.params(), self.kernels.layout.rows_shape[1]
+        assert params is not None
+        return grid.with_params(grid.unpack(as_bytes(self.codes, self._bytes_a_row), width), params)
 
-    def encoded(
-        self,
-        weight: Tensor,
-        adapter: Adapter | None,
-        kernels: LayerKernels,
-        again: bool,
-        learnt: Tensor | None = None,
-    ) -> Operand:
+    def encoded(self, weight: Tensor, *_: Any, **__: Any) -> QuantizedWeight:
         return self.quantized(weight)
 
 
-def fix_codes(model: nn.Module) -> None:
-    """Of every layer that calibration will reach. Then only scales, norms and biases are trained."""
+def fix_codes(model: nn.Module, trains_vectors: bool) -> None:
+    """Fix the codes of every layer that calibration reaches, and freeze all else, perhaps but the vectors."""
     for parameter in model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and parameter.ndim < 2)
+        parameter.requires_grad_(parameter.requires_grad and parameter.ndim < 2 and trains_vectors)
     for name, module in list(model.named_modules()):
-        if isinstance(module, RelativeScalesLinear) and module.spacing is not None:
+        if isinstance(module, QatLinear) and module.params():
             model.set_submodule(name, FixedCodesLinear.of(module))

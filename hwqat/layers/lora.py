@@ -28,11 +28,11 @@ def base_layer(module: nn.Module) -> Any:
     return module.base_layer if isinstance(module, lora.Linear) else module
 
 
-def merge(weight: Tensor, adapter: Adapter | None, transposed: bool) -> Tensor:
-    """W + BA in fp32. Training and saving both come here, and so see the same bits."""
+def merge(weight: Tensor, adapter: Adapter | None, inputs_first: bool) -> Tensor:
+    """Return W + BA in fp32. Training and saving both come here, and so see the same bits."""
     if adapter is None:
         return weight
-    left, right = (adapter.a.T, adapter.b.T) if transposed else (adapter.b, adapter.a)
+    left, right = (adapter.a.T, adapter.b.T) if inputs_first else (adapter.b, adapter.a)
     with torch.autocast(weight.device.type, enabled=False):
         return torch.addmm(weight.float(), left.float(), right.float(), alpha=adapter.scaling)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,9 +40,9 @@ class PackedLinear(nn.Module):
         self.register_parameter("bias", bias)
         self.kernels = kernels
         height, width = weight.codes.shape
-        self.out_features, self.in_features = (width, height) if kernels.transposed else (height, width)
+        self.out_features, self.in_features = kernels.layout.features
         self.packed_bytes = round(height * width * kernels.grid.bits_per_weight(width) / 8)
-        pack = None if shardable or kernels.transposed else kernels.native.packed_linear
+        pack = None if shardable else kernels.native.packed_linear
         self.native = pack(weight) if pack else None
         self._device = weight.codes.device
         self._blank = weight.to(torch.device("meta"))
@@ -55,12 +55,12 @@ class PackedLinear(nn.Module):
             setattr(self, name, nn.Parameter(part, False) if shardable else nn.Buffer(part, persistent=False))
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        """(out, in)"""
+        """Return the weight's values as (out, in)."""
         parts = {name: getattr(self, name) for name in self._blank.parts()}
         parts |= {name: as_bytes(parts[name], *form) for name, form in self._bytes.items()}
         parts["codes"] = self.kernels.grid.unpack(parts["codes"], self._blank.codes.shape[1])
-        values = replace(self._blank, **parts).dequantize(dtype)
-        return values.T if self.kernels.transposed else values
+        layout = self.kernels.layout
+        return layout.matrix(layout.from_rows(replace(self._blank, **parts).dequantize(dtype)))
 
     @property
     def weight(self) -> Tensor:
@@ -73,8 +73,10 @@ class PackedLinear(nn.Module):
         return self.product(torch.eye(self.in_features, dtype=self.kernels.dtype, device=self._device)).T
 
     def product(self, x: Tensor) -> Tensor:
-        found: Tensor = self.native(x) if self.native else _ExpandingProduct.apply(x, self)
-        return found
+        if self.native is None:
+            return cast(Tensor, _ExpandingProduct.apply(x, self))
+        # The kernel rounds its input as the scheme says, and knows of no other way.
+        return self.native(x if self.kernels.grid.rounds_activations else self.kernels.round_input(x))
 
     def forward(self, x: Tensor) -> Tensor:
         return finish(self.product(rows(x).to(self.kernels.dtype)), x, self.bias)
@@ -108,7 +110,7 @@ class PackedHead(_PackedVocabulary, PackedLinear):
 
 
 def weight_bytes(model: nn.Module) -> int:
-    """Of a model that is loaded for inference. A tied table counts once."""
+    """Return the size of a model that is loaded for inference. A tied embedding counts once."""
     modules = list(model.modules())
     heads = [module.quantized for module in modules if isinstance(module, PackedHead)]
     sizes = [parameter.nbytes for parameter in model.parameters()]

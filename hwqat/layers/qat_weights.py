@@ -4,79 +4,51 @@ Such a module keeps its own code, which differs from family to family. Hooks sho
 the time of its forward pass, as those of `torch.nn.utils.prune` show it the pruned ones.
 """
 
-from collections.abc import Collection
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.layer_kernels import LayerKernels
-from hwqat.layers.dense import rows
+from hwqat.layers.weight_quantizer import WeightQuantizer
 
 
-class WeightRounding(nn.Module):
-    """After `add_fit` a weight has fixed scales, for calibration to fill. Else each pass takes the range."""
+class WeightRounding(WeightQuantizer):
+    """Becomes the child `weight_rounding` of the module whose weights it rounds. Its scales stay fixed."""
 
-    def __init__(
-        self, owner: nn.Module, kernels: dict[str, LayerKernels], transposed: Collection[str] = ()
-    ) -> None:
-        """Becomes a child of `owner`. `kernels` and `transposed` go by the name of its parameter."""
-        super().__init__()
-        self.kernels = kernels
-        self.transposed = transposed
-        self.enabled = True
-        self.positive_scales = False
+    def __init__(self, owner: nn.Module, by_weight: dict[str, LayerKernels], positive_scales: bool) -> None:
+        super().__init__(by_weight, positive_scales)
         owner.weight_rounding = self
         owner.register_forward_pre_hook(self._show)
         owner.register_forward_hook(self._hide, always_call=True)
 
-    def add_fit(self, name: str, weight: Tensor, positive_scales: bool, device: str | None = None) -> None:
-        *heights, width = self.oriented(name, weight).shape
-        blank = self.kernels[name].grid.params_by_range(torch.zeros(1, width, device="cpu")).parts()
-        for part in sorted(blank.keys() - {"spacing"}):
-            ones = torch.ones(prod(heights), blank[part].shape[1], device=device or weight.device)
-            setattr(self, _key(name, part), nn.Parameter(ones, False))
-        self.positive_scales = positive_scales
-
-    def fit(self, name: str = "weight") -> QuantParams | None:
-        scales, zero_points = (getattr(self, _key(name, part), None) for part in ("scales", "zero_points"))
-        return None if scales is None else QuantParams(scales, scales, zero_points).map(Tensor.detach)
-
-    def set_fit(self, name: str, fit: QuantParams, rows: slice) -> None:
-        for part, values in fit.parts().items():
-            if part != "spacing":
-                getattr(self, _key(name, part))[rows] = values
-
     def rounded(
         self, name: str, weight: Tensor, dtype: torch.dtype | None = None, ids: Tensor | None = None
     ) -> Tensor:
-        """The rounded values, whose gradient goes straight through to `weight`, a table's rows `ids`."""
+        """Return the rounded values, whose gradient goes straight through to `weight`.
+
+        With `ids`, `weight` has only those rows of an embedding.
+        """
         if not self.enabled:
             return weight
-        kernels, rounded = self.kernels[name], weight.to(dtype or weight.dtype, copy=True)
-        if (fit := self.fit(name)) and ids is not None:
-            fit = fit.rows(ids.flatten())
-        given, made = (self.oriented(name, x.detach()) for x in (weight, rounded))
-        made.copy_(kernels.decode(kernels.encode(rows(given).contiguous(), fit)).view(given.shape))
+        kernels, rounded = self.by_weight[name], weight.to(dtype or weight.dtype, copy=True)
+        if (params := self.params(name)) and ids is not None:
+            params = params.rows(ids.flatten())
+        values = kernels.decode(kernels.encode(weight.detach(), params))
+        rounded.detach().copy_(kernels.layout.from_rows(values))
         return rounded
-
-    def oriented(self, name: str, weight: Tensor) -> Tensor:
-        """With the inputs last."""
-        return weight.mT if name in self.transposed else weight
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _show(self, owner: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        values: dict[str, Any] = {name: getattr(owner, name) for name in self.kernels}
+        values: dict[str, Any] = {name: getattr(owner, name) for name in self.by_weight}
         ids = None
         if isinstance(owner, nn.Embedding) and args:
             ids = args[0]
-            # Rows are rounded each for itself, so a table of only those that are looked up will do.
+            # Rows are rounded each for itself, so only those that are looked up are needed.
             values = {"weight": nn.functional.embedding(ids.flatten(), owner.weight, owner.padding_idx)}
             values["padding_idx"] = None
             args = torch.arange(ids.numel(), device=ids.device).view_as(ids), *args[1:]
-        values |= {name: self.rounded(name, values[name], ids=ids) for name in self.kernels}
+        values |= {name: self.rounded(name, values[name], ids=ids) for name in self.by_weight}
         own = vars(owner)  # Python looks here before torch looks among the parameters
         own.update(values, hidden_attributes={name: own[name] for name in values if name in own})
         return args
@@ -84,14 +56,9 @@ class WeightRounding(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _hide(self, owner: nn.Module, *_: Any) -> None:
         own = vars(owner)
-        for name in self.kernels:
+        for name in self.by_weight:
             own.pop(name, None)
         own.update(own.pop("hidden_attributes", {}))
-
-
-def _key(name: str, part: str) -> str:
-    """The parameter that holds that part of the fit of the owner's `name`."""
-    return part if name == "weight" else f"{name}_{part}"
 
 
 def weight_rounding(module: nn.Module) -> WeightRounding | None:

@@ -22,7 +22,7 @@ def unpadded_batches(
     device: torch.device,
     log: PlanLog,
 ) -> list[Inputs]:
-    """As many as hold `tokens` tokens. Padded rows are taken one by one, so that no padding is measured."""
+    """Return the first batches that hold `tokens` tokens. A padded row becomes a batch without padding."""
     found: list[Inputs] = []
     count, seen = 0, set[bytes]()
     for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
@@ -63,7 +63,7 @@ def _is_new(row: Tensor, seen: set[bytes]) -> bool:
 
 
 def _checked(batch: Any, spec: ModelSpec, log: PlanLog) -> tuple[dict[str, Tensor], Tensor]:
-    """The inputs as (rows, length) on the host, and which of their tokens are no padding."""
+    """Return the inputs as (rows, length) on the host, and which of their tokens are no padding."""
     given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
     if unused := sorted(given.keys() - UNDERSTOOD):
         log.note(f"Calibration does not use the batches' {', '.join(unused)}.")

@@ -1,4 +1,4 @@
-"""`hwqat.prepare`, `calibrate`, `save` and `export`. A recipe's stages call the same functions as they do."""
+"""The library's four calls. The recipes prepare, calibrate and save by the same code."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,22 +9,26 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.model import CalibrationSet, calibrate_model
+from hwqat.calibration import model as calibration
+from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.config.loading import load_config
 from hwqat.config.schema import Section, TrainedQuantization
 from hwqat.distributed import world
 from hwqat.errors import UserError
-from hwqat.layers.lora import Adapter, base_layer, merge, merged_weight
+from hwqat.layers.lora import Adapter, base_layer, merge
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.relative_scales import RelativeScalesLinear
+from hwqat.layers.qat_weights import weight_rounding
 from hwqat.library.batches import unpadded_batches
-from hwqat.library.following import KernelFollower
+from hwqat.library.following import KernelFollower, set_params_by_range
 from hwqat.library.live_model import Layout, check_adapters, describe, note_dropped_scales, transformers_model
+from hwqat.library.migration import migrate_state_dict
 from hwqat.machine_errors import explaining
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.prepare import QuantPlan, prepare_model
+from hwqat.models.prepare import QuantPlan, learn_scales, load_calibration, prepare_model
+from hwqat.models.structure import matches
 from hwqat.models.weights import Weights
-from hwqat.output.migration import MODEL_FILES, WEIGHT_FILES
+from hwqat.output.model_files import MODEL_FILES, WEIGHT_FILES
+from hwqat.output.stage_cache import NO_CACHE
 from hwqat.plan_log import PlanLog
 from hwqat.sources.source import ModelSource
 from hwqat.targets import exporting
@@ -63,15 +67,18 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     if budget := sorted(quant_keys.keys() & {"size", "bits"}):
         raise UserError(f"quant.{budget[0]} needs data before any layer is made. Use it with hwqat.run.")
     config = load_config(_Keys, {"quant": {"scheme": scheme, **quant_keys}}).quant
+    if config.learn in ("scales", "gains"):
+        log.note(f"quant.learn={config.learn} needs hwqat's own trainer. Here every weight is trained.")
     spec = describe(plain)
     check_adapters(plain, spec.structure, log)
     note_dropped_scales(plain, log)
     plan, follower = plan_quantization(spec, config, log), KernelFollower(config.kernels == "auto", log)
-    prepare_model(plain, plan, follower.context_for(next(plain.parameters())).kernels, RelativeScalesLinear)
+    prepare_model(plain, plan, follower.context_for(next(plain.parameters())).kernels)
+    learn_scales(plain)
     follower.follow(plain, plan.use)
-    for module in map(plain.get_submodule, plan.assignment.of_role("linear")):
-        if (layer := base_layer(module)).spacing is not None:
-            layer.set_fit(layer.kernels.grid.params_by_range(merged_weight(module)))
+    for name in {key.rpartition(".")[0] for key in plan.assignment.schemes}:
+        set_params_by_range(plain.get_submodule(name))
+    plain.register_load_state_dict_pre_hook(migrate_state_dict)
     setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log, Layout.of(plain)))
     return model
 
@@ -88,17 +95,22 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -
     spec, first = describe(plain), next(plain.parameters())
     inputs = unpadded_batches(batches, spec, prepared.plan.calibration_tokens, first.device, prepared.log)
     context = prepared.follower.context_for(first)
-    for layer in plain.modules():
-        if isinstance(layer, QatLinear):
-            prepared.follower.bind(layer, context, prepared.plan.use)
-    original = LanguageModel(Weights.of(plain, spec).assemble(spec.dtype).to(first.device), spec, context)
+    plan = replace(prepared.plan, assignment=replace(prepared.plan.assignment, structure=spec.structure))
+    floats = LanguageModel(Weights.of(plain, spec).assemble(spec.dtype).to(first.device), spec, context)
     with torch.autocast(first.device.type, enabled=False), torch.no_grad():
-        calibrate_model(plain, CalibrationSet.of(original, inputs, prepared.log))
+        data = CalibrationSet.of(floats, inputs, prepared.log, NO_CACHE)
+        replaced = prepared.layout.quantized - Layout.of(plain).quantized
+        for part in calibration.calibrate(data, plan, spec.dtype, NO_CACHE):
+            tensors = {key: x for key, x in part.tensors.items() if not matches(key, replaced)}
+            load_calibration(plain, tensors)
+        for layer in plain.modules():
+            if isinstance(layer, QatLinear) and layer.scales is not None:
+                layer.scales.zero_()
         # Calibration saw each adapter merged, and wrote the sum back.
         for name in filter(spec.structure.is_in_block, spec.structure.linear):
             if (adapter := Adapter.of(module := plain.get_submodule(name))) and adapter.b.any():
                 weight, undoing = base_layer(module).weight, adapter._replace(scaling=-adapter.scaling)
-                weight.copy_(merge(weight, undoing, spec.structure.is_transposed(name)))
+                weight.copy_(merge(weight, undoing, module.fan_in_fan_out))
 
 
 def save(
@@ -157,4 +169,6 @@ def _prepared(model: nn.Module, call: str) -> tuple[Any, _Prepared]:
         raise UserError(f"hwqat.{call} needs a model that hwqat.prepare has been called on.")
     prepared: _Prepared = getattr(plain, ATTRIBUTE)
     prepared.layout.note_changes(Layout.of(plain), prepared.log)
+    for module in filter(weight_rounding, plain.modules()):  # the embedding may have been resized
+        prepared.follower.bind(module, prepared.plan.use)
     return plain, prepared

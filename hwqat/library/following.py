@@ -1,5 +1,6 @@
 """Kernels that follow a model, which the user's trainer may move to a device or run under autocast."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ from hwqat.backend.discovery import discover
 from hwqat.errors import UserError
 from hwqat.kernels.choosing import Use
 from hwqat.kernels.device import DTYPES, DeviceContext
-from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.lora import base_layer, merged_weight
+from hwqat.layers.weight_quantizer import quantized_weights, quantizer_of
 from hwqat.plan_log import PlanLog
 
 
@@ -26,7 +27,7 @@ class KernelFollower:
         return self
 
     def context_for(self, weight: Tensor) -> DeviceContext:
-        """For the weight's device, and the dtype that it would be multiplied in now."""
+        """Return the context for the weight's device, and the dtype that it would be multiplied in now."""
         device = weight.device
         dtype = (
             torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weight.dtype
@@ -36,28 +37,30 @@ class KernelFollower:
         return self._contexts[device, dtype]
 
     def follow(self, model: nn.Module, use: Use) -> None:
-        for module in model.modules():
-            if isinstance(module, QatLinear) or weight_rounding(module):
-                module.register_forward_pre_hook(partial(self._before_pass, use=use), prepend=True)
+        for module in dict.fromkeys(owner for owner, _, _ in quantized_weights(model)):
+            module.register_forward_pre_hook(partial(self._before_pass, use=use), prepend=True)
 
-    def bind(self, module: Any, context: DeviceContext, use: Use) -> None:
-        choose = context.kernels.for_layer
-        if isinstance(module, QatLinear):
-            module.kernels = choose(
-                module.kernels.grid.scheme, module.weight.shape, use, module.kernels.transposed
+    def bind(self, module: nn.Module, use: Use) -> None:
+        """Give the module the kernels for the device, the dtype and the shape that it has now."""
+        quantizer = quantizer_of(module)
+        assert quantizer is not None
+        for name, old in quantizer.by_weight.items():
+            weight = getattr(module, name)
+            layout, choose = (
+                replace(old.layout, shape=weight.shape),
+                self.context_for(weight).kernels.for_layer,
             )
-        elif rounding := weight_rounding(module):
-            rounding.kernels = {
-                name: choose(own.grid.scheme, getattr(module, name).shape, use)
-                for name, own in rounding.kernels.items()
-            }
+            quantizer.by_weight[name] = choose(old.grid.scheme, layout, use)
+            if layout != old.layout and (params := quantizer.params(name)):  # a resized embedding
+                quantizer.add_params(name, weight.device)
+                set_params_by_range(module)
+                kept = slice(min(len(weight), len(params.steps)))
+                quantizer.set_params(name, params.rows(kept), kept)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_pass(self, module: nn.Module, _: Any, use: Use) -> None:
-        rounding = weight_rounding(module)
-        weight = getattr(module, next(iter(rounding.kernels)) if rounding else "weight")
-        self.bind(module, self.context_for(weight), use)
-        if rounding and isinstance(module, nn.Embedding | nn.Linear) and torch.is_grad_enabled():
+        self.bind(module, use)
+        if isinstance(module, nn.Embedding | nn.Linear) and torch.is_grad_enabled():
             was_due, self._head_is_due = self._head_is_due, isinstance(module, nn.Embedding)
             if was_due and self._head_is_due:
                 self._log.note(
@@ -79,3 +82,14 @@ class KernelFollower:
             remedy = "Load the model in fp32, and train with bf16 or without autocast."
             raise UserError(f"Quantized layers compute in fp32 or bf16, not in {dtype}. {remedy}")
         return DeviceContext.open(backend, self._log, name, self._native)
+
+
+def set_params_by_range(module: nn.Module) -> None:
+    """Set the scales that the module holds as plain rounding would, which serves until it is calibrated."""
+    for owner, name, quantizer in quantized_weights(base_layer(module)):
+        if quantizer.params(name):
+            kernels, weight = (
+                quantizer.by_weight[name],
+                merged_weight(module) if name == "weight" else getattr(owner, name),
+            )
+            quantizer.set_params(name, kernels.grid.params_by_range(kernels.layout.to_rows(weight)))

@@ -54,7 +54,7 @@ class Layout:
 
 def note_dropped_scales(model: Any, log: PlanLog) -> None:
     folder = Path(model.name_or_path)
-    if model.name_or_path and any(key.endswith(".spacing") for key in stored_tensors(folder)):
+    if model.name_or_path and any(key.endswith((".steps", ".spacing")) for key in stored_tensors(folder)):
         log.note(
             f"{folder} is a checkpoint of a prepared model, whose scales from_pretrained has dropped. To "
             "keep them, load its weights again now, with model.load_state_dict or resume_from_checkpoint."
@@ -62,7 +62,7 @@ def note_dropped_scales(model: Any, log: PlanLog) -> None:
 
 
 def transformers_model(model: Any) -> Any:
-    """What peft, DistributedDataParallel or torch.compile may have wrapped."""
+    """Return the model inside any wrappers of peft, DistributedDataParallel or torch.compile."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     plain = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if plain is None:
@@ -101,7 +101,7 @@ def describe(model: Any) -> ModelSpec:
 
 
 def _check_layers(model: nn.Module, structure: ModelStructure) -> None:
-    """A saved model has the layers that its config describes, and none that the user put in their place."""
+    """Refuse layers that the user has replaced, since a saved model has those that its config describes."""
     for name, kind in {**structure.linear, **structure.embeddings}.items():
         layer: Any = model.get_submodule(name)
         layer = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
@@ -116,7 +116,7 @@ def _check_layers(model: nn.Module, structure: ModelStructure) -> None:
 
 
 def check_adapters(model: nn.Module, structure: ModelStructure, log: PlanLog) -> None:
-    """Only what can be merged into a linear layer's weight is saved with it."""
+    """Refuse adapters that cannot be merged into a linear layer's weight, and so could not be saved."""
     for name, module in model.named_modules():
         if not isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
             continue

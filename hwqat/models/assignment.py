@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
+from hwqat.kernels.activation_quantizers import SAVED, ActivationQuantizer
 from hwqat.models.structure import ModelStructure, Role
 
 FORMAT_VERSION = 1
@@ -26,6 +27,8 @@ class Assignment:
     """The target in whose form a folder holds these weights."""
     asked: str | None = None
     """The `quant.scheme` from which the target chose each layer's, if it did choose."""
+    activations: Mapping[Scheme, ActivationQuantizer] = field(default_factory=dict)
+    """How the runtime rounds the inputs of linear layers, by their scheme, beyond what the scheme says."""
 
     @classmethod
     def of(cls, structure: ModelStructure, main: Scheme, schemes: Mapping[str, Scheme], target: str) -> Self:
@@ -66,10 +69,13 @@ class Assignment:
     def record(self) -> dict[str, Any]:
         """The `hwqat` entry of `config.json`. A linear layer that it does not name has the first scheme."""
         (main, _, _), *others = self.groups()
+        used = set(self.of_role("linear").values())
         exceptions = [_scheme_record(scheme) | {"layers": names} for scheme, _, names in others]
         record = {"format_version": FORMAT_VERSION, **_scheme_record(main), "exceptions": exceptions}
         floats = [name for name in self.structure.linear if f"{name}.weight" not in self.schemes]
-        record |= {"along_inputs": True} if self.structure.turned else {}
+        record |= {"along_inputs": True} if self.structure.along_inputs else {}
+        rounded = {one.name: own.record() for one, own in self.activations.items() if one in used}
+        record |= {"activations": rounded} if rounded else {}
         record |= {"asked": self.asked} if self.asked else {}
         # The default target lists its float layers in an entry of its own.
         return record if self.target == DEFAULT_TARGET else record | {"target": self.target, "float": floats}
@@ -97,7 +103,12 @@ class Assignment:
             layers |= dict.fromkeys(entry["layers"], scheme_of(entry))
         schemes = {name if name in structure.experts else f"{name}.weight": layers[name] for name in layers}
         found = cls.of(structure, main, schemes, record.get("target", DEFAULT_TARGET))
-        return replace(found, asked=record.get("asked"))
+        rounded = record.get("activations", {})
+        if unknown := [one["name"] for one in rounded.values() if one["name"] not in SAVED]:
+            raise UserError(f"{name} rounds its activations as {unknown[0]}, which is new. Upgrade hwqat.")
+        used = (scheme for scheme in set(schemes.values()) if scheme.name in rounded)
+        activations = {scheme: ActivationQuantizer.from_record(rounded[scheme.name]) for scheme in used}
+        return replace(found, asked=record.get("asked"), activations=activations)
 
 
 def _scheme_record(scheme: Scheme) -> dict[str, Any]:

@@ -1,15 +1,16 @@
-"""Putting QAT layers in the place of a model's own."""
+"""Putting QAT layers in the place of a model's own, and giving them what calibration found."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hwqat.budget.choices import Budget
-from hwqat.grids.scheme import Scheme
+from hwqat.distributed.dtensors import keep_rows
+from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.choosing import KernelChooser, Use
 from hwqat.kernels.layer_kernels import LayerKernels
+from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
 from hwqat.layers.qat_weights import WeightRounding
@@ -23,49 +24,73 @@ class QuantPlan:
 
     assignment: Assignment
     calibration_tokens: int = 0
-    """0: there is no calibration, and each pass rounds to nearest."""
+    """If this is 0 there is no calibration, and each pass rounds to nearest."""
     positive_scales: bool = False
     use: Use = "training"
-    input_blocks: Mapping[Scheme, int] = field(default_factory=dict)
-    """Where the runtime rounds a linear layer's input in blocks, their size."""
-    budget: Budget | None = None
-    """With one, the assignment is only settled once the weights have been studied."""
 
 
 def prepare_model(
     model: nn.Module,
     plan: QuantPlan,
     chooser: KernelChooser,
-    kind: type[QatLinear] = QatLinear,
-    fits_all: bool = False,
-    fits_on: str | None = None,
+    prefix: str = "",
+    params_on: torch.device | None = None,
 ) -> None:
-    """In place. Any LoRA adapters must be there already.
+    """Make the model round its weights in each pass. Any LoRA adapters must be there already.
 
-    `fits_all`: tables and experts get a fit too. `fits_on`: a device other than the weights'.
+    With a `prefix`, `model` is only the part of that name. Quantization parameters lie with their weights,
+    unless `params_on` names another device.
     """
-    structure = plan.assignment.structure
-    others: dict[str, dict[str, LayerKernels]] = {}
-    for key, scheme in plan.assignment.schemes.items():
-        name, _, attribute = key.rpartition(".")
-        shape = torch.Size([structure.shapes[key].numel() // structure.width(key), structure.width(key)])
-        kernels = chooser.for_layer(scheme, shape, plan.use, structure.groups_outputs(name))
-        if structure.role(key) != "linear":
-            others.setdefault(name, {})[attribute] = kernels
-            continue
-        module = model.get_submodule(name)
-        kernels = replace(kernels, input_block=plan.input_blocks.get(scheme, 0))
-        layer = kind(base_layer(module), kernels, key in structure.turned)
-        if plan.calibration_tokens and structure.is_in_block(name):
-            layer.add_fit(plan.positive_scales, fits_on)
-        if base_layer(module) is module:
-            model.set_submodule(name, layer)
+    assignment, structure = plan.assignment, plan.assignment.structure
+    by_module: dict[str, dict[str, LayerKernels]] = {}
+    for key, scheme in assignment.schemes.items():
+        if key.startswith(prefix):
+            name, _, attribute = key.rpartition(".")
+            activations = assignment.activations.get(scheme) if name in structure.linear else None
+            kernels = chooser.for_layer(scheme, structure.layout(key), plan.use, activations)
+            by_module.setdefault(name, {})[attribute] = kernels
+    for name, by_weight in by_module.items():
+        module = model.get_submodule(inner := f"{name}.".removeprefix(prefix)[:-1])
+        owner = base_layer(module)
+        if name not in structure.linear:
+            quantizer: QatLinear | WeightRounding = WeightRounding(owner, by_weight, plan.positive_scales)
+        elif owner is module:
+            model.set_submodule(
+                inner, quantizer := QatLinear(owner, by_weight["weight"], plan.positive_scales)
+            )
         else:
-            module.base_layer = layer
-            model.set_submodule(name, as_subclass(module, QatLora))
-    for name, by_attribute in others.items():
-        transposed = [one for one in by_attribute if f"{name}.{one}" in structure.transposed_experts]
-        rounding = WeightRounding(owner := model.get_submodule(name), by_attribute, transposed)
-        for attribute in by_attribute if fits_all and plan.calibration_tokens else ():
-            if name in structure.embeddings or structure.is_in_block(name):
-                rounding.add_fit(attribute, owner.get_parameter(attribute), plan.positive_scales, fits_on)
+            module.base_layer = quantizer = QatLinear(owner, by_weight["weight"], plan.positive_scales)
+            model.set_submodule(inner, as_subclass(module, QatLora))
+        if plan.calibration_tokens and (name in structure.embeddings or structure.is_in_block(name)):
+            for attribute in by_weight:
+                quantizer.add_params(attribute, params_on or getattr(owner, attribute).device)
+
+
+def learn_scales(model: nn.Module, by_row: bool = False) -> None:
+    """Make the scales trainable in each calibrated linear layer that is trained or has fixed codes."""
+    for layer in model.modules():
+        if (
+            isinstance(layer, QatLinear)
+            and layer.params()
+            and (isinstance(layer, FixedCodesLinear) or layer.weight.requires_grad)
+        ):
+            layer.learn_scales(by_row)
+
+
+@torch.no_grad()
+def load_calibration(model: nn.Module, tensors: Mapping[str, Tensor], adopt: bool = False) -> None:
+    """Give a prepared model calibration's tensors, which go by the keys of a model without adapters.
+
+    The model may be sharded. With `adopt` it takes the tensors themselves, and can then only be saved.
+    """
+    for key, value in tensors.items():
+        name, _, attribute = key.rpartition(".")
+        module = base_layer(model.get_submodule(name))
+        if attribute == "weight" and isinstance(module, FixedCodesLinear):
+            steps = tensors[f"{name}.steps"]
+            params = QuantParams(steps, steps, tensors.get(f"{name}.zero_points"))
+            attribute, value = "codes", module.packed(value, params)
+        if adopt:
+            setattr(module, attribute, nn.Parameter(value, False))
+        else:
+            keep_rows(getattr(module, attribute), value)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hwqat.errors import UserError, suggestion
+from hwqat.grids.layout import WeightLayout
 
 Role = Literal["linear", "embedding", "experts"]
 # transformers' subclasses whose own `forward` is only another way to take the same product.
@@ -55,8 +56,8 @@ class ModelStructure:
     """Thin linear layers that steer a recurrence or gate a whole branch. Rounding them saves little."""
     is_recurrent: bool
     """Whether some blocks carry a state from token to token, by a scan or a convolution."""
-    turned: frozenset[str] = frozenset()
-    """The keys of the (in, out) linear layers whose groups run along their inputs, and not as they lie."""
+    along_inputs: bool = False
+    """Whether the groups of Conv1D layers run along their inputs, as llama.cpp needs."""
 
     @classmethod
     def of(cls, model: Any) -> "ModelStructure":
@@ -115,38 +116,22 @@ class ModelStructure:
     def tower_layers(self) -> list[str]:
         return [name for name in self.linear if self.is_in_tower(name)]
 
+    def layout(self, key: str) -> WeightLayout:
+        is_conv1d = key.endswith(".weight") and issubclass(self.linear.get(_owner(key), nn.Linear), Conv1D)
+        inputs_first = is_conv1d or key in self.transposed_experts
+        return WeightLayout(self.shapes[key], inputs_first, is_conv1d and not self.along_inputs)
+
     def width(self, key: str) -> int:
-        """Of a weight's rows as it is quantized, along which its groups run."""
-        return self.shapes[key][-2 if self._is_turned(key) else -1]
+        """Return the length of the rows that a weight is quantized as."""
+        return self.layout(key).rows_shape[1]
 
-    def as_rows(self, key: str, weight: Tensor) -> Tensor:
-        """A weight as it is quantized: the (out, in) matrices of a stack lie one below the other."""
-        return (weight.mT if self._is_turned(key) else weight).flatten(0, -2)
-
-    def from_rows(self, key: str, rows: Tensor) -> Tensor:
-        if self._is_turned(key):
-            return rows.view(*self.shapes[key][:-2], -1, rows.shape[1]).mT.contiguous()
-        return rows.view(self.shapes[key])
-
-    def along_inputs(self) -> "ModelStructure":
-        """llama.cpp's blocks run along a layer's inputs. transformers' run along a weight as it lies."""
-        return replace(
-            self, turned=frozenset(f"{name}.weight" for name in self.linear if self.is_transposed(name))
-        )
-
-    def groups_outputs(self, layer: str) -> bool:
-        return self.is_transposed(layer) and f"{layer}.weight" not in self.turned
-
-    def _is_turned(self, key: str) -> bool:
-        return key in self.transposed_experts or key in self.turned
+    @property
+    def conv1d_layers(self) -> list[str]:
+        return [name for name, kind in self.linear.items() if issubclass(kind, Conv1D)]
 
     def role(self, key: str) -> Role:
         """Of a weight that can be quantized."""
         return "experts" if key in self.experts else "linear" if _owner(key) in self.linear else "embedding"
-
-    def is_transposed(self, layer: str) -> bool:
-        """GPT-2's Conv1D keeps its weight as (in, out)."""
-        return issubclass(self.linear.get(layer, nn.Linear), Conv1D)
 
     def blocks_of(self, model: nn.Module) -> list[nn.Module]:
         return [model.get_submodule(name) for name in self.blocks]
@@ -181,7 +166,11 @@ def has_own_code(module: nn.Module) -> bool:
         return False
     is_known = kind.__name__ in PLAIN_SUBCLASSES and kind.__module__.startswith("transformers")
     is_plain = is_known or kind.forward in (nn.Linear.forward, Conv1D.forward)
-    return not is_plain or not module.state_dict().keys() <= {"weight", "bias"}
+    return not is_plain or not {key.partition(".")[0] for key in module.state_dict()} <= {
+        "weight",
+        "bias",
+        "weight_rounding",
+    }
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

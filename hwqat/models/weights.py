@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from hwqat.distributed.dtensors import gathered
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedWeight
-from hwqat.kernels.device import host_backend
+from hwqat.kernels.device import host_memory
 from hwqat.layers.lora import base_layer, merged_weight
-from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.weight_quantizer import quantizer_of
 from hwqat.memory.spill import NO_SPILL, Spill
 from hwqat.models.assignment import Assignment
 from hwqat.models.spec import ModelSpec
@@ -31,7 +30,7 @@ class Weights:
     assignment: Assignment | None
     generation_config: Any
     load: Callable[[str], Weight]
-    """By the float model's key. A quantized stack of experts has the rows of `ModelStructure.as_rows`."""
+    """By the float model's key. A quantized stack of experts has the rows of its `WeightLayout`."""
     as_run: Mapping[str, Tensor] = field(default_factory=dict)
     """Floats that the runtime computes with in place of what it read, such as experts that it expanded."""
 
@@ -45,32 +44,31 @@ class Weights:
             layer = base_layer(module)
             if attribute in dict(layer.named_buffers(recurse=False)):  # no rank has to help with those
                 return model.get_buffer(key)
-            rounding = weight_rounding(layer)
-            with gathered(module, recurse=layer is not module or rounding is not None):
+            quantizer = quantizer_of(layer)
+            with gathered(module, recurse=layer is not module or quantizer is not None):
                 tensor: Tensor = merged_weight(module) if attribute == "weight" else getattr(layer, attribute)
                 padding = getattr(layer, "padding_idx", None) if attribute == "weight" else None
                 if padding is not None and spec.config.model_type in ZEROES_PADDING:
                     tensor = tensor.index_fill(0, torch.tensor(padding, device=tensor.device), 0)
                 if not assignment or key not in assignment.schemes:
                     return tensor.detach()
-                if isinstance(layer, QatLinear):
-                    return layer.quantized(tensor)
-                return grid_of(assignment.schemes[key]).encode_by_rows(
-                    spec.structure.as_rows(key, tensor), rounding.fit(attribute) if rounding else None
-                )
+                if quantizer:
+                    return quantizer.quantized(tensor, attribute)
+                rows = spec.structure.layout(key).to_rows(tensor)
+                return grid_of(assignment.schemes[key]).encode_by_rows(rows)
 
         return cls(spec, assignment, model.generation_config, load)
 
     def items(self) -> Iterator[tuple[str, Weight]]:
-        """In the model's order, and a tied one once."""
-        for key in self.spec.structure.keys:
-            host_backend().release_memory()
-            yield key, self.load(key)
+        """Yield each key with its weight, in the model's order, and a tied weight only once."""
+        return ((key, self.load(key)) for key in host_memory().each(self.spec.structure.keys))
 
     def floats(self, key: str, dtype: torch.dtype) -> Tensor:
         """A quantized weight's values in `dtype`, or else the tensor itself."""
         weight, structure = self.load(key), self.spec.structure
-        return weight if isinstance(weight, Tensor) else structure.from_rows(key, weight.dequantize(dtype))
+        if isinstance(weight, Tensor):
+            return weight
+        return structure.layout(key).from_rows(weight.dequantize(dtype)).contiguous()
 
     def assemble(
         self,

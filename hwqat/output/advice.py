@@ -5,7 +5,7 @@ import numpy as np
 from hwqat.output.report import Quality, Report
 
 MORE_BYTES = 1.1
-IDLE_TRAINING = 0.95  # of the calibrated KL
+WORTHWHILE = 0.05  # of the KL that training starts from
 # llama.cpp publishes these KLs for Llama-3-8B with an imatrix.
 SCALE = "For scale, llama.cpp's files of Llama-3-8B have 0.03 as Q4_K_M, 0.08 as Q3_K_M and 0.33 as Q2_K."
 JUDGEMENTS = {
@@ -16,7 +16,7 @@ JUDGEMENTS = {
 
 
 def in_plain_words(report: Report) -> str | None:
-    """For a run that has measured its model against the float one."""
+    """Return the size and quality in words, if the run measured its model against the float one."""
     quality = report.quality
     if not (quality and quality.float and quality.result.kl is not None and quality.result.top1 is not None):
         return None
@@ -31,7 +31,7 @@ def in_plain_words(report: Report) -> str | None:
 
 
 def next_steps(report: Report) -> list[str]:
-    """For a run that imitates the float model."""
+    """Return what to try next, if the run imitates the float model."""
     quality, steps = report.quality, []
     if not quality or quality.recovered is None:
         return []
@@ -49,13 +49,24 @@ def next_steps(report: Report) -> list[str]:
         )
     if not report.speed:
         steps.append("The qat recipe trains the model after calibrating it.")
-    elif quality.calibrated and (quality.result.kl or 0) > IDLE_TRAINING * (quality.calibrated.kl or 0):
-        steps.append("Training gained little here. More quant.calibration_tokens is the better use of time.")
-    elif quality.shipped == "trained":
-        steps.append(f"More than {report.speed.steps} train.steps may lower the KL further.")
+    elif line := what_training_added(report):
+        steps.append(line)
     return [*steps, "hwqat compare sets the model beside any other file of it, on your own text."]
 
 
+def what_training_added(report: Report) -> str | None:
+    """Return a line on what training gained and where it pays more, for a run that imitates."""
+    quality = report.quality
+    if not (report.speed and quality and quality.recovered is not None):
+        return None
+    name, start = ("calibrated", quality.calibrated) if quality.calibrated else ("rounded", quality.ptq)
+    share = 1 - (quality.result.kl or 0) / start.kl if start and start.kl else 0
+    if share >= WORTHWHILE:
+        return f"Training took {share:.0%} off the {name} model's KL. More train.steps may take off more."
+    added = f"took {share:.1%} off the {name} model's KL" if share >= 0.0005 else "added nothing measurable"
+    return f"Training {added}. It pays more at 2 and 3 bits, and in longer runs on your own data.train."
+
+
 def shipped_bytes(report: Report, quality: Quality) -> int:
-    """A runtime's file also has a header, and perhaps the vocabulary."""
+    """Return the size of the runtime's file, with its header and vocabulary, or else of the weights."""
     return report.target.bytes if report.target else quality.result.bytes

@@ -3,18 +3,15 @@
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from hwqat.distributed import collectives, world
-from hwqat.signals import stopping_later
 
 LONGEST_NAME = 60  # characters of four bytes each, which leaves room for a suffix
 
 
 def partial(final: Path) -> Path:
-    """The hidden place beside `final` where it is made."""
+    """Return the hidden place beside `final` where it is made."""
     name = final.name.lstrip(".")
     return final.with_name(f".{name if len(name) <= LONGEST_NAME else zlib.crc32(os.fsencode(name))}.partial")
 
@@ -25,55 +22,24 @@ def make_empty(folder: Path) -> None:
 
 
 @contextmanager
-def scratch(beside: Path) -> Iterator[Path]:
-    """An empty hidden folder that is gone afterwards. Every rank calls it, and the lead acts."""
-    folder = partial(beside)
+def staging(final: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder beside `final`. Whatever is left in it afterwards is removed."""
+    make_empty(folder := partial(final))
     try:
-        collectives.on_lead(lambda: make_empty(folder))
         yield folder
-        collectives.wait()
-    finally:
-        if world.is_lead():
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def publishing(final: Path, replacing: Sequence[str] | None = None) -> Iterator[Path]:
-    """A file to write, which becomes `final` only if the block succeeds. For one process.
-
-    With `replacing` it is a folder to fill. Of what `final` holds, only what those patterns match gives way.
-    """
-    joins = replacing is not None and final.is_dir()  # it may be a mount point, so the scratch goes inside
-    folder = partial(final / "hwqat" if joins else final)
-    try:
-        make_empty(folder)
-        yield (new := folder / final.name if replacing is None else folder)
-        complete(folder)
-        if joins:
-            _join(folder, final, {path for pattern in replacing or () for path in final.glob(pattern)})
-        else:
-            sync(new.replace(final).parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _join(new: Path, final: Path, stale: set[Path]) -> None:
-    with stopping_later():  # half of one model and half of another would be neither
-        for path in files_in(new):
-            (place := final / path.relative_to(new)).parent.mkdir(exist_ok=True)
-            stale.discard(path.replace(place))
-        for path in stale:
-            path.unlink()
-    sync(final)
-
-
 def write_whole(path: Path, text: str) -> None:
-    with publishing(path) as new:
-        new.write_text(text, encoding="utf-8")
+    with staging(path) as folder:
+        (folder / path.name).write_text(text, encoding="utf-8")
+        complete(folder)
+        sync((folder / path.name).replace(path).parent)
 
 
 def files_in(path: Path) -> list[Path]:
-    """At any depth. A file stands for itself."""
+    """Return the files in a folder, at any depth, or the path itself if it is a file."""
     return sorted(one for one in (path, *path.rglob("*")) if one.is_file())
 
 

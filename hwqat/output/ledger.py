@@ -1,8 +1,9 @@
-"""The record of the files that hwqat wrote in an output folder. Nothing else there is ever removed.
+"""The record of the files that hwqat wrote in a folder. Nothing else there is ever removed.
 
 A change is written into the record before it is made, so that the next run completes one that was cut short.
 """
 
+import filecmp
 import json
 import os
 import shutil
@@ -16,8 +17,8 @@ from pydantic import AfterValidator
 
 from hwqat.errors import UserError
 from hwqat.output.atomic import files_in, sync, write_whole
-from hwqat.output.manifest import MANIFEST, measure_file
-from hwqat.output.migration import checkpoint_files, recognise_run
+from hwqat.output.manifest import MANIFEST, listed_files, measure_file
+from hwqat.output.migration import EDITED, OLD_LIST, state_without_ledger
 from hwqat.output.report import Record
 from hwqat.terminal import say
 
@@ -45,6 +46,8 @@ class State(Record):
     """The results and checkpoints are an earlier run's, and the one that replaces it has saved nothing."""
     finished: dict[str, Any] | None = None
     """The identity, if known, of the run that made the result. None once there is a later checkpoint."""
+    started: dict[str, Any] | None = None
+    """The identity of a run that has finished some stages, and has neither a checkpoint nor a result."""
 
 
 class Change(Record):
@@ -60,22 +63,27 @@ class _Stored(Record):
 
 
 class Ledger:
-    """Whoever changes it must hold the folder's lock."""
+    """Every file of a run or an export gets its place through `change`, and is removed through it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        stored = self._read() or _Stored(state=State(**recognise_run(folder)))
+        stored = self._read() or _Stored(state=State(**state_without_ledger(folder)))
         # A checkpoint proves itself, so one that was copied in can be resumed.
-        files = stored.state.files | checkpoint_files(folder)
+        listed = (path for one in folder.glob("checkpoints/step_*") for path in listed_files(one))
+        files = stored.state.files | dict.fromkeys(map(self._name, listed))
         self.state, self._change = stored.state.model_copy(update={"files": files}), stored.change
 
+    @property
+    def is_changing(self) -> bool:
+        return self._change is not None
+
     def files(self, *names: str) -> list[str]:
-        """Those of ours, edited or not, that are at or under these names."""
+        """Return hwqat's files, edited or not, that are at or under these names."""
         found = (file for file in self.state.files if any(_is_under(file, name) for name in names))
         return [file for file in found if (self.folder / file).is_file() and not self._is_linked(file)]
 
     def foreign(self, pattern: str) -> list[Path]:
-        """What matches, and holds something, but nothing of ours."""
+        """Return the paths that match and hold something, but nothing of hwqat's."""
         paths = self.folder.glob(pattern) if "*" in pattern else [self.folder / pattern]
         held = [path for path in paths if os.path.lexists(path) and not _is_empty_folder(path)]
         return [path for path in held if not self.files(self._name(path))]
@@ -93,8 +101,9 @@ class Ledger:
         marks = {to: measure_file(self.folder / at) for at, to in moves.items()}
         for path, name in new.items():
             for file in files_in(path):
-                is_sealed = (file.parent / MANIFEST).exists()  # there a difference is damage, and no edit
-                marks[str(name / file.relative_to(path))] = None if is_sealed else measure_file(file)
+                # Beside a manifest, a difference is damage and not an edit.
+                is_listed = (file.parent / MANIFEST).exists()
+                marks[str(name / file.relative_to(path))] = None if is_listed else measure_file(file)
         removals = [file for file in self.files(*new.values(), *removing) if file not in {*marks, *moves}]
         staying = sorted({*self.state.files} - {*removals, *moves})
         files = {file: self.state.files[file] for file in staying if (self.folder / file).exists()}
@@ -102,6 +111,17 @@ class Ledger:
         after = self.state.model_copy(update={"files": files | marks, **state})
         self._store(self.state, Change(moves=moves, removals=removals, after=after))
         self.complete_change()
+
+    def replace_model(self, new: Path, old: Iterable[Path]) -> None:
+        """Put the files of the folder `new` in the place of the `old` ones, keeping any of the user's.
+
+        Where hwqat has written no model, the weights and the config are what the user asked to overwrite.
+        """
+        asked_for = () if self.files("config.json") else ("config.json", "*.safetensors", "*.index.json")
+        marks = {self._name(path): None if any(map(path.match, asked_for)) else EDITED for path in old}
+        self.state = self.state.model_copy(update={"files": marks | self.state.files})
+        files = {path: path.relative_to(new).as_posix() for path in files_in(new)}
+        self.change(files, removing=[*marks, OLD_LIST])
 
     def open_log(self, pattern: str) -> None:
         """Claim the files that a run is about to write in place."""
@@ -115,7 +135,7 @@ class Ledger:
             self._store(self.state.model_copy(update={"files": files, "growing": []}))
 
     def complete_change(self) -> None:
-        """The recorded one, if there is any. Each of its steps can be repeated."""
+        """Carry out the recorded change, if there is one. Each of its steps can be repeated."""
         if (change := self._change) is None:
             return
         for source, destination in change.moves.items():
@@ -137,7 +157,8 @@ class Ledger:
             sync(destination)
             source.rmdir()
         elif source.exists():
-            self._make_way(destination)
+            if not (destination.is_file() and filecmp.cmp(source, destination, shallow=False)):
+                self._make_way(destination)
             destination.parent.mkdir(parents=True, exist_ok=True)
             source.replace(destination)
 
@@ -157,7 +178,7 @@ class Ledger:
         return self.state.files[file] is None or self.state.files[file] == measure_file(path)
 
     def _is_linked(self, file: str) -> bool:
-        """hwqat makes no links, so what lies behind one is the user's. Checkpoints may be on another disk."""
+        """Return whether it lies behind a link, and so is the user's. Checkpoints may be on another disk."""
         steps = PurePosixPath(file), *PurePosixPath(file).parents[:-1]
         return any((self.folder / step).is_symlink() for step in steps if str(step) != "checkpoints")
 

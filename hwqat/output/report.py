@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, model_serializer
 
+Stage = Literal["ptq", "calibrated", "trained"]
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -78,7 +80,7 @@ class Quality(Record):
     trained: Score | None = None
     """Only if that is not the result."""
     result: Score
-    shipped: Literal["ptq", "calibrated", "trained"] | None = None
+    shipped: Stage | None = None
     """Which model the result is."""
     recovered: builtins.float | Literal["undefined"] | None = None
 

@@ -1,56 +1,111 @@
-"""What a run has finished before it has a checkpoint or a result, kept so that a kill does not undo it."""
+"""The one place where a run keeps finished work, under a digest of all that it was made from."""
 
-from collections.abc import Callable
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hwqat.distributed import collectives
-from hwqat.output.folder import STAGES, Output
-from hwqat.output.manifest import Damaged, read_manifest, write_manifest
+from hwqat.output.manifest import MANIFEST, Damaged, read_manifest, write_manifest
+from hwqat.output.model_folder import STAGES, ModelOutput
 
 FILE = "tensors.safetensors"
 Tensors = dict[str, Tensor]
+Write = Callable[[Path], dict[str, Any]]
+"""Fills a stage's folder, and returns what else to record."""
 
 
 @dataclass(frozen=True)
-class Stages:
-    """Every rank calls every method, and all get what the lead made. Tensors come back mapped from a file."""
+class Entry:
+    folder: Path
+    record: dict[str, Any]
 
-    output: Output | None = None
-    """Without one, nothing is kept."""
 
-    def once(self, name: str, make: Callable[[], Tensors]) -> Tensors:
-        found = self.recall(name)
-        return self.keep(name, make()) if found is None else found
+@dataclass(frozen=True)
+class StageCache:
+    """A stage is reused only if its digest is the same and its files are whole. Otherwise it is made again.
 
-    def recall(self, name: str) -> Tensors | None:
-        """None unless it is whole."""
-        is_whole = self.output and self.recall_record(name) is not None
-        return load_file(self.output / STAGES / name / FILE) if self.output and is_whole else None
+    Every rank calls every method, and all get what the lead made. Tensors come back mapped from their file.
+    """
 
-    def keep(self, name: str, tensors: Tensors) -> Tensors:
-        """In the place of any of that name."""
-        if self.output is None:
-            return tensors
-        with self.output.caching(f"{STAGES}/{name}") as folder:
-            stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-            collectives.on_lead(lambda: save_file(stored, folder / FILE))
-            write_manifest(folder, {})
-        return load_file(self.output / STAGES / name / FILE)
+    output: ModelOutput | None = None
+    """Without one, only the methods for tensors work, and they keep nothing."""
+    digest: str = ""
+    pinned: Mapping[str, str] = field(default_factory=dict)
+    """The stages that a checkpoint was made from, which serve whatever their digest, as folders by name."""
 
-    def recall_record(self, name: str) -> dict[str, Any] | None:
-        with suppress(Damaged):
-            return read_manifest(self.output / STAGES / name) if self.output else None
+    def given(self, *inputs: object) -> "StageCache":
+        """Return the cache for stages that also depend on these JSON values."""
+        text = json.dumps([self.digest, inputs], sort_keys=True)
+        return replace(self, digest=hashlib.sha256(text.encode()).hexdigest()[:16])
+
+    def once(self, name: str, write: Write, lasting: bool = False) -> Entry:
+        """Return the stage, which is made if need be. A `lasting` one is kept beside the checkpoints."""
+        entry = self.find(name) or self.store(name, write, lasting)
+        if lasting and self.output:
+            self.output.lasting_stages[name] = entry.folder.relative_to(self.output.root).as_posix()
+        return entry
+
+    def find(self, name: str) -> Entry | None:
+        if self.output and not self.output.overwrite:
+            for place in filter(None, (self.pinned.get(name), f"{STAGES}/{name}-{self.digest}")):
+                with suppress(Damaged):
+                    return Entry(self.output / place, read_manifest(self.output / place))
         return None
 
-    def keep_record(self, name: str, record: dict[str, Any]) -> None:
-        if self.output:
-            with self.output.caching(f"{STAGES}/{name}") as folder:
-                write_manifest(folder, record)
+    def store(self, name: str, write: Write, lasting: bool = False) -> Entry:
+        """Make the stage. It replaces others of its name, unless a checkpoint may need them."""
+        assert self.output is not None
+        output, place = self.output, f"{STAGES}/{name}-{self.digest}"
+
+        def outdated() -> list[str]:
+            others = [] if lasting and output.checkpoint_steps() else (output / STAGES).glob(f"{name}-*")
+            return [f"{STAGES}/{folder.name}" for folder in others if folder.name.rpartition("-")[0] == name]
+
+        with output.storing_stage(place, outdated) as folder:
+            write_manifest(folder, record := write(folder))
+        return Entry(output / place, record)
+
+    def tensors(self, name: str, make: Callable[[], Tensors]) -> Tensors:
+        found = self.find_tensors(name)
+        return self.store_tensors(name, make()) if found is None else found
+
+    def find_tensors(self, name: str) -> Tensors | None:
+        return load_tensors(entry) if (entry := self.find(name)) else None
+
+    def store_tensors(self, name: str, tensors: Tensors) -> Tensors:
+        return (
+            load_tensors(self.store(name, lambda at: save_tensors(at, tensors))) if self.output else tensors
+        )
+
+    def take_files(self, entry: Entry, destination: Path) -> None:
+        """Move a stage's files to a new folder, or copy them if a checkpoint relies on the stage."""
+        assert self.output is not None
+        is_kept = self.output.has_own_checkpoint and entry.folder in map(
+            self.output.root.joinpath, self.output.lasting_stages.values()
+        )
+        place = shutil.copy if is_kept else shutil.move
+        ignore = shutil.ignore_patterns(MANIFEST, ".*")
+        collectives.wait()
+        collectives.on_lead(lambda: shutil.copytree(entry.folder, destination, False, ignore, place))
 
 
-NO_STAGES = Stages()
+NO_CACHE = StageCache()
+
+
+def save_tensors(folder: Path, tensors: Tensors, **record: Any) -> dict[str, Any]:
+    """Write the lead's tensors into a stage's folder, and return the `record`."""
+    stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    collectives.on_lead(lambda: save_file(stored, folder / FILE))
+    return record
+
+
+def load_tensors(entry: Entry) -> Tensors:
+    return load_file(entry.folder / FILE)

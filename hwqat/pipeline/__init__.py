@@ -1,1 +1,1 @@
-"""A run from request to report: the plan, and the stages that every recipe shares."""
+"""The stages that make a model. `job.make_model` has their order."""

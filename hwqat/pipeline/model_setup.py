@@ -2,40 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from hwqat.config.schema import Lora
+from hwqat.inference.model import frozen_dtype, inference_model, streaming_float_model
 from hwqat.kernels.device import HOST, DeviceContext
 from hwqat.layers.fixed_codes import fix_codes
 from hwqat.layers.fused import use_kernels
-from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.relative_scales import RelativeScalesLinear
+from hwqat.layers.streaming import stream_blocks
 from hwqat.models.prediction import LanguageModel
-from hwqat.models.prepare import QuantPlan, prepare_model
+from hwqat.models.prepare import QuantPlan, learn_scales, prepare_model
 from hwqat.models.structure import ModelStructure
 from hwqat.models.weights import Weights
 from hwqat.sources.source import ModelSource
+from hwqat.targets.saving import Saved, save_model
 from hwqat.train.adapters import add_adapters
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where the stages before and after training keep their tensors."""
-
-    visits: bool = False
-    """Whether a model that is only run has just one block on the device at a time."""
-    whole_on_each_rank: bool = False
-    """Whether the float model is not sharded while it is only run."""
-    spills_activations: bool = False
-    holds_blocks: bool = False
-    """Whether they are all on the device as the tokens are weighed, which spares each a forward pass."""
-    cache_bytes: float = float("inf")
-    """The most for keys and values, as the model writes `self` text."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +36,8 @@ class ModelSetup:
     quant: QuantPlan | None = None
     dropout: bool = True
     frozen: bool = False
-    relative_scales: bool = True
-    """False only to go on with a run whose checkpoints hold the scales themselves, and none for tables
-    or experts."""
-    placement: Placement = Placement()
-    fixes_codes: bool = False
+    learn: str = "weights"
+    """`quant.learn`"""
     targets: Sequence[str] = ()
     """`train.targets`"""
 
@@ -61,19 +45,63 @@ class ModelSetup:
     def calibration_tokens(self) -> int:
         return self.quant.calibration_tokens if self.quant else 0
 
-    def rehearse(self) -> LanguageModel:
-        """The model on the meta device. Whatever the setup refuses, it refuses here."""
+    @property
+    def fixes_codes(self) -> bool:
+        return self.learn in ("scales", "gains")
+
+    @property
+    def calibrated_dtype(self) -> torch.dtype:
+        """The dtype in which calibration hands over its weights."""
+        return self.source.dtype if self.fixes_codes else self.dtype
+
+    @property
+    def saves_adapter(self) -> bool:
+        """Whether there is an adapter that is of use on its own. Calibration would change its base."""
+        return bool(self.lora) and not self.calibration_tokens
+
+    def skeleton(self) -> LanguageModel:
+        """Return the model on the meta device. Whatever the setup refuses, it refuses here."""
         return LanguageModel(self._apply(self.source.skeleton().to(self.dtype)), self.source, self.context)
 
     def on_host(self, weights: Weights) -> Any:
-        """To save, but not to run. Its weights stay mapped, and it has no fits until it adopts them."""
-        model = self.source.float_model(weights, self.dtype)
-        if self.quant:
-            prepare_model(model, self.quant, self.context.kernels, fits_all=True, fits_on="meta")
+        """Return a model that can only be saved, once it has adopted calibration's tensors."""
+        assert self.quant is not None
+        model = self.source.float_model(weights, self.source.dtype)
+        prepare_model(model, self.quant, self.context.kernels, params_on=torch.device("meta"))
         return model
 
+    def float_model(self, weights: Weights) -> LanguageModel:
+        """Return the float model, to be run where the memory plan puts it."""
+        source, context = self.source, self.context
+        if context.memory.streams_blocks:
+            return streaming_float_model(source, weights, context)
+        sharding = None if context.memory.whole_on_each_rank else self.sharding
+        return ModelSetup(source, context, frozen_dtype(source, context), sharding, frozen=True).build(
+            weights
+        )
+
+    def packed_model(self, saved: ModelSource, weights: Weights) -> LanguageModel:
+        """Return a model that the run has saved, likewise. On a CPU its packed layers are in the spill."""
+        streams = self.context.memory.streams_blocks and self.context.device != HOST
+        model = inference_model(saved, weights, self.context, shardable=streams or self.sharding is not None)
+        if self.sharding:
+            self.sharding.scatter(model.module, model.structure, {})
+        elif streams:
+            stream_blocks(model.module, model.structure.blocks, self.context.device, widen=False)
+        return model
+
+    def save(self, model: Any, folder: Path) -> Saved:
+        with self.context.stage("saving"):
+            return save_model(
+                model,
+                self.source,
+                self.quant.assignment if self.quant else None,
+                self.source.tokenizer,
+                folder,
+            )
+
     def build(self, weights: Weights, options: BlockOptions | None = None) -> LanguageModel:
-        """On the device, or sharded."""
+        """Return the model on the device, or sharded."""
         source, context, sharding = self.source, self.context, self.sharding
         changes = not self.frozen and (self.quant is not None or self.lora is None)
         # In the stored dtype the weights stay mapped from their files, so a rank reads only its own rows.
@@ -88,7 +116,7 @@ class ModelSetup:
         if options:
             options.apply(model, source.structure)
         if sharding:
-            dtypes = {name: parameter.dtype for name, parameter in self.rehearse().module.named_parameters()}
+            dtypes = {name: parameter.dtype for name, parameter in self.skeleton().module.named_parameters()}
             sharding.scatter(model, source.structure, dtypes)
         else:
             model.to(context.device)
@@ -100,18 +128,19 @@ class ModelSetup:
         if self.lora:
             add_adapters(model, self.source, self.lora, self.context)
         if self.quant:
-            is_learnt = self.relative_scales and not (self.lora or self.frozen)
-            kind = RelativeScalesLinear if is_learnt or self.fixes_codes else QatLinear
-            prepare_model(model, self.quant, self.context.kernels, kind, fits_all=self.relative_scales)
+            prepare_model(model, self.quant, self.context.kernels)
         if self.fixes_codes:
-            fix_codes(model)
+            fix_codes(model, trains_vectors=self.learn == "scales")
+        learn_scales(model, by_row=self.learn == "gains")
         if not self.lora:
             _freeze_others(model, self.source.structure, self.targets)
+        if self.sharding:
+            self.sharding.check(model)
         return model.requires_grad_(False).eval() if self.frozen else model
 
 
 def _freeze_others(model: nn.Module, structure: ModelStructure, targets: Sequence[str]) -> None:
-    """What a wrapper holds beside its towers, such as the vector that ends a row of patches, is theirs."""
+    """Freeze all but the `targets`. What a wrapper holds beside its towers is frozen with them."""
     holders = {tower.rpartition(".")[0] for tower in structure.towers}
     trained = {
         parameter

@@ -1,6 +1,6 @@
 """What a recipe is given to plan its run with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from hwqat.config.schema import EvalData, RunConfig
@@ -11,6 +11,7 @@ from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.packed import weight_bytes
 from hwqat.models.prediction import LanguageModel
+from hwqat.output.folder import Output
 from hwqat.output.report import Quality
 from hwqat.plan_log import PlanLog
 from hwqat.sources.source import ModelSource
@@ -25,16 +26,17 @@ class RunContext:
     given_keys: frozenset[str] = frozenset()
     """Those of the config that the user set."""
     is_dry: bool = False
+    output: Output | None = None
     _sizes: WeakKeyDictionary[LanguageModel, int] = field(default_factory=WeakKeyDictionary)
 
     def open_model(self, config: RunConfig, adapter: str | None = None) -> ModelSource:
-        """The model that the config names. No weight is read yet."""
+        """Return the model that the config names. No weight is read yet."""
         source = ModelSource(
             config.model, config.trust_remote_code, adapter, base=config.base, revision=config.revision
         )
         source.check_folder()
         if getattr(config, "target", None) == "llama.cpp" and not source.assignment:
-            source.structure = source.structure.along_inputs()
+            source.structure = replace(source.structure, along_inputs=bool(source.structure.conv1d_layers))
         if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
             source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))
@@ -50,12 +52,12 @@ class RunContext:
         return read_splits(config, tokenizing, self.log)
 
     def load_model(self, source: ModelSource) -> LanguageModel:
-        """For inference, on the device. Quantized layers stay packed."""
+        """Load a model on the device, for inference. Quantized layers stay packed."""
         model = inference_model(source, read_weights(source), self.context)
         self._sizes[model] = source.stored_bytes()
         return model
 
     def measure(self, model: LanguageModel, data: Splits) -> Quality:
-        """The perplexity of a loaded model on the held-out data, and the size that it is stored in."""
+        """Return the perplexity of a loaded model on the held-out data, and the size that it is stored in."""
         result = score(model, data.held_out, self._sizes.get(model) or weight_bytes(model.module))
         return Quality(data=data.description, tokens=scored_tokens(data.held_out), result=result)

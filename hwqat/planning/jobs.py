@@ -2,58 +2,67 @@
 
 import os
 from dataclasses import replace
-from math import ceil
+from functools import cache
 
 import torch
 
+from hwqat.budget.choices import Budget
 from hwqat.config.schema import SELF, Lora, MakingConfig, Quantization, TrainData, TrainingConfig
-from hwqat.data.splits import AUTO, SELF_ROWS, Splits, source_names
+from hwqat.data.batches import epoch_steps
+from hwqat.data.samples import Corpus
+from hwqat.data.splits import AUTO, Splits, source_names
 from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
+from hwqat.data.validation import with_validation
 from hwqat.distributed import world
 from hwqat.errors import OnlyConfig, UserError
 from hwqat.inference.model import frozen_dtype
-from hwqat.pipeline.delivery import for_target
+from hwqat.output.manifest import measure_file
+from hwqat.output.model_folder import Claim, ModelOutput
+from hwqat.output.report import Stage
 from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.model_setup import ModelSetup
-from hwqat.pipeline.training import TrainingPlan
+from hwqat.pipeline.run import RunPlan
+from hwqat.pipeline.training_plan import TrainingPlan
+from hwqat.planning import costs
 from hwqat.planning.context import RunContext
+from hwqat.planning.defaults import calibration_rows, with_defaults
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
 from hwqat.planning.methods import Method
+from hwqat.planning.resume import EarlierRun, check_continues, earlier_run
+from hwqat.planning.schemes import plan_schemes
 from hwqat.sources.source import ModelSource
-from hwqat.targets.quant_plan import plan_quantization
+from hwqat.targets.registry import RUNTIMES
 from hwqat.train.adapters import adapted_layers
-from hwqat.train.block_options import BlockOptions
 from hwqat.train.fsdp import Sharding
+from hwqat.train.identity import BATCH, LENGTH, Identity
 from hwqat.train.objectives import Distill, Objective
-from hwqat.train.observers import check_observers
-from hwqat.train.optimizer import OptimizerPlan
-
-MOST_SELF_ROWS = 65_536
+from hwqat.train.observers import check_observers, log_files
 
 
 def quantizing_job(
     config: MakingConfig, run: RunContext, source: ModelSource, quant: Quantization, data: TrainData
 ) -> ModelJob:
-    """Quantize without training. `data.train` serves calibration alone."""
-    plan = for_target(config, quant, source, plan_quantization(source, quant, run.log), run.log)
-    setup = ModelSetup(source, run.context, source.dtype, quant=plan)
-    setup.rehearse()
-    _note_expansion(source, run)
-    if rows := _calibration_rows(setup, data):
-        if not data.train:
-            raise UserError("Calibration needs data. Set data.train, or quant.init=rtn.")
-    elif data.train not in (None, SELF):
+    """Plan to quantize without training. `data.train` serves calibration alone."""
+    quant.main_scheme()  # which refuses a config without one
+    earlier, (plan, budget) = earlier_run(run, trains=False), plan_schemes(config, quant, source, run.log)
+    (setup := ModelSetup(source, run.context, source.dtype, quant=plan)).skeleton()
+    rows = calibration_rows(setup, data)
+    if rows and not data.train:
+        raise UserError("Calibration needs data. Set data.train, or quant.init=rtn.")
+    if not rows and data.train not in (None, SELF):
         run.log.note("data.train is not read, because rounding to nearest needs no data.")
     only_rounding = {"train": None, "eval": SELF if data.eval == AUTO else data.eval}
     data = data.model_copy(update={"self_rows": rows} if rows else only_rounding)
     if _is_only_config(source):
         fit_quantizing(config, setup, bool(data.train or data.eval), run)
         raise OnlyConfig(f"{source.name} has no tokenizer and no weights, so it cannot be quantized.")
-    splits = run.open_data(data, source) if data.train or data.eval else None
-    setup = fit_quantizing(config, setup, splits is not None, run)
-    job = ModelJob(config, run, setup, splits, imitates=rows > 0, spare_limit=data.max_eval_tokens)
-    return job.with_data(splits) if splits else job
+    read = run.open_data(data, source) if data.train or data.eval else Splits()
+    setup = fit_quantizing(config, setup, bool(data.train or data.eval), run)
+    splits = (
+        with_validation(read, data.max_eval_tokens, run.log) if rows else replace(read, validation=Corpus())
+    )
+    return _job(config, run, setup, budget, read, splits, rows > 0, None, earlier)
 
 
 def training_job(
@@ -67,100 +76,149 @@ def training_job(
     lora: Lora | None = None,
     dropout: bool = True,
 ) -> ModelJob:
-    """Train every weight or else `lora` adapters, through quantization if the config has a `quant.scheme`.
+    """Plan to train every weight or else `lora` adapters, through any `quant.scheme` of the config.
 
     `dropout=False` turns off the model's own, for an objective that compares the model with itself.
     `default_steps` is the length of a calibrated run on `self` text for which the user gave none.
     """
-    _check_config(config, objective, lora, fp32=run.context.dtype == torch.float32)
-    if config.data.packed and source.structure.is_recurrent:
-        cause = "This model's blocks carry a state along a row, so it cannot keep packed samples apart."
-        raise UserError(f"{cause} Set data.packed=false.")
-    source.structure.check_patterns("train.targets", config.train.targets, source.structure.modules)
-    setup = _trained_setup(config, run, source, objective, lora)
+    _check_config(config, objective, lora, source, fp32=run.context.dtype == torch.float32)
+    earlier, (setup, budget) = (
+        earlier_run(run, trains=True),
+        _trained_setup(config, run, source, objective, lora),
+    )
     setup = replace(setup, dropout=dropout, targets=config.train.targets)
-    data, train = config.data, config.train
-    has_length = train.steps or data.self_rows or run.given_keys & {"train.epochs", "train.steps_per_epoch"}
-    defaults_length = not has_length and source_names(data.train) == [SELF]
-    if defaults_length and setup.calibration_tokens:
-        config = config.model_copy(update={"train": train.model_copy(update={"steps": default_steps})})
-    rows_per_step = train.batch_size * train.grad_accum * world.size()
-    sizes_self_text = data.self_rows is None and SELF in source_names(data.train)
-    if sizes_self_text:
-        data = data.model_copy(update={"self_rows": _self_rows(config, setup, rows_per_step, run)})
-    defaults_rate = config.optimizer.lr is None
-    optimizer = config.optimizer.model_copy(update={"lr": default_lr} if defaults_rate else {})
-    config = config.model_copy(update={"optimizer": optimizer, "data": data})
-
-    plan, setup, splits = _plan_training(config, run, setup, objective)
-    check_images(config, setup, objective, splits, run.log)
-    config = plan.config
+    config = with_defaults(config, setup, run, earlier, default_lr, default_steps)
+    run.log.decide("objective", str(objective))
+    method, read = _fit_to_memory(Method.of(config, setup, objective), run)
+    config, setup, splits = method.config, method.setup, read
+    check_images(config, setup, objective, read, run.log)
+    if setup.calibration_tokens and source_names(config.data.train) == [SELF]:
+        # Calibration fits its rows so closely that training on them would find only noise.
+        splits = replace(splits, self_calibration_rows=(rows := calibration_rows(setup, config.data)))
+        run.log.decide("calibration", f"{rows:,} more rows of self, which training does not read")
     teacher = objective.teacher if isinstance(objective, Distill) and objective.kl_share == 1 else None
     imitates = bool(
         setup.quant and teacher and (teacher.location, teacher.adapter) == (source.location, source.adapter)
     )
-    job = ModelJob(
-        config, run, setup, splits, None, imitates, sizes_self_text, data.max_eval_tokens, defaults_rate
-    )
-    job = replace(job, defaults_length=defaults_length).with_data(splits)
-    assert job.data is not None
-    plan = plan.with_length(rows_per_step, job.data, run.log)
-    check_observers(config, plan.steps)
-    if (start := config.trained_quant.start_step) >= plan.steps:
+    limit = config.data.max_eval_tokens
+    splits = with_validation(splits, limit, run.log) if imitates else replace(splits, validation=Corpus())
+    training = _with_length(method.plan(run.log), splits, earlier)
+    trained = f"{method.trained_parameters / 1e6:,.1f}M parameters"
+    run.log.decide("training", f"{training.steps:,} steps of {training.rows_per_step} rows, on {trained}")
+    check_observers(config, training.steps)
+    if (start := config.trained_quant.start_step) >= training.steps:
         run.log.note(f"quant.start_step={start} is past the last step, so no step is quantized.")
-    return replace(job, training=plan)
+    return _job(config, run, setup, budget, read, splits, imitates, training, earlier)
+
+
+def _job(
+    config: MakingConfig,
+    run: RunContext,
+    setup: ModelSetup,
+    budget: Budget | None,
+    read: Splits,
+    data: Splits,
+    imitates: bool,
+    training: TrainingPlan | None,
+    earlier: EarlierRun | None,
+) -> ModelJob:
+    """Return the job, once the output folder takes it. `read` is the data before rows were set apart."""
+    source, frozen = setup.source, training.frozen.source if training and training.frozen else setup.source
+    settled = config.model_copy(update={"dtype": setup.context.dtype_name})
+
+    @cache
+    def identity() -> Identity:  # it needs the model's files, which a dry run does not fetch
+        inputs = {
+            "model": source.fingerprint(),
+            "data.train": read.train.checksum,
+            "data.eval": read.held_out.checksum,
+        }
+        inputs |= {"teacher": frozen.fingerprint()} if frozen is not source else {}
+        inputs["model's config.json"] = (measure_file(source.folders[0] / "config.json") or {})["crc32"]
+        return Identity(
+            recipe=run.recipe,
+            backend=setup.context.backend.name,
+            ranks=world.size(),
+            rows_per_step=training.rows_per_step if training else 0,
+            steps=training.steps if training else 0,
+            settings=settled.model_dump(mode="json"),
+            inputs=inputs,
+        )
+
+    resumed = training.resumed if training else None
+    # A resumed run calibrates again only if it may ship that model.
+    calibrates = setup.calibration_tokens and (imitates or not resumed or "calibrated" in resumed.stages)
+    wanted: dict[Stage, object] = {"ptq": setup.quant, "calibrated": calibrates, "trained": training}
+    stages, disk = [name for name in wanted if wanted[name]], costs.disk_bytes(config, setup, data, training)
+    plan = RunPlan(config, run.log, setup, data, stages, identity, imitates, disk, budget, training)
+    costs.log_time(plan)
+    if isinstance(run.output, ModelOutput):
+        if earlier:
+            check_continues(earlier, plan, settled, run.output)
+        files = [
+            *(["adapter"] if setup.saves_adapter else []),
+            *(log_files(training.config) if training else []),
+        ]
+        if runtime := RUNTIMES.get(config.target):
+            files += runtime.files + (runtime.for_towers if source.structure.towers else ())
+        steps, bases = (
+            (training.steps, training.done.step) if training else (0, 0),
+            [one.name for one in (source, frozen) if one.adapter],
+        )
+        run.output.claim(Claim(files, *steps, bases, lambda: identity().model_dump(mode="json")))
+    return ModelJob(plan)
 
 
 def _trained_setup(
     config: TrainingConfig, run: RunContext, source: ModelSource, objective: Objective, lora: Lora | None
-) -> ModelSetup:
-    context, log, quant = run.context, run.log, None
+) -> tuple[ModelSetup, Budget | None]:
+    context, log = run.context, run.log
     dtype = torch.float32 if config.train.master_weights else context.dtype
     if lora:
         kind = ("Q" if lora.quantize_base else "") + ("DoRA" if lora.dora else "LoRA")
         dtype, count = frozen_dtype(source, context), len(adapted_layers(source.structure, lora))
         log.decide("adapters", f"{kind} of rank {lora.rank} on {count} layers")
-    if isinstance(config.quant, Quantization) and config.quant.scheme:
-        obstacle = "lora=null, whose reference is the uncalibrated model"
-        quant = plan_quantization(source, config.quant, log, obstacle if objective.needs_reference else None)
-        if lora and quant.calibration_tokens:
-            cause = "Calibration changes the frozen weights, so only the merged model is saved."
-            log.note(f"{cause} quant.init=rtn saves the adapter too.")
-    _note_expansion(source, run)
-    quant = for_target(config, config.quant, source, quant, log)
-    return ModelSetup(source, context, dtype, Sharding.planned(config.sharding, context, log), lora, quant)
+    obstacle = "lora=null, whose reference is the uncalibrated model" if objective.needs_reference else None
+    quant, budget = plan_schemes(config, config.quant, source, log, obstacle)
+    if lora and quant and quant.calibration_tokens:
+        cause = "Calibration changes the frozen weights, so only the merged model is saved."
+        log.note(f"{cause} quant.init=rtn saves the adapter too.")
+    return ModelSetup(
+        source, context, dtype, Sharding.planned(config.sharding, context, log), lora, quant
+    ), budget
 
 
-def _plan_training(
-    config: TrainingConfig, run: RunContext, setup: ModelSetup, objective: Objective
-) -> tuple[TrainingPlan, ModelSetup, Splits]:
-    context, log, name = run.context, run.log, setup.source.name
-    log.decide("objective", str(objective))
+def _fit_to_memory(asked: Method, run: RunContext) -> tuple[Method, Splits]:
+    """Read the data, and return it with the method that fits in memory for its rows."""
+    asked.plan(run.log)  # it refuses before the data is read
+    config, source = asked.config.data, asked.setup.source
+    if _is_only_config(source):
+        length = config.max_seq_len or (BLOCK_LENGTH if config.train == SELF else ROW_LENGTH)
+        fit_training(asked, length, None, run).plan(run.log)
+        run.log.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
+        raise OnlyConfig(f"{source.name} has no tokenizer and no weights, so it cannot be trained.")
+    data = run.open_data(config, source, asked.objective.pairs)
+    return fit_training(asked, data.longest, data.longest_sample if config.packed else None, run), data
 
-    def planned(method: Method) -> TrainingPlan:
-        model, config = method.skeletons[0].module, method.config
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = OptimizerPlan(config, trained[0].dtype, context, log)
-        options = BlockOptions(config, model, context, log)
-        return TrainingPlan(
-            config, objective, method.frozen, optimizer, options, sum(map(torch.numel, trained))
+
+def _with_length(plan: TrainingPlan, data: Splits, earlier: EarlierRun | None) -> TrainingPlan:
+    """Return the plan with its steps. A resumed run keeps those that the user has not changed."""
+    train, changed = (
+        plan.config.train,
+        earlier.identity.changed_settings(plan.config).keys() if earlier else set(),
+    )
+    rows = train.batch_size * train.grad_accum * world.size()
+    if earlier and not changed & set(BATCH):  # on other ranks, each accumulates more or fewer of the rows
+        rows = earlier.identity.rows_per_step
+    steps = train.steps or train.epochs * epoch_steps(data.train_rows, rows, train.steps_per_epoch)
+    if earlier and not changed & set(LENGTH):
+        steps = earlier.identity.steps
+    if plan.config.optimizer.in_backward and rows > train.batch_size * world.size():
+        raise UserError(
+            f"optimizer.in_backward needs each step's {rows} rows in one pass. "
+            "Raise train.batch_size to hold them, or turn it off."
         )
-
-    def fitted(row_length: int, sample_length: int | None = None) -> tuple[TrainingPlan, ModelSetup]:
-        method = fit_training(asked, row_length, sample_length, run)
-        if count := method.config.train.teacher_top_k:
-            log.decide("objective", f"{objective}, whose {count} likeliest tokens are stored")
-        return planned(method), method.setup
-
-    planned(asked := Method.of(config, setup, objective))  # it refuses before the data is read
-    if _is_only_config(setup.source):
-        fitted(
-            length := config.data.max_seq_len or (BLOCK_LENGTH if config.data.train == SELF else ROW_LENGTH)
-        )
-        log.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
-        raise OnlyConfig(f"{name} has no tokenizer and no weights, so it cannot be trained.")
-    data = run.open_data(config.data, setup.source, objective.pairs)
-    return *fitted(data.longest, data.longest_sample if config.data.packed else None), data
+    return replace(plan, rows_per_step=rows, steps=steps, resumed=earlier.checkpoint if earlier else None)
 
 
 def _is_only_config(source: ModelSource) -> bool:
@@ -168,27 +226,9 @@ def _is_only_config(source: ModelSource) -> bool:
     return os.path.isdir(name) and set(os.listdir(name)) <= {"config.json", "generation_config.json"}
 
 
-def _self_rows(config: TrainingConfig, setup: ModelSetup, rows_per_step: int, run: RunContext) -> int | None:
-    """As many as training or calibration reads. None stands for the usual number."""
-    steps, least = config.train.steps, _calibration_rows(setup, config.data)
-    if not steps:
-        return least if least > SELF_ROWS else None
-    if steps * rows_per_step > MOST_SELF_ROWS:
-        run.log.note(f"The model writes {MOST_SELF_ROWS:,} rows, which repeat. data.self_rows asks for more.")
-    return max(min(steps * rows_per_step, MOST_SELF_ROWS), least)
-
-
-def _calibration_rows(setup: ModelSetup, data: TrainData) -> int:
-    length = data.max_seq_len or min(BLOCK_LENGTH, setup.source.context_length or BLOCK_LENGTH)
-    return ceil(setup.calibration_tokens / length)
-
-
-def _note_expansion(source: ModelSource, run: RunContext) -> None:
-    if source.assignment:
-        run.log.note(f"{source.name} is already quantized; its weights are expanded to float first.")
-
-
-def _check_config(config: TrainingConfig, objective: Objective, lora: Lora | None, fp32: bool) -> None:
+def _check_config(
+    config: TrainingConfig, objective: Objective, lora: Lora | None, source: ModelSource, fp32: bool
+) -> None:
     data = config.data
     if not config.train.master_weights and (lora or fp32):
         cause = "adapters, which are always fp32" if lora else "a run in fp32; set dtype=bf16"
@@ -207,3 +247,7 @@ def _check_config(config: TrainingConfig, objective: Objective, lora: Lora | Non
         raise UserError(
             "Preference pairs can be neither packed (data.packed) nor written by the model (self)."
         )
+    if data.packed and source.structure.is_recurrent:
+        cause = "This model's blocks carry a state along a row, so it cannot keep packed samples apart."
+        raise UserError(f"{cause} Set data.packed=false.")
+    source.structure.check_patterns("train.targets", config.train.targets, source.structure.modules)

@@ -4,11 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from hwqat.config.loading import with_values
 from hwqat.config.schema import TrainingConfig
 from hwqat.errors import UserError
+from hwqat.grids.schemes import grid_of
 from hwqat.models.prediction import LanguageModel
 from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.pipeline.training_plan import TrainingPlan
+from hwqat.plan_log import PlanLog
+from hwqat.train.block_options import BlockOptions
 from hwqat.train.objectives import Distill, Objective
+from hwqat.train.optimizer import OptimizerPlan
 
 TOP_K, LEARN = "train.teacher_top_k", "quant.learn"
 USUAL_TOP_K = 64
@@ -25,34 +31,50 @@ class Method:
         method = cls(config, setup, objective).under({})
         if config.train.teacher_top_k and not method._may_store_teacher:
             raise UserError(f"{TOP_K} has no effect, because this run does not distill from a teacher.")
-        if method.setup.fixes_codes and (obstacle := method._obstacle_to_fixed_codes):
-            raise UserError(f"{LEARN}=scales cannot work with {obstacle}.")
+        if method.setup.fixes_codes and (obstacle := obstacle_to_fixed_codes(config, setup)):
+            raise UserError(f"{LEARN}={method.setup.learn} cannot work with {obstacle}.")
+        if method.setup.learn == "gains" and not has_learnable_scales(setup):
+            raise UserError(
+                f"{LEARN}=gains finds nothing to train, since this scheme's scales are too coarse."
+            )
         return method
 
-    def under(self, settings: Mapping[str, object]) -> "Method":
-        """`settings` go by SECTION.KEY."""
-        config = self.config
-        for key, value in settings.items():
-            section, _, name = key.partition(".")
-            changed = getattr(config, section).model_copy(update={name: value})
-            config = config.model_copy(update={section: changed})
-        setup = replace(self.setup, fixes_codes=config.trained_quant.learn == "scales")
-        return Method(config, setup, self.objective)
+    def under(self, settings: Mapping[str, object], setup: ModelSetup | None = None) -> "Method":
+        """Return the method with other settings, which go by SECTION.KEY, and perhaps another setup."""
+        config = with_values(self.config, settings)
+        method = Method(
+            config, replace(setup or self.setup, learn=config.trained_quant.learn), self.objective
+        )
+        if not settings and "skeletons" in vars(self):
+            vars(method)["skeletons"] = self.skeletons  # which take long to build
+        return method
+
+    def plan(self, log: PlanLog) -> TrainingPlan:
+        """Return how it trains on this backend, or refuse what cannot work there."""
+        config, context, model = self.config, self.setup.context, self.skeletons[0].module
+        if count := config.train.teacher_top_k:
+            log.decide("objective", f"{self.objective}, whose {count} likeliest tokens are stored")
+        dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
+        optimizer, options = (
+            OptimizerPlan(config, dtype, context, log),
+            BlockOptions(config, model, context, log),
+        )
+        return TrainingPlan(config, self.objective, self.frozen, optimizer, options)
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(one.numel() for one in self.skeletons[0].module.parameters() if one.requires_grad)
 
     def lighter(self) -> Iterator[dict[str, object]]:
-        """The settings of those that hold less, from the best to the worst."""
+        """Yield the settings of methods that hold less, from the best to the worst."""
         stored: dict[str, object] = {}
         if self._may_store_teacher and not self.config.train.teacher_top_k:
             stored = {TOP_K: USUAL_TOP_K}
             yield stored
-        if not (self.setup.fixes_codes or self._obstacle_to_fixed_codes):
+        if not (self.setup.fixes_codes or obstacle_to_fixed_codes(self.config, self.setup)):
             yield {LEARN: "scales"}
             if stored:
                 yield {LEARN: "scales"} | stored
-
-    @property
-    def is_light(self) -> bool:
-        return bool(self.setup.fixes_codes or self.config.train.teacher_top_k)
 
     @property
     def frozen(self) -> ModelSetup | None:
@@ -65,17 +87,22 @@ class Method:
     @cached_property
     def skeletons(self) -> tuple[LanguageModel, LanguageModel | None]:
         """The models that a step holds."""
-        trained, frozen = self.setup.rehearse(), self.frozen.rehearse() if self.frozen else None
+        trained, frozen = self.setup.skeleton(), self.frozen.skeleton() if self.frozen else None
         return trained, None if self.config.train.teacher_top_k else frozen
 
     @property
     def _may_store_teacher(self) -> bool:
         return type(self.objective) is Distill  # a subclass may ask the teacher anything
 
-    @property
-    def _obstacle_to_fixed_codes(self) -> str | None:
-        if self.setup.lora:
-            return "adapters, which change the codes"
-        if not self.setup.calibration_tokens:
-            return "rounding to nearest: it is calibration that chooses the codes"
-        return None if self.config.train.master_weights else "train.master_weights=false: scales are fp32"
+
+def has_learnable_scales(setup: ModelSetup) -> bool:
+    schemes = setup.quant.assignment.of_role("linear").values() if setup.quant else ()
+    return any(grid_of(scheme).learns_scales for scheme in schemes)
+
+
+def obstacle_to_fixed_codes(config: TrainingConfig, setup: ModelSetup) -> str | None:
+    if setup.lora:
+        return "adapters, which change the codes"
+    if not setup.calibration_tokens:
+        return "rounding to nearest: it is calibration that chooses the codes"
+    return None if config.train.master_weights else "train.master_weights=false: scales are fp32"

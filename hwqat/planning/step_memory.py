@@ -13,6 +13,7 @@ from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.packed_attention import GROUP_TOKENS, takes_sample_mask
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.models.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE, LanguageModel
+from hwqat.train.trainer import keeps_codes
 
 # Of one moment, for each parameter: its code, and its share of a block's fp32 scale.
 MOMENT_BYTES = {"8bit": 1 + 4 / 256, "fp8": 1 + 4 / 256, "4bit": 0.5 + 4 / 128}
@@ -31,11 +32,6 @@ FIELDS = {
 }
 CHANGE_THE_RESULT = {"optimizer.name"}
 Settings = dict[str, object]
-
-
-def keeps_codes(config: TrainingConfig) -> bool:
-    """Never on several ranks, where each would hold the codes of the whole model."""
-    return world.size() == 1 and config.trained_quant.keep_codes
 
 
 @dataclass(frozen=True)
@@ -103,8 +99,7 @@ class Estimate:
         self._codes = sum(
             layer.weight.numel() * layer.kernels.grid.code_dtype.itemsize
             for layer in model.module.modules()
-            if isinstance(layer, QatLinear) and layer.kernels.from_codes
-            if not isinstance(layer, FixedCodesLinear)
+            if isinstance(layer, QatLinear) and not isinstance(layer, FixedCodesLinear)
         )
         self._is_host = context.device == HOST
         away = not self._is_host

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from hwqat.output.folder import Output
     from hwqat.output.report import Results
     from hwqat.planning.context import RunContext
-    from hwqat.testing import Assets
 
 GROUP = "hwqat.recipes"
 # torchtune's names for the same work.
@@ -57,8 +56,8 @@ class Recipe(Generic[Config]):
     summary: str
     config: type[Config]
     prepare: Callable[[Config, RunContext], Job]
-    example: Callable[[Assets], dict[str, Any]]
-    """A config that runs in a moment on tiny generated files. The conformance suite runs it."""
+    example: Callable[[Any], dict[str, Any]]
+    """Of `hwqat.testing.Assets`, a config that runs in a moment. The conformance suite runs it."""
     makes_model: bool = True
     """If not, the run needs no `output_dir`, and harms nothing in one."""
 

@@ -212,7 +212,7 @@ class SavedAdapter:
 
     def _refuse_new_rows(self, embedding: str) -> NoReturn:
         raise UserError(
-            f"The adapter {self.name} adds tokens, but lacks their rows of {table}. "
+            f"The adapter {self.name} adds tokens, but lacks their rows of {embedding}. "
             "Save it again with save_embedding_layers=True."
         )
 

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -244,7 +245,7 @@ def _open(location: Location, trust: bool) -> ModelSpec:
         check_class(name, spec.outline)
         spec.structure  # noqa: B018  # what is no language model shows here
         if getattr(config, "hwqat", {}).get("along_inputs"):
-            spec.structure = spec.structure.along_inputs()
+            spec.structure = replace(spec.structure, along_inputs=True)
     if settings := location.file(GENERATION):
         with reading(GENERATION, name):  # transformers would take defaults in its place
             json.loads(settings.read_bytes())

@@ -86,12 +86,12 @@ def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str
     for name in TARGETS:
         with suppress(UserError):  # its package is not installed
             if issubclass(kind := find_target(name), Store) and names <= set(kind.schemes):
-                if spec.structure.turned and not kind.holds_turned:
+                if spec.structure.along_inputs and not kind.groups_inputs:
                     continue
                 found.append((name, store := kind(spec)))
                 if all(map(store.packs_experts, stacks)):
                     return name, store
-    if not found and spec.structure.turned:
+    if not found and spec.structure.along_inputs:
         raise UserError(
             f"For llama.cpp, this model's Conv1D layers take only its grids, and not "
             f"{' and '.join(sorted(names))}. For another scheme, use the float model and another target."

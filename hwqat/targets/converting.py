@@ -1,6 +1,5 @@
 """Giving quantized weights the form of another scheme, with their codes unchanged."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor, bfloat16, float16, float32
@@ -10,6 +9,7 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedWeight
 from hwqat.models.weights import Weight, Weights
+from hwqat.targets.target import Target
 
 
 def narrowed(weight: Tensor) -> Tensor:
@@ -19,12 +19,15 @@ def narrowed(weight: Tensor) -> Tensor:
     return next((x for dtype in (bfloat16, float16) if (x := weight.to(dtype)).equal(weight)), weight)
 
 
-def converted(weights: Weights, schemes: Mapping[Scheme, Scheme]) -> Weights:
-    """`schemes` has the new scheme for each old one."""
-    if not (old := weights.assignment) or all(one == other for one, other in schemes.items()):
+def converted(weights: Weights, target: Target) -> Weights:
+    """Return the weights as the target holds them, without any rounding of inputs that it does not do."""
+    if not (old := weights.assignment):
         return weights
-    new = replace(old, main=schemes.get(old.main, old.main))
-    new = replace(new, schemes={key: schemes[scheme] for key, scheme in old.schemes.items()})
+    schemes = {key: target.held_as(scheme) for key, scheme in old.schemes.items()}
+    activations = {one: own for one, own in old.activations.items() if target.activations(one) == own}
+    new = replace(old, main=target.held_as(old.main), schemes=schemes, activations=activations)
+    if schemes == old.schemes:
+        return replace(weights, assignment=new)
 
     def load(key: str) -> Weight:
         weight = weights.load(key)

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hwqat.errors import RunError, UserError, first_few, is_full_disk
-from hwqat.output.atomic import partial, publishing
-from hwqat.output.written_files import keep_users_files, record_files
+from hwqat.output.atomic import complete, partial, staging, sync
+from hwqat.output.ledger import Ledger
+from hwqat.signals import stopping_later
 from hwqat.terminal import say
 
 
@@ -21,7 +22,7 @@ def protect_sources(output: Path, folders: Iterable[Path]) -> None:
 
 def protect_foreign_folder(output: Path) -> None:
     is_model = (output / "config.json").is_file() and any(output.glob("*.safetensors"))
-    left_by_a_kill = partial(output / "hwqat")
+    left_by_a_kill, is_model = partial(output / "hwqat"), is_model or Ledger(output).is_changing
     if output.is_dir() and not is_model and any(path != left_by_a_kill for path in output.iterdir()):
         raise UserError(f"{output} holds something other than a model. Choose a new or an empty folder.")
 
@@ -36,7 +37,7 @@ def check_free_disk(folder: Path, needed: float, what: str = "the result") -> No
 
 @contextmanager
 def writing_to(output: Path, files: Sequence[str] | None, overwrite: bool, flag: str) -> Iterator[Path]:
-    """Where to write what then becomes `output`: a folder whose `files` it replaces, or else a file.
+    """Yield where to write what then becomes `output`: a folder whose `files` it replaces, or else a file.
 
     `flag` is how the caller's user says `overwrite`.
     """
@@ -51,15 +52,22 @@ def writing_to(output: Path, files: Sequence[str] | None, overwrite: bool, flag:
         raise UserError(f"{taken[0]} exists. Choose another place, or pass {flag}.")
     with ExitStack() as stack:
         try:
-            path = stack.enter_context(publishing(final, files))
+            if exists := final.is_dir():  # it may be a mount point, so the new files are made inside it
+                Ledger(final).complete_change()
+            folder = stack.enter_context(staging(final / "hwqat" if exists else final))
         except OSError as error:
             if is_full_disk(error):
                 raise
             raise UserError(f"Cannot write to {output}: {error.strerror}.") from error
-        yield path
-        if not is_file:
-            record_files(path)
-            keep_users_files(output, filter(Path.is_file, taken), path)
-            taken = list(filter(Path.exists, taken))
-    if gone := [path.name for path in taken if not path.exists()]:
+        yield (path := folder / final.name if is_file else folder)
+        complete(folder)
+        with stopping_later():  # half of one model and half of another would be neither
+            if not is_file:
+                old = [final / one.relative_to(output) for one in taken if one.is_file()]
+                Ledger(final if exists else folder).replace_model(folder, old)
+            if not exists:
+                sync(path.replace(final).parent)
+    if gone := [
+        path.name for path in taken if not (path.exists() or any(path.parent.glob(f"{path.name}.yours*")))
+    ]:
         say(f"Note: the model that was in {output} is replaced, and so its {first_few(gone, 9)} went too.")

@@ -10,7 +10,7 @@ from hwqat.errors import RunError, UserError
 from hwqat.machine_errors import explaining
 from hwqat.models.weights import Weights
 from hwqat.output.atomic import files_in
-from hwqat.output.migration import MODEL_FILES
+from hwqat.output.model_files import MODEL_FILES
 from hwqat.signals import stopping_at_once
 from hwqat.sources.source import ModelSource
 from hwqat.targets.converting import converted
@@ -68,12 +68,11 @@ def checked_target(kind: type[Target], source: ModelSource) -> Target:
 
 def write_checked(target: Target, source: ModelSource, path: Path) -> Exported:
     """Write it, read it back, and run it."""
-    check_free_disk(path.parent, target.least_bytes(source.assignment))
+    check_free_disk(path.parent, target.size(source.assignment))
     weights = read_weights(source)
     if not source.assignment:
         weights = Weights.of(source.float_model(weights, source.dtype), source)
-    schemes = set(source.assignment.schemes.values() if source.assignment else ())
-    held = converted(weights, {scheme: target.held_as(scheme) for scheme in schemes})
+    held = converted(weights, target)
     for key, weight in weights.items():
         if isinstance(weight, Tensor) and weight.isnan().any():
             raise UserError(f"{source} has NaN in {key}. Its training diverged, or its file is damaged.")

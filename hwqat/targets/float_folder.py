@@ -16,7 +16,7 @@ class FloatFolder(Target):
     def holds(self, scheme: Scheme) -> bool:
         return True
 
-    def least_bytes(self, assignment: Assignment | None) -> float:
+    def size(self, assignment: Assignment | None) -> int:
         return self.spec.structure.parameters * (4 if assignment else self.spec.dtype.itemsize)
 
     def write(self, weights: Weights, path: Path) -> None:

@@ -10,6 +10,7 @@ from hwqat.backend.discovery import select
 from hwqat.errors import RunError, UserError, is_machine_failure
 from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.reference import token_kl
 from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.plan_log import PlanLog
@@ -90,8 +91,12 @@ def _changes(weights: Weights, held: Weights) -> str:
     if not (weights.assignment and held.assignment):
         return ""
     pairs = zip(weights.assignment.schemes.values(), held.assignment.schemes.values(), strict=True)
-    kinds = ["activations"] * any(old.activations != new.activations for old, new in pairs)
-    kinds += ["some scales"] * (not is_exact(weights, held))
+    differs = {
+        "activations": weights.assignment.activations != held.assignment.activations
+        or any(old.activations != new.activations for old, new in pairs),
+        "some scales": not is_exact(weights, held),
+    }
+    kinds = [kind for kind in differs if differs[kind]]
     return f"rounds {' and '.join(kinds)} otherwise than the source does" if kinds else ""
 
 
@@ -99,7 +104,9 @@ def _logits(source: ModelSource, weights: Weights, ids: Tensor, spill: Spill) ->
     """By the reference arithmetic, with quantized layers packed."""
     if weights.assignment:
         context = DeviceContext.open(select("cpu"), PlanLog(), "fp32", native=False)
-        model = inference_model(source, weights, replace(context, spill=spill)).module
+        model = inference_model(
+            source, weights, replace(context, memory=replace(context.memory, spill=spill))
+        ).module
     else:
         model = weights.assemble(source.dtype)
     logits: Tensor = model(input_ids=ids[None], use_cache=False).logits[0]
@@ -107,5 +114,4 @@ def _logits(source: ModelSource, weights: Weights, ids: Tensor, spill: Spill) ->
 
 
 def _kl(ours: Tensor, theirs: Tensor) -> Tensor:
-    p, q = ours.log_softmax(-1), theirs.log_softmax(-1)
-    return (p.exp() * (p - q)).sum(-1)
+    return token_kl(ours.log_softmax(-1), theirs.log_softmax(-1))

@@ -52,7 +52,7 @@ def plan_quantization(
         )
     tokens = 0
     if not obstacle and config.init != "rtn":
-        widest = max(structure.shapes[f"{name}.weight"][not structure.is_transposed(name)] for name in linear)
+        widest = max(structure.layout(f"{name}.weight").features[1] for name in linear)
         least = MIN_BUDGET_TOKENS if config.budget_key else MIN_TOKENS
         tokens = config.calibration_tokens or max(least, TOKENS_PER_INPUT * widest)
     elif config.calibration_tokens:

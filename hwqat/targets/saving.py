@@ -85,7 +85,7 @@ def _save(
             kinds[key], errors[key] = assignment.schemes[key].name, None
             if not isinstance(model.get_submodule(key.rpartition(".")[0]), FixedCodesLinear):  # has no floats
                 errors[key] = _relative_error(
-                    weight, structure.as_rows(key, exact.floats(key, torch.float32))
+                    weight, structure.layout(key).to_rows(exact.floats(key, torch.float32))
                 )
         return weight
 

@@ -17,6 +17,7 @@ from hwqat.config.schema import Quantization
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
+from hwqat.kernels.activation_quantizers import ActivationQuantizer
 from hwqat.models.assignment import Assignment
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weight, Weights
@@ -69,9 +70,9 @@ class Target(ABC):
     def trained_names(self) -> list[str]:
         return [name for name in GRIDS | MIXES if self.trains(make_scheme(MIXES.get(name, name)))]
 
-    def input_block(self, scheme: Scheme) -> int:
-        """If the runtime rounds such a layer's input to int8 in blocks, their size."""
-        return 0
+    def activations(self, scheme: Scheme) -> ActivationQuantizer | None:
+        """Return how the runtime rounds such a layer's input, if it does so beyond what the scheme says."""
+        return None
 
     def check_settings(self, config: Quantization) -> None:
         """Refuse what a run's assignment does not show."""
@@ -87,13 +88,24 @@ class Target(ABC):
         """`layer` is one that has the scheme, unless that is the model's main one."""
         return f"This format cannot hold {scheme.name}. It holds {', '.join(self.schemes)}."
 
-    def least_bytes(self, assignment: Assignment | None) -> float:
-        """No result is smaller."""
-        bits, shapes = assignment.schemes if assignment else {}, self.spec.structure.shapes
-        return sum(
-            shapes[key].numel() * (bits[key].weight_bits / 8 if key in bits else 2)
-            for key in self.spec.structure.keys
-        )
+    def size(self, assignment: Assignment | None) -> int:
+        """Return the bytes of the weights' values, without the files' headers."""
+        return sum(self.value_bytes(assignment, key) for key in self.spec.structure.keys)
+
+    def value_bytes(self, assignment: Assignment | None, key: str) -> int:
+        structure = self.spec.structure
+        if assignment and key in assignment.schemes:
+            return ceil(structure.shapes[key].numel() * self.bits(assignment, key) / 8)
+        dtype = self.float_dtypes(assignment)[len(structure.shapes[key]) == 1]
+        return structure.shapes[key].numel() * (4 if key in structure.buffers else dtype.itemsize)
+
+    def bits(self, assignment: Assignment, key: str) -> float:
+        """Return the bits that each value of a quantized weight takes, with its share of the scales."""
+        return grid_of(self.held_as(assignment.schemes[key])).bits_per_weight(self.spec.structure.width(key))
+
+    def float_dtypes(self, assignment: Assignment | None) -> tuple[torch.dtype, torch.dtype]:
+        """Return the dtypes of the matrices, and of the vectors, that are not quantized."""
+        return self.spec.dtype, self.spec.dtype
 
     def sharing(self, assignment: Assignment) -> list[list[str]]:
         """Sets of keys whose weights must have one scheme."""
@@ -168,8 +180,8 @@ class Store(Target):
     It has the last word on the assignment, since what is trained must be what is saved.
     """
 
-    holds_turned: ClassVar[bool] = False
-    """Whether it holds the layers of `ModelStructure.turned`."""
+    groups_inputs: ClassVar[bool] = False
+    """Whether it can hold Conv1D layers whose groups run along their inputs."""
 
     @abstractmethod
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
@@ -181,10 +193,6 @@ class Store(Target):
     def scale_dtype(self, names: Collection[str]) -> torch.dtype:
         """For those of the schemes of these names that leave it open."""
         return self.spec.dtype
-
-    def float_dtypes(self, assignment: Assignment | None) -> tuple[torch.dtype, torch.dtype]:
-        """Of the matrices, and of the vectors, that are not quantized."""
-        return self.spec.dtype, self.spec.dtype
 
     def holds_embeddings(self, layers: Collection[str]) -> bool:
         """Whether the embedding and the head can be quantized beside these linear layers."""
@@ -201,31 +209,18 @@ class Store(Target):
         """What a stack of experts gets in place of the scheme `name`. None is float."""
         return name
 
-    def size(self, assignment: Assignment) -> float:
-        """About the bytes of the weights."""
-        dtypes, shapes = self.float_dtypes(assignment), self.spec.structure.shapes
-        bits = {key: 8.0 * dtypes[len(shape) == 1].itemsize for key, shape in shapes.items()}
-        bits |= {key: self.bits(assignment, key) for key in assignment.schemes}
-        return sum(shapes[key].numel() * bits[key] / 8 for key in self.spec.structure.keys)
-
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
-        structure = self.spec.structure
+        structure, entry = self.spec.structure, len(key) + ENTRY_BYTES
         if key in structure.ties:
             return 0
-        shape, entry = structure.shapes[key], len(key) + ENTRY_BYTES
         if key in assignment.schemes:
-            matrices = 2 * shape[0] if key in structure.experts else 1
-            return ceil(shape.numel() * self.bits(assignment, key) / 8) + matrices * MOST_PARTS * entry
+            matrices = 2 * structure.shapes[key][0] if key in structure.experts else 1
+            return self.value_bytes(assignment, key) + matrices * MOST_PARTS * entry
         # The main scheme stands for all, since those of one budget have the same dtype of scales.
-        dtype = self.float_dtypes(replace(assignment, schemes={key: assignment.main}))[len(shape) == 1]
-        return shape.numel() * (4 if key in structure.buffers else dtype.itemsize) + entry
+        return self.value_bytes(replace(assignment, schemes={"": assignment.main}), key) + entry
 
     def header_bytes(self) -> int:
         return 1024 + self.spec.extra_bytes
-
-    def bits(self, assignment: Assignment, key: str) -> float:
-        """For each value of a quantized weight."""
-        return grid_of(assignment.schemes[key]).bits_per_weight(self.spec.structure.width(key))
 
     def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
         """What `config.json` gains."""
@@ -256,7 +251,7 @@ def differing_keys(expected: Weights, found: Weights) -> list[str]:
             return isinstance(theirs, Tensor) and torch.equal(theirs.to(ours.dtype), ours)
         if key in found.as_run:
             return torch.equal(
-                found.spec.structure.as_rows(key, found.as_run[key]), ours.dequantize(found.spec.dtype)
+                found.spec.structure.layout(key).to_rows(found.as_run[key]), ours.dequantize(found.spec.dtype)
             )
         return not isinstance(theirs := found.load(key), Tensor) and ours.equals(theirs)
 

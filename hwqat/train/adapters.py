@@ -39,7 +39,7 @@ def add_adapters(model: Any, spec: ModelSpec, config: Lora, context: DeviceConte
         lora_dropout=config.dropout,
         target_modules=targets,
         use_dora=config.dora,
-        fan_in_fan_out=any(map(spec.structure.is_transposed, targets)),
+        fan_in_fan_out=not set(targets).isdisjoint(spec.structure.conv1d_layers),
     )
     inject_adapter_in_model(settings, model)
     if config.quantize_base:
@@ -49,7 +49,7 @@ def add_adapters(model: Any, spec: ModelSpec, config: Lora, context: DeviceConte
 
 
 def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
-    """Every rank calls it, and the lead writes."""
+    """Write the adapter as peft does, into a new folder. Every rank calls it, and the lead writes."""
     config = model.peft_config["default"]
     base = source.named  # which may be an adapter itself
     config.base_model_name_or_path = str(Path(base.name).resolve()) if base.is_folder else base.name
@@ -59,6 +59,7 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
     tensors = {f"base_model.model.{key}": whole(value).cpu().contiguous() for key, value in state.items()}
 
     def write() -> None:
+        folder.mkdir()
         config.save_pretrained(folder)
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         source.tokenizer.save_pretrained(folder)
@@ -81,13 +82,13 @@ def _start_in_fp32(layer: Any) -> None:
 
 def _pack_base(model: Any, spec: ModelSpec, context: DeviceContext) -> None:
     grid = grid_of(make_scheme("w4a16", scale_dtype=spec.dtype))
-    kernels = LayerKernels(grid, context.dtype, context.matmul, REFERENCE, from_codes=True)
     spared = {*spec.structure.sensitive, *spec.structure.tower_layers}
     for name in (name for name in spec.structure.linear if name not in spared):
         module = model.get_submodule(name)
-        layer = base_layer(module)
-        if spec.structure.is_transposed(name) or layer.weight.shape[1] % grid.block_size:
+        layer, layout = base_layer(module), spec.structure.layout(f"{name}.weight")
+        if layout.inputs_first or layer.weight.shape[1] % grid.block_size:
             needed = f"plain linear layers whose width {grid.block_size} divides"
             raise UserError(f"lora.quantize_base needs {needed}, which {name} is not.")
+        kernels = LayerKernels(grid, layout, context.dtype, context.matmul, REFERENCE)
         packed = PackedLinear(grid.encode(layer.weight), layer.bias, kernels, shardable=True)
         model.set_submodule(name if layer is module else f"{name}.base_layer", packed)

@@ -1,5 +1,6 @@
 """`checkpoints/step_N/`: when one is written, which are kept, and which one a run resumes from."""
 
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,13 +10,15 @@ from pydantic import Field
 from hwqat.config.schema import Train
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
-from hwqat.output.folder import Output
 from hwqat.output.manifest import Damaged, read_manifest, write_manifest
+from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import BitAllocation, Record
 from hwqat.train.identity import Identity
+from hwqat.train.migration import migrate_record
 
 SECONDS_BETWEEN_SAVES = 15 * 60
-METHOD = 2
+METHOD = 3
+PINNED = "text", "calibrated"  # another machine or release would make these a little differently
 
 
 class Progress(Record):
@@ -28,21 +31,23 @@ class Progress(Record):
 class Checkpoint(Record):
     progress: Progress
     run: Identity
-    method: int = 1
-    """A run goes on as it began. Under method 2, `scales` holds each learnt scale's change from its spacing
-    and not the scale itself, and an imitating run withholds spare rows and ships its best model."""
-    allotment: BitAllocation | None = None
-    """Another machine might spend the budget a little differently."""
+    method: int = METHOD
+    """It rises when a release trains or stores otherwise. `hwqat.train.migration` reads the earlier ones."""
+    allocation: BitAllocation | None = None
+    """How any budget was spent, which another machine might do a little differently."""
+    stages: dict[str, str] = {}
+    """The folders of the stages that training began from, by name."""
     folder: Path = Field(Path(), exclude=True)
     """Where it was found."""
 
 
-def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint | None:
-    """The newest that is whole. Raises if there are some, and all are damaged."""
+def newest_checkpoint(output: ModelOutput, note: Callable[[str], None]) -> Checkpoint | None:
+    """Return the newest whole checkpoint. Raise if there are some, and all are damaged."""
     faults = []
     for step in reversed(collectives.on_lead(output.checkpoint_steps)):
         try:
-            checkpoint = Checkpoint(**read_manifest(output.checkpoint(step)), folder=output.checkpoint(step))
+            record = migrate_record(read_manifest(folder := output.checkpoint(step)), output.root)
+            checkpoint = Checkpoint(**record, folder=folder)
         except Damaged as fault:
             faults.append(str(fault))
             continue
@@ -62,17 +67,16 @@ def newest_checkpoint(output: Output, note: Callable[[str], None]) -> Checkpoint
 
 class Checkpoints:
     def __init__(
-        self, output: Output, config: Train, run: Identity, method: int, allotment: BitAllocation | None
+        self, output: ModelOutput, config: Train, run: Identity, allocation: BitAllocation | None
     ) -> None:
-        self._allotment = allotment
-        self._method = method
+        self._allocation = allocation
         self._output = output
         self._config = config
         self._run = run
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        """The ranks' clocks differ, so they have to agree on the answer."""
+        """Return whether to save after that step. The ranks' clocks differ, so they must agree on this."""
         every = self._config.save_every
         if every is None:
             return step == self._run.steps or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
@@ -84,10 +88,14 @@ class Checkpoints:
             try:
                 write(folder)
             except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
-                raise RunError(self._output.explain_failed_write(final, error)) from error
-            record = Checkpoint(
-                progress=progress, run=self._run, method=self._method, allotment=self._allotment
-            )
+                free = shutil.disk_usage(folder).free
+                raise RunError(
+                    f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
+                    f"The disk has {free / 1e9:.1f} GB left. Free some space: it must hold one checkpoint "
+                    f"more than train.keep_last. {self._output.resume_hint()}".strip()
+                ) from error
+            stages = {name: at for name, at in self._output.lasting_stages.items() if name in PINNED}
+            record = Checkpoint(progress=progress, run=self._run, allocation=self._allocation, stages=stages)
             write_manifest(folder, record.model_dump(mode="json"))
         self._saved_at = time.monotonic()
         return final

@@ -30,7 +30,7 @@ class Sharding:
 
     @classmethod
     def planned(cls, config: schema.Sharding, context: DeviceContext, log: PlanLog) -> "Sharding | None":
-        """None on one rank."""
+        """Return the sharding for this run's ranks, or None if there is only one."""
         count = world.size()
         if count % config.replicas:
             raise UserError(f"sharding.replicas={config.replicas} does not divide the {count} rank(s).")
@@ -59,12 +59,14 @@ class Sharding:
         sizes["shard"] = self.shards
         return init_device_mesh(self._context.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
+    def check(self, model: nn.Module) -> None:
+        if scalars := [name for name, value in model.named_parameters() if value.ndim == 0]:
+            raise UserError(f"FSDP cannot shard this model, because its parameter {scalars[0]} is a scalar.")
+
     def scatter(self, model: nn.Module, structure: ModelStructure, dtypes: Mapping[str, torch.dtype]) -> None:
         """Shard a model whose weights are mapped from their files, casting the parameters in `dtypes`."""
         gc.collect()  # FSDP's hooks make a cycle, so an earlier model may still be on the device
         values = dict(model.named_parameters())
-        if scalars := [name for name, value in values.items() if value.ndim == 0]:
-            raise UserError(f"FSDP cannot shard this model, because its parameter {scalars[0]} is a scalar.")
         blanks = {
             value: nn.Parameter(
                 torch.empty_like(value, dtype=dtypes.get(name), device="meta"), value.requires_grad
@@ -98,6 +100,6 @@ class Sharding:
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward pass after it leaves the root's parameters gathered."""
+    """Shard the root's parameters again, which a forward pass without a backward pass leaves gathered."""
     if isinstance(model, FSDPModule):
         model.reshard()

@@ -34,7 +34,7 @@ class Identity(Record):
     """Checksums of the models and the tokenized data, by the key that names each."""
 
     def changed_settings(self, config: MakingConfig) -> dict[str, tuple[Any, Any]]:
-        """Each key that differs in `config`, with the value then and now."""
+        """Return each key that differs in `config`, with the value then and now."""
         try:  # gives keys from later releases their defaults
             then = dict(leaves(type(config).model_validate(self.settings).model_dump(mode="json")))
         except ValidationError as error:
@@ -47,7 +47,7 @@ class Identity(Record):
         }
 
     def conflicts(self, now: "Identity", changed: dict[str, tuple[Any, Any]]) -> list[str]:
-        """Why `now` would not continue this run."""
+        """Return the reasons why `now` would not continue this run."""
 
         def named(keys: Any) -> list[str]:
             return [
@@ -68,7 +68,7 @@ class Identity(Record):
         ]
 
     def consequences(self, now: "Identity", changed: dict[str, tuple[Any, Any]]) -> list[str]:
-        """How the changes that are allowed will show."""
+        """Return notes on how the changes that are allowed will show."""
         lines, optimizer = [], self.settings["optimizer"]
         if now.steps != self.steps and optimizer["schedule"] != "constant":
             lines.append(

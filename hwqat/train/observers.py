@@ -12,8 +12,8 @@ from hwqat.backend.facade import Backend
 from hwqat.config.schema import Profiler, TrainingConfig
 from hwqat.distributed.world import is_lead
 from hwqat.errors import UserError
-from hwqat.output.folder import Output
 from hwqat.output.metrics import read_row
+from hwqat.output.model_folder import ModelOutput
 from hwqat.terminal import progress
 
 Metrics = dict[str, Any]
@@ -46,14 +46,16 @@ def log_files(config: TrainingConfig) -> list[str]:
 
 
 @contextmanager
-def observing(config: TrainingConfig, steps: range, output: Output, backend: Backend) -> Iterator[Observer]:
+def observing(
+    config: TrainingConfig, steps: range, output: ModelOutput, backend: Backend
+) -> Iterator[Observer]:
     """`steps` are those still to run, counted from 0. Only the lead observes."""
     if not is_lead():
         yield lambda metrics: None
         return
     with ExitStack() as stack:
         for pattern in log_files(config):
-            output.claim(pattern)
+            output.ledger.open_log(pattern)
         observers = [
             stack.enter_context(_jsonl(output / "metrics.jsonl", steps.start)),
             stack.enter_context(_bar(steps)),

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from hwqat.backend.fused import OPTIMIZERS
 from hwqat.backend.hook_results import AdamKernel
-from hwqat.config.schema import Optimizer, TrainingConfig
+from hwqat.config.schema import TrainingConfig
 from hwqat.distributed import collectives
 from hwqat.distributed.dtensors import local
 from hwqat.errors import UserError
 from hwqat.kernels.adam import adam_step
 from hwqat.kernels.checked_backend import CheckedBackend
-from hwqat.kernels.device import HOST, DeviceContext, host_backend
+from hwqat.kernels.device import HOST, DeviceContext, host_memory
 from hwqat.plan_log import PlanLog
 from hwqat.train.torchao_optimizers import MOMENTS, blank_state, make_adam, step_by_kernel
 
@@ -58,12 +58,12 @@ class OptimizerPlan:
         if self.fused and not self.on_host and not backend.fused_optimizer(settings.name, dtype):
             self.fused = False
             log.note(f"{backend.name} has no fused {settings.name} here, so the unfused one runs.")
-        self.describe(settings, log)
+        self._describe(log)
 
     def _adam_kernel(self, dtype: torch.dtype, context: DeviceContext, log: PlanLog) -> AdamKernel | None:
         """None for torchao's own step. That names no compile backend, and so gets inductor."""
         name = self.settings.name
-        backend = CheckedBackend(host_backend(), True, log) if self.on_host else context.backend
+        backend = CheckedBackend(host_memory().backend, True, log) if self.on_host else context.backend
         if name.endswith("-fp8") and not _has_fp8(backend.device):
             raise UserError(f"{backend.name} has no fp8 for the state of {name}. Use {name[:-3]}8bit.")
         if self.settings.fused and (kernel := backend.adam_kernel(dtype)):
@@ -73,7 +73,8 @@ class OptimizerPlan:
         log.note(f"The {name} step cannot be compiled here, so it runs eagerly, which is slower.")
         return adam_step
 
-    def describe(self, settings: Optimizer, log: PlanLog) -> None:
+    def _describe(self, log: PlanLog) -> None:
+        settings = self.settings
         traits = {
             "fused": self.fused or self.kernel not in (None, adam_step),
             "bf16 weights with stochastic rounding": self.stochastic_rounding,

@@ -7,10 +7,9 @@
 `random/RANK/host`, `.../device`      the generators
 """
 
-import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from hwqat.train.torchao_optimizers import blank_state, state_parts, state_value
 
 
 def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend, frozen_too: bool) -> None:
-    """Without `frozen_too`, frozen parameters are left out: the input model has them."""
+    """Write the trainer's tensors. Without `frozen_too` it leaves out what the input model still has."""
     tensors = {
         f"model/{name}": tensor
         for name, tensor in _model_tensors(model).items()
@@ -57,12 +56,10 @@ def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend,
 
 
 class Snapshot(dcp.FileSystemReader):
-    """Each rank reads what it needs by itself."""
+    """A checkpoint's tensors, of which each rank reads by itself what it needs."""
 
-    def __init__(self, folder: Path, former_name: Callable[[str], str] = str) -> None:
-        """A tensor that is not stored under its name is looked for under its `former_name`."""
+    def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._former_name = former_name
         self._metadata = super().read_metadata()
         self._stored: dict[str, Any] = self._metadata.state_dict_metadata
 
@@ -76,7 +73,7 @@ class Snapshot(dcp.FileSystemReader):
         self._fill({key: tensor.detach() for key, tensor in tensors.items() if key in self._stored})
 
     def restore_optimizer(self, model: Any, updater: Updater) -> None:
-        """Not through `load_state_dict`, which would cast the state to the parameters' dtype."""
+        """Fill the optimizer's state, which `load_state_dict` would cast to the parameters' dtype."""
         optimizer = updater.optimizer
         pieces: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
         for stored in self._stored:
@@ -102,13 +99,13 @@ class Snapshot(dcp.FileSystemReader):
         backend.set_rng_state(states["device"])
 
     def _name(self, name: str) -> str:
-        former = self._former_name(name)
-        return former if f"model/{name}" not in self._stored and f"model/{former}" in self._stored else name
+        """Return the name under which a parameter is stored."""
+        return name
 
     def _recut(
         self, optimizer: Any, key: str, spans: dict[range, dict[str, str]], rows: range, like: Tensor
     ) -> Tensor:
-        """The state of `rows` as floats, from pieces that were cut for another number of ranks."""
+        """Return the state of `rows` as floats, from pieces that were cut for another number of ranks."""
         found = []
         for span in sorted(spans, key=lambda span: span.start):
             if span.start < rows.stop and rows.start < span.stop:
@@ -117,7 +114,7 @@ class Snapshot(dcp.FileSystemReader):
         return torch.cat(found)
 
     def _read(self, keys: dict[str, str]) -> dict[str, Tensor]:
-        """The stored tensors that `keys` has as its values, on the host."""
+        """Return the stored tensors that `keys` has as its values, on the host."""
         tensors = {
             key: torch.empty(self._stored[key].size, dtype=self._stored[key].properties.dtype)
             for key in keys.values()
@@ -147,12 +144,10 @@ def _calling_dcp() -> Iterator[None]:
 
 
 def _model_tensors(model: Any) -> dict[str, Tensor]:
-    """A tied tensor once."""
+    """Return the parameters and the persistent buffers by name, and a tied tensor only once."""
     persistent = model.state_dict().keys()
     named = (*model.named_parameters(), *model.named_buffers())
-    # In format version 1 a fit's spacing is called its steps.
-    kept = {name: tensor for name, tensor in named if name in persistent}
-    return {re.sub(r"\.spacing$", ".steps", key): tensor for key, tensor in kept.items()}
+    return {name: tensor for name, tensor in named if name in persistent}
 
 
 def _trained(model: Any, updater: Updater) -> Iterator[tuple[str, Tensor, Tensor]]:

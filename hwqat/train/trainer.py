@@ -16,10 +16,9 @@ from hwqat.data.samples import Sample
 from hwqat.distributed import collectives, world
 from hwqat.errors import RunError, Stopped
 from hwqat.layers.code_cache import keeping_codes
-from hwqat.layers.qat_linear import set_quantization
+from hwqat.layers.weight_quantizer import set_quantization
 from hwqat.models.prediction import LanguageModel
 from hwqat.output.report import Speed
-from hwqat.planning.step_memory import keeps_codes
 from hwqat.signals import stopping_later
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.checkpoints import Checkpoints, Progress
@@ -29,6 +28,11 @@ from hwqat.train.observers import Metrics, Observer
 from hwqat.train.optimizer import Updater
 from hwqat.train.schedule import learning_rate
 from hwqat.train.snapshot import write_snapshot
+
+
+def keeps_codes(config: TrainingConfig) -> bool:
+    """Return whether codes are kept for a step. On several ranks each would hold the whole model's."""
+    return world.size() == 1 and config.trained_quant.keep_codes
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import hwqat
 from e2e.test_resume import Run
-from hwqat.budget import allocation as allotting
+from hwqat.budget import allocation
 from hwqat.recipe import find_recipe
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.targets.mlx.folder import MlxFolder
@@ -124,9 +124,9 @@ def test_a_resumed_run_keeps_its_schemes_and_gives_the_same_bytes(assets, tmp_pa
     whole, broken = Run("qat", config, tmp_path / "whole"), Run("qat", config, tmp_path / "broken")
     whole.start()
     broken.stop_in(1)
-    for file in (broken.folder / ".baseline").iterdir():
+    for file in broken.folder.glob(".stages/*/*"):
         file.write_text("damaged")
-    monkeypatch.setattr(allotting, "estimate_losses", None)
+    monkeypatch.setattr(allocation, "estimate_losses", None)
     broken.start(resume=True)
     assert broken.files == whole.files
 

@@ -8,7 +8,12 @@ from transformers import AutoModelForCausalLM
 
 import hwqat
 from hwqat.calibration import block, block_sequence
+from hwqat.cli.summary import print_summary
+from hwqat.pipeline import quantizing
+from hwqat.sources.source import ModelSource
+from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
+from hwqat.train.trainer import Trainer
 
 pytestmark = pytest.mark.arithmetic
 
@@ -63,7 +68,7 @@ def test_training_goes_on_from_the_calibrated_codes_and_scales(run, assets, reci
     assert (still.weights["model.layers.0.mlp.up_proj.weight_scale"] < 0).any()
 
 
-def test_the_default_qat_beats_its_own_calibration(run):
+def test_a_longer_qat_beats_its_own_calibration(run):
     data = "data.train=self", "data.eval=self", "data.max_seq_len=32", "data.max_eval_tokens=2048"
     settings = (
         *data,
@@ -74,6 +79,41 @@ def test_the_default_qat_beats_its_own_calibration(run):
     )
     trained, calibrated = (run("qat", *settings, *more).report.quality for more in ([], ["optimizer.lr=0"]))
     assert trained.result.kl < 0.95 * calibrated.result.kl < 0.95 * calibrated.ptq.kl
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "q4_0", "w6a16", "mxfp4"])
+def test_the_default_run_trains_fresh_rows_over_fixed_codes_and_earns_no_warning(
+    assets, tmp_path, monkeypatch, capsys, scheme
+):
+    read, step, batches = {"trained": set()}, Trainer.step, quantizing.calibration_batches
+    monkeypatch.setattr(
+        quantizing,
+        "calibration_batches",
+        lambda rows, *rest: read.update(calibrated={row.content for row in rows}) or batches(rows, *rest),
+    )
+    monkeypatch.setattr(
+        Trainer,
+        "step",
+        lambda self, n: read["trained"].update(row.content for row in self.order.rows(n)) or step(self, n),
+    )
+    sizes = {"quant.calibration_tokens": 512, "data.max_seq_len": 32, "report_samples": 0}
+    report = hwqat.run(
+        "qat", "cpu", sizes | {"model": assets.model, "quant.scheme": scheme, "output_dir": tmp_path}
+    )
+    assert (len(read["trained"]), len(read["calibrated"]), read["trained"] & read["calibrated"]) == (
+        16,
+        16,
+        set(),
+    )
+    assert (report.speed.steps, report.quality.shipped, report.warnings) == (8, "trained", None)
+    folders = tmp_path / "model", *tmp_path.glob(".stages/calibrated-*")
+    trained, calibrated = (
+        read_weights(ModelSource(str(one))).load("model.layers.0.mlp.up_proj.weight") for one in folders
+    )
+    assert torch.equal(trained.codes, calibrated.codes)
+    assert torch.equal(trained.scales, calibrated.scales) == (scheme == "mxfp4")
+    print_summary(report)
+    assert capsys.readouterr().out.count("It pays more at 2 and 3 bits") == 1
 
 
 def test_positive_scales_stay_positive_through_training(run):

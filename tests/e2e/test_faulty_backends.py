@@ -58,11 +58,11 @@ FAULTS = {
 def hwqat_quant_kernels(scheme, dtype):
     def kernel(x):
         weight = grid_of(scheme).encode(x)
-        return replace(weight, codes=weight.codes.clamp(min=-7)).dequantize(dtype)
+        return replace(weight, codes=weight.codes.clamp(min=-7))
     if (scheme.name, dtype) == ("w4a16", torch.float32):
-        return QuantKernels(name="narrow", fake_quantize_weight=kernel)
+        return QuantKernels(name="narrow", quantize_weight=kernel)
 """,
-        "kernel[fp32-w4a16-fake_quantize_weight]",
+        "kernel[fp32-w4a16-quantize_weight]",
     ),
     "false_fused": (
         """
@@ -101,15 +101,13 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
     assert failed == {name: [check] if check else [] for name, (_, check) in FAULTS.items()}, run.stdout
 
 
-@pytest.mark.parametrize(
-    ("init", "name"), [("rtn", "fake_quantize_weight"), ("calibrated", "fake_quantize_on_grid")]
-)
+@pytest.mark.parametrize(("init", "name"), [("rtn", "quantize_weight"), ("calibrated", "quantize_on_grid")])
 def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch, init, name):
     @hookimpl
     def off_by_one(scheme, dtype):
         def kernel(x, *params):
             weight = grid_of(scheme).encode(x, QuantParams(*params) if params else None)
-            return replace(weight, codes=weight.codes + 1).dequantize(dtype)
+            return replace(weight, codes=weight.codes + 1)
 
         return QuantKernels(name="wrong", **{name: kernel})
 

@@ -10,7 +10,6 @@ import hwqat
 from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
-from shortcuts import fake_quantize_on_grid
 
 pytestmark = pytest.mark.arithmetic
 
@@ -71,23 +70,19 @@ def test_kept_codes_are_fresh_when_the_optimizer_steps_inside_the_backward_pass(
     assert run("qat", *settings).losses == run("qat", *settings, "quant.keep_codes=false").losses
 
 
-def test_a_backend_with_only_fake_kernels_trains_with_them(run, monkeypatch):
-    used = []
-
+def test_a_backend_with_only_fake_kernels_runs_on_the_reference(run, monkeypatch):
     @hookimpl
-    def only_fake(scheme, dtype):
-        def on_grid(weight, steps, scales):
-            used.append(torch.is_grad_enabled() or weight.requires_grad)
-            return fake_quantize_on_grid(weight, steps, scales, scheme, dtype)
+    def only_fake():
+        kinds = "weight", "on_grid", "activations"
+        return QuantKernels(name="fake", **{f"fake_quantize_{kind}": pytest.fail for kind in kinds})
 
-        return QuantKernels(name="fake", fake_quantize_on_grid=on_grid)
-
-    expected = run("qat", "quant.kernels=reference", "quant.scheme=w4a16")
+    expected = run("qat", "quant.kernels=reference")
     monkeypatch.setattr(cpu, "hwqat_quant_kernels", only_fake)
     monkeypatch.delattr(cpu, "hwqat_matmul")
     monkeypatch.delattr(cpu, "hwqat_model_kernels")
-    assert run("qat", "quant.scheme=w4a16").losses == pytest.approx(expected.losses, rel=1e-3)
-    assert any(used)
+    found = run("qat")
+    assert found.losses == expected.losses
+    assert "fake offers no kernel that hwqat calls, so the reference runs." in found.report.plan.notes
 
 
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])

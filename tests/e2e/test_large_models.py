@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import MemoryStats
 from hwqat.grids import tensors
 from hwqat.memory import spill
-from hwqat.planning import memory as fitting
+from hwqat.planning import jobs
 from hwqat.targets import safetensors_files
 from hwqat.testing import make_model
 
@@ -90,11 +91,19 @@ def test_a_run_that_is_far_too_large_for_its_device_is_refused_before_it_writes(
 @pytest.mark.parametrize("settings", [["quant.scheme=w4a8"], ["quant.scheme=iq4_nl", "quant.bits=6.5"]])
 def test_spilling_all_that_can_be_spilled_changes_no_byte(run, tmp_path, monkeypatch, settings):
     settings = *settings, f"model={make_model(tmp_path / 'bf16', dtype=torch.bfloat16)}", "report_samples=1"
-    plan = fitting.Placement
-    monkeypatch.setattr(fitting, "Placement", lambda **_: plan(visits=False))
+    fit = jobs.fit_quantizing
+
+    def placing(**choices):
+        def placed(*arguments):
+            context = (setup := fit(*arguments)).context
+            return replace(setup, context=replace(context, memory=replace(context.memory, **choices)))
+
+        monkeypatch.setattr(jobs, "fit_quantizing", placed)
+
+    placing(streams_blocks=False)
     monkeypatch.setattr(spill, "LEAST_BYTES", 1 << 60)
     held = run("quantize", *settings)
-    monkeypatch.setattr(fitting, "Placement", lambda **_: plan(visits=True, spills_activations=True))
+    placing(streams_blocks=True, spills_activations=True)
     monkeypatch.setattr(spill, "LEAST_BYTES", 1)
     spilled = run("quantize", *settings)
     files = (

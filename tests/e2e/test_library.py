@@ -135,7 +135,7 @@ def test_the_manuals_script_runs(assets, tmp_path, monkeypatch):
 def test_at_one_rate_scales_move_by_about_the_share_that_weights_do(load, rows, scheme):
     model = hwqat.prepare(load(), scheme)
     layer, optimizer = model.model.layers[0].mlp.up_proj, torch.optim.AdamW(model.parameters(), lr=1e-3)
-    weight, scales = layer.weight.detach().clone(), layer.fit().scales
+    weight, scales = layer.weight.detach().clone(), layer.params().scales
     model(input_ids=rows, labels=rows).loss.backward()
     optimizer.step()
     of_weights = (layer.weight - weight).abs().mean() / weight.abs().mean()

@@ -7,7 +7,7 @@ import torch
 from transformers import LlamaConfig
 
 import hwqat
-from hwqat.pipeline import verdict
+from hwqat.pipeline import job
 from hwqat.recipe import find_recipe
 from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
@@ -19,7 +19,7 @@ SCALES, STORED = "quant.learn=scales", "train.teacher_top_k=8"
 
 @pytest.fixture(autouse=True)
 def ships_the_last(monkeypatch):
-    monkeypatch.setattr(verdict, "best", lambda models: list(models)[-1])
+    monkeypatch.setattr(job, "best", lambda models: list(models)[-1])
 
 
 @pytest.mark.parametrize(

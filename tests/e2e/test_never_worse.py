@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hwqat
 from hwqat.cli.summary import print_summary
-from hwqat.planning import jobs as planning
+from hwqat.planning import defaults
 from hwqat.testing import make_model
 
 
@@ -43,7 +43,7 @@ def test_a_run_that_learns_from_labels_ships_what_it_trained_and_warns(run):
 def test_a_step_moves_scales_by_a_like_share_at_any_width(run, trained, scheme):
     run("qat", f"quant.scheme={scheme}", "objective=labels", "train.steps=1", "optimizer.warmup_steps=0")
     layer = trained().model.layers[0].mlp.up_proj
-    moved = (layer.learnt_scales() / layer.spacing - 1).abs().max()
+    moved = (layer.learnt_scales() / layer.steps - 1).abs().max()
     assert 0.1 < moved / (1e-3 / layer.weight.abs().mean()) < 3
 
 
@@ -60,12 +60,11 @@ def test_quantize_holds_out_rows_of_its_data(run, assets):
 
 
 def test_the_models_own_text_grows_with_calibration_and_not_without_bound(run):
-    def rows(*settings):
-        plan = run("qat", "data.train=self", *settings, dry_run=True).report.plan
-        return int(plan.decisions["data"].split()[1].replace(",", ""))
+    def plan(*settings):
+        return run("qat", "data.train=self", *settings, dry_run=True).report.plan.decisions
 
-    assert rows("train.steps=null", "quant.calibration_tokens=48000") == 1000
-    assert rows("train.steps=2000000") == planning.MOST_SELF_ROWS
+    assert plan("train.steps=null", "quant.calibration_tokens=48000")["calibration"].startswith("1,000 more")
+    assert plan("train.steps=2000000")["data"].startswith(f"self: {defaults.MOST_SELF_ROWS:,} rows")
 
 
 def test_a_broken_template_under_self_is_a_message(run, assets, tmp_path):

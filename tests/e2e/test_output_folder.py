@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import hwqat
 from e2e.test_resume import Run, during
 from hwqat.output.ledger import Ledger
-from hwqat.pipeline import stages
+from hwqat.pipeline import measuring
 from hwqat.recipe import find_recipe
 from hwqat.targets.float_folder import FloatFolder
 
@@ -123,7 +123,7 @@ def test_a_model_that_fails_its_check_never_replaces_the_good_one(one, monkeypat
     def failing(*_, **__):
         raise hwqat.RunError("it does not load back")
 
-    monkeypatch.setattr(stages, "measure", failing)
+    monkeypatch.setattr(measuring, "_scored", failing)
     for _ in range(2):
         with pytest.raises(hwqat.RunError):
             one.start("seed=1", overwrite=True)
@@ -218,7 +218,7 @@ def test_a_checkpoint_under_another_steps_name_is_refused(one):
 def test_a_path_that_leads_nowhere_is_a_message(run, assets, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     os.symlink("loop", "loop")
-    with pytest.raises(hwqat.UserError, match="cannot be used"):
+    with pytest.raises(hwqat.UserError, match=r"[Cc]annot (be used|use)"):
         run("full", f"output_dir={name}")
     with pytest.raises(hwqat.UserError, match="cannot be used"):
         hwqat.export(assets.model, "float", name)

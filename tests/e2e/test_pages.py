@@ -137,5 +137,5 @@ def test_the_page_opens_with_the_files_size_and_advises_by_what_training_gained(
 
     assert "The model takes 7.7 MB" in text(1)
     assert "Size7.7 MB" in text(1)
-    assert ("Training gained little" in text(0.99), "train.steps may" in text(0.99)) == (True, False)
-    assert ("Training gained little" in text(0.8), "train.steps may" in text(0.8)) == (False, True)
+    assert ("It pays more" in text(0.99), "train.steps may" in text(0.99)) == (True, False)
+    assert ("It pays more" in text(0.8), "train.steps may" in text(0.8)) == (False, True)

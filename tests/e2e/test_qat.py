@@ -11,7 +11,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from transformers import AutoModelForCausalLM
 
 import hwqat
-from hwqat.layers.qat_linear import set_quantization
+from hwqat.layers.weight_quantizer import set_quantization
 from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float

@@ -24,12 +24,19 @@ from hwqat.recipe import find_recipe
 pytestmark = pytest.mark.arithmetic
 
 FROZEN = Path(__file__).parents[1] / "frozen"
-RECIPES = "qat", "qat-lora", "full"
+RELEASES = {"0.1.0": ("qat", "qat-lora", "full"), "0.2.0": ("qat", "qat-lora")}
+RUNS = [(release, recipe) for release in RELEASES for recipe in RELEASES[release]]
+FREEZING = runpy.run_path(str(FROZEN / "freeze_release.py"))
 
 
-@pytest.fixture(params=sorted(FROZEN.glob("releases/*")), ids=lambda folder: folder.name, autouse=True)
-def _inside_a_copy(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+@pytest.fixture
+def release():
+    return "0.1.0"
+
+
+@pytest.fixture(autouse=True)
+def _inside_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN / "releases" / release, tmp_path / "release"))
     monkeypatch.setenv("CXX", "none")  # so that torchao's step is not compiled
 
 
@@ -41,7 +48,7 @@ def losses(recipe):
     return [json.loads(line)["loss"] for line in Path(recipe, "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("release", "recipe"), RUNS)
 def test_a_model_has_the_perplexity_that_was_reported(recipe):
     reported = Report.model_validate(read(f"{recipe}/report.json")).quality.result.perplexity
     data = {"eval": "text.txt", "max_seq_len": 16, "max_eval_tokens": 32}
@@ -49,24 +56,59 @@ def test_a_model_has_the_perplexity_that_was_reported(recipe):
     assert found.quality.result.perplexity == pytest.approx(reported, rel=2e-3)
 
 
+@pytest.mark.parametrize("release", RELEASES)
 def test_exports_have_the_tensors_that_the_release_gave():
-    digest = runpy.run_path(str(FROZEN / "freeze_release.py"))["digest"]
     for name, expected in read("exports.json").items():
         recipe, kind = name.split()
-        result = CliRunner().invoke(main, ["export", recipe, f"--format={kind}", f"--output={name}"])
+        result = CliRunner().invoke(
+            main, ["export", recipe, f"--format={kind}", "--output", path := name.replace("/", " ")]
+        )
         assert result.exit_code == 0, result.output
-        assert digest(Path(name)) == expected, name
+        assert FREEZING["digest"](Path(path)) == expected, name
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_checkpoint_resumes_to_the_losses_that_were_logged(recipe, capsys):
+@pytest.mark.parametrize(("release", "recipe"), RUNS)
+def test_a_checkpoint_resumes_to_the_losses_that_were_logged(release, recipe, capsys):
     logged, before = losses(recipe), read(f"{recipe}/report.json")["quality"]
     report = hwqat.run(recipe, "cpu", f"{recipe}/config.yaml", resume=True)
     assert report.plan.decisions["resume"] == "after step 2"
     # On another CPU some activations take other codes, which shows in a KL as small as this one.
-    assert losses(recipe) == pytest.approx(logged, rel=0.02 if recipe == "qat" else 1e-3)
+    same = 3 if (release, recipe) == ("0.1.0", "qat") else 4  # after that, its scales learn by today's method
+    assert losses(recipe)[:same] == pytest.approx(logged[:same], rel=0.02 if recipe == "qat" else 1e-3)
+    assert losses(recipe) == pytest.approx(logged, rel=0.1)
     assert report.quality.result.perplexity == pytest.approx(before["result"]["perplexity"], rel=0.01)
-    assert "Measuring the float model" not in capsys.readouterr().err  # the stored baseline serves
+    said = capsys.readouterr().err
+    assert "Writing 1" not in said  # the stored text serves
+    if release != "0.1.0" and recipe == "qat":  # and so does the calibrated model, which it may ship
+        assert "Calibrating" not in said
+        assert report.quality.calibrated.kl == pytest.approx(before["calibrated"]["kl"], rel=1e-3)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_run_resumes_by_its_own_command_line_and_can_then_be_made_longer():
+    given = read("qat/checkpoints/step_2/manifest.json")["record"]["allotment"]["schemes"]
+    command = [
+        "run",
+        "qat",
+        *FREEZING["COMMON"].split(),
+        *FREEZING["RUNS"]["qat"][0].split(),
+        "output_dir=qat",
+        "--resume",
+    ]
+    for steps in 4, 6:
+        result = CliRunner().invoke(main, [*command, f"train.steps={steps}"])
+        assert result.exit_code == 0, result.output
+    assert len(losses("qat")) == 6
+    assert read("qat/checkpoints/step_6/manifest.json")["record"]["allocation"]["schemes"] == given
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_trainers_checkpoint_resumes_to_the_losses_that_were_logged():
+    assert FREEZING["train_with_the_library"]("library/checkpoint-2") == pytest.approx(
+        read("library/losses.json"), rel=1e-3
+    )
+    assert not list(Path("library/model").glob("*.yours"))
+    assert not Path("library/model/.hwqat-files.json").exists()
 
 
 def test_a_program_of_the_release_runs_on_a_backend_that_it_scaffolded():
@@ -83,6 +125,7 @@ def test_a_program_of_the_release_runs_on_a_backend_that_it_scaffolded():
     assert json.loads(done.stdout) == read("program.json")
 
 
+@pytest.mark.parametrize("release", RELEASES)
 def test_no_public_name_hook_flag_key_or_field_has_gone():
     public = read("public.json")
     for name, parameters in public["names"].items():

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import hwqat
-from hwqat.pipeline import stages, training
+from hwqat.pipeline import measuring
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 from hwqat.train import checkpoints
@@ -101,7 +101,8 @@ def test_a_resumed_run_saves_the_unbroken_runs_bytes(new, monkeypatch, recipe, s
         run.config = {key: None if value == "null" else value for key, value in run.config.items()}
     expected = unbroken.start()
     broken.stop_in(4)
-    monkeypatch.delattr(stages, "measure_float")  # the baselines and `self` data are not made again
+    monkeypatch.delattr(measuring, "write_self_text")
+    monkeypatch.delattr(measuring, "score_float")  # the baselines and `self` data are not made again
     found = broken.start(resume=True)
     assert broken.steps == unbroken.steps
     assert broken.files == unbroken.files
@@ -190,6 +191,10 @@ def test_a_change_that_would_alter_the_result_is_refused_by_name(new, assets, tm
     for change in *changes.split(), f"data.train={other_rows}", f"model={other_model}":
         with pytest.raises(hwqat.UserError, match=f"\n  {change.partition('=')[0]} "):
             run.start(change, resume=True)
+    config = Path(shutil.copytree(run.config["model"], tmp_path / "edited"), "config.json")
+    config.write_text(config.read_text().replace('"rope_theta": 10000', '"rope_theta": 500'))
+    with pytest.raises(hwqat.UserError, match=r"model's config\.json does not hold"):
+        run.start(f"model={config.parent}", resume=True)
     with pytest.raises(hwqat.UserError, match="a run of qat-lora, which lora cannot resume"):
         new("lora").start(resume=True)
     assert (run.folder / "config.yaml").read_bytes() == before
@@ -200,7 +205,7 @@ def test_inputs_may_move_and_savers_may_change(new, assets, dropout_model, tmp_p
     unbroken, run = new(name="unbroken"), new()
     unbroken.start()
     run.stop_in(2)
-    shutil.rmtree(run.folder / ".baseline")  # only a cache
+    shutil.rmtree(run.folder / ".stages")  # only a cache
     model, data = shutil.copytree(dropout_model, tmp_path / "moved"), shutil.copy(assets.chat, tmp_path)
     run.start(f"model={model}", f"data.train={data}", "train.activation_checkpointing=true", resume=True)
     assert run.files["model/model.safetensors"] == unbroken.files["model/model.safetensors"]
@@ -305,7 +310,8 @@ def test_a_checkpoint_of_a_wrappers_language_model_alone_resumes(assets, tmp_pat
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.distributed.checkpoint, "save", save_alone)
-        patch.setattr(training, "METHOD", 1)
         broken.stop_in(1)
+    manifest = broken.folder / "checkpoints/step_1/manifest.json"
+    manifest.write_text(manifest.read_text().replace(f'"method": {checkpoints.METHOD}', '"method": 1'))
     assert any("towers in float" in note for note in broken.start(resume=True).plan.notes)
     assert (broken.steps, broken.files) == (unbroken.steps, unbroken.files)

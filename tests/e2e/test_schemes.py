@@ -14,8 +14,9 @@ from hwqat import export
 from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import Capabilities
 from hwqat.grids.schemes import GRIDS
-from hwqat.layers.qat_linear import QatLinear, set_quantization
+from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.qat_weights import weight_rounding
+from hwqat.layers.weight_quantizer import set_quantization
 from hwqat.sources.source import ModelSource
 from hwqat.targets.compressed_tensors.layout import LAYOUTS
 from hwqat.testing import make_model

@@ -6,15 +6,18 @@ from collections import Counter
 import pytest
 
 import hwqat
+from hwqat.calibration import calibration_set
 from hwqat.calibration import model as calibration
-from hwqat.pipeline import stages, verdict
+from hwqat.pipeline import job, measuring, quantizing
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 
 BLOCKS = 4
 WORK = {
-    stages: ("write_self_text", "measure_float", "save_rounded", "allot"),
-    calibration: ("measure_sensitivity", "calibrate_embeddings", "calibrate_block"),
+    measuring: ("write_self_text", "continuations", "_scored"),
+    quantizing: ("allocate",),
+    calibration_set: ("measure_sensitivity",),
+    calibration: ("calibrate_embeddings", "calibrate_block"),
 }
 SELF = {"data.train": "self", "data.eval": "self", "quant.calibration_tokens": 192, "data.max_seq_len": 16}
 
@@ -32,7 +35,7 @@ def deep(tmp_path_factory):
 def start(assets, deep, tmp_path, monkeypatch):
     """Run, and return how often each piece of work was begun. `kill` ends it at the n-th call of one."""
     # Plain rounding would hide the rest.
-    monkeypatch.setattr(verdict, "best", lambda models: list(models)[-1])
+    monkeypatch.setattr(job, "best", lambda models: list(models)[-1])
 
     def start(*overrides, recipe="quantize", folder="run", kill=None, **options):
         config = find_recipe(recipe).example(assets) | SELF | {"model": deep, "output_dir": tmp_path / folder}
@@ -76,32 +79,52 @@ def weights(folder):
 def test_a_killed_run_repeats_nothing_that_it_finished(start, tmp_path, recipe, settings):
     start(*settings, recipe=recipe, folder="whole")
     start(*settings, recipe=recipe, kill=("calibrate_block", 3))
-    assert start(*settings, recipe=recipe, resume=True) == {"calibrate_block": BLOCKS - 2}
+    assert start(*settings, recipe=recipe, resume=True) == {
+        "calibrate_block": BLOCKS - 2,
+        "_scored": 1 + (recipe == "qat"),
+    }
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
-    assert not list((tmp_path / "run").glob(".s*"))
+    kept = {path.name.partition("-")[0] for path in tmp_path.glob("run/.s*/*")}
+    assert kept == ({"text", "float", "rounded", "calibrated"} if recipe == "qat" else set())
     assert start(*settings, recipe=recipe, resume=True) == {}
 
 
 def test_the_same_command_goes_on_without_the_flag_and_overwrite_starts_again(start):
-    start(kill=("measure_float", 1))
+    start(kill=("continuations", 1))
     assert "write_self_text" not in start(kill=("calibrate_block", 2))
     assert start(overwrite=True)["write_self_text"] == 1
 
 
 def test_a_kill_while_a_budget_is_spent_keeps_the_float_models_measurements(start):
-    start("quant.scheme=iq4_nl", "quant.bits=6.5", kill=("allot", 1))
+    start("quant.scheme=iq4_nl", "quant.bits=6.5", kill=("allocate", 1))
     again = start("quant.scheme=iq4_nl", "quant.bits=6.5", resume=True)
-    assert again == {"allot": 1, "save_rounded": 1, "calibrate_embeddings": 1, "calibrate_block": BLOCKS}
+    assert again == {"allocate": 1, "_scored": 2, "calibrate_embeddings": 1, "calibrate_block": BLOCKS}
 
 
-def test_stages_of_other_settings_are_refused_under_resume_and_else_removed_with_a_note(start, capsys):
+def test_stages_of_other_settings_are_refused_under_resume_and_else_made_again(start):
     start(kill=("calibrate_block", 2))
     with pytest.raises(hwqat.UserError, match="seed was 0 and is now 1"):
         start("seed=1", resume=True)
     with pytest.raises(hwqat.UserError, match="run of quantize, which qat cannot resume"):
         start(recipe="qat", resume=True)
     assert start("seed=1")["calibrate_block"] == BLOCKS
-    assert "stages that an unfinished run left" in capsys.readouterr().err
+
+
+def test_another_scheme_reuses_only_the_stages_that_do_not_depend_on_it(start, tmp_path):
+    start("quant.scheme=w4a16", folder="whole")
+    start(kill=("calibrate_block", 2))
+    assert start("quant.scheme=w4a16") == {"_scored": 2, "calibrate_embeddings": 1, "calibrate_block": BLOCKS}
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "model.safetensors"])
+def test_no_stage_is_reused_once_a_file_of_the_model_has_changed(start, deep, tmp_path, name):
+    path = shutil.copytree(deep, tmp_path / "model") / name
+    start(f"model={path.parent}", kill=("calibrate_block", 1))
+    held = path.read_bytes()
+    path.write_bytes(held + b" " if path.suffix == ".json" else held[:-4] + bytes(4))
+    again = start(f"model={path.parent}", kill=("calibrate_block", 1))
+    assert (again["write_self_text"], again["measure_sensitivity"]) == (1, 1)
 
 
 def test_a_run_that_overwrites_keeps_the_old_result_until_it_is_resumed(start, tmp_path):
@@ -110,23 +133,23 @@ def test_a_run_that_overwrites_keeps_the_old_result_until_it_is_resumed(start, t
     old = weights(tmp_path / "run")
     start("seed=1", overwrite=True, kill=("calibrate_block", 4))
     assert weights(tmp_path / "run") == old
-    assert start("seed=1", "max_memory=100GB", resume=True) == {"calibrate_block": 1}
+    assert start("seed=1", "max_memory=100GB", resume=True) == {"calibrate_block": 1, "_scored": 1}
     assert weights(tmp_path / "run") == weights(tmp_path / "whole") != old
 
 
 def test_a_damaged_or_missing_stage_is_made_again(start, tmp_path):
     start(folder="whole")
     start(kill=("calibrate_block", 3))
-    path = tmp_path / "run/.stages/block_1/tensors.safetensors"
+    (path,) = tmp_path.glob("run/.stages/block_1-*/tensors.safetensors")
     path.write_bytes(path.read_bytes()[:-1] + b"?")
-    shutil.rmtree(tmp_path / "run/.stages/sensitivity")
-    assert start(resume=True) == {"measure_sensitivity": 1, "calibrate_block": BLOCKS}
+    shutil.rmtree(*tmp_path.glob("run/.stages/sensitivity-*"))
+    assert start(resume=True) == {"measure_sensitivity": 1, "calibrate_block": BLOCKS, "_scored": 1}
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
 
 
 def test_a_disk_without_room_for_the_blocks_is_named_before_any_work(start, monkeypatch):
     usage = shutil.disk_usage("/")._replace(free=400_000)  # which would hold the result
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(stages, "float_model", None)
+    monkeypatch.setattr(job, "load_float", None)
     with pytest.raises(hwqat.RunError, match="disk is too full: the run takes at least"):
         start()

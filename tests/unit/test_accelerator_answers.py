@@ -49,7 +49,7 @@ def test_cards_before_ampere_get_neither_bf16_nor_packed_kernels(monkeypatch, ma
 def test_without_triton_the_plan_is_told(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     offer = fit_gpu(monkeypatch, 8).quant_kernels(make_scheme("w4a8"), 64, 64, torch.float32)
-    assert (offer.name, offer.fake_quantize_weight) == ("reference", None)
+    assert (offer.name, offer.quantize_weight) == ("reference", None)
     assert "Triton is not installed" in offer.note
 
 

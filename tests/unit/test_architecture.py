@@ -13,7 +13,7 @@ from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 
 ROOT = Path(__file__).parents[2]
-FLAGS = {"weight_bits", "codes", "scales", "symmetric", "activations", "is_standard", "is_fp4"}
+FLAGS = {"weight_bits", "codes", "scales", "symmetric", "activations", "is_fp4"}
 
 
 def test_imports_point_down_and_recipes_and_backends_use_only_their_public_api():

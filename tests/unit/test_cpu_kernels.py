@@ -12,7 +12,8 @@ from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels.layer_trial import LayerTrial
 from hwqat.plugin import QuantizedWeight, fake_quantize_activations
 from hwqat_cpu import dispatch, float_matmul, library
-from shortcuts import fake_quantize_on_grid, fake_quantize_weight
+from hwqat_cpu.quantize import Quantizer
+from shortcuts import fake_quantize_weight, quantize_on_grid
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 HUGE = 2.0**126
@@ -20,6 +21,10 @@ HUGE = 2.0**126
 
 def native(isa, scheme, dtype=torch.float32, width=32):
     return dispatch.all_quant_kernels(isa, scheme, width, dtype, torch.mm)
+
+
+def round_trip(kernels, name, *inputs):
+    return kernels.dequantize(getattr(kernels, name)(*inputs))
 
 
 @st.composite
@@ -46,22 +51,23 @@ def test_weights_equal_the_reference(isa, data, name, group, scale_dtype, dtype)
     weight = data.draw(
         matrices(group * data.draw(st.integers(1, 3)), 6e4 if scale_dtype == torch.float16 else HUGE)
     )
-    found = native(isa, scheme, dtype).fake_quantize_weight(weight)
+    found = round_trip(native(isa, scheme, dtype), "quantize_weight", weight)
     assert torch.equal(found, fake_quantize_weight(weight, scheme, dtype))
 
 
 @given(st.data(), st.sampled_from(["w4a8", "w8a8"]), st.integers(1, 70), DTYPES)
 def test_activations_equal_the_reference(isa, data, name, width, dtype):
     scheme, x = make_scheme(name), data.draw(matrices(width, HUGE))
-    found = native(isa, scheme, dtype).fake_quantize_activations(x)
-    assert torch.equal(found, fake_quantize_activations(x, scheme, dtype))
+    expected = fake_quantize_activations(x, scheme, dtype)
+    assert torch.equal(round_trip(native(isa, scheme, dtype), "quantize_activations", x), expected)
+    assert torch.equal(Quantizer(isa, scheme, dtype).fake_activations(x), expected)
 
 
 def test_threads_share_out_a_large_matrix_without_gaps(isa, on_threads):
     scheme, x = make_scheme("w4a8"), torch.randn(301, 608, generator=torch.Generator().manual_seed(0))
     kernels = native(isa, scheme)
     weight, activations = on_threads(
-        3, lambda: (kernels.fake_quantize_weight(x), kernels.fake_quantize_activations(x))
+        3, lambda: [round_trip(kernels, name, x) for name in ("quantize_weight", "quantize_activations")]
     )
     assert torch.equal(weight, fake_quantize_weight(x, scheme, torch.float32))
     assert torch.equal(activations, fake_quantize_activations(x, scheme, torch.float32))
@@ -71,16 +77,16 @@ def test_threads_share_out_a_large_matrix_without_gaps(isa, on_threads):
 def test_a_value_that_is_not_finite_is_not_hidden(isa, bad):
     kernels, x = native(isa, make_scheme("w4a8"), torch.bfloat16), torch.ones(2, 32)
     x[0, 5] = bad
-    for kernel in kernels.fake_quantize_weight, kernels.fake_quantize_activations:
-        assert kernel(x).isfinite().all(-1).tolist() == [False, True]
+    for kernel in "quantize_weight", "quantize_activations":
+        assert round_trip(kernels, kernel, x).isfinite().all(-1).tolist() == [False, True]
 
 
 @given(st.data(), st.sampled_from(["w2a16", "w3a16", "w4a8", "w8a8"]), st.sampled_from([3, 32, 300]), DTYPES)
 def test_weights_on_a_given_grid_equal_the_reference(isa, data, name, group, dtype):
     scheme, weight = make_scheme(name, group), data.draw(matrices(2 * group, HUGE))
     grid = torch.randn(2, len(weight), 2, generator=torch.Generator().manual_seed(0))
-    found = native(isa, scheme, dtype).fake_quantize_on_grid(weight, *grid)
-    assert torch.equal(found, fake_quantize_on_grid(weight, *grid, scheme, dtype))
+    found = round_trip(native(isa, scheme, dtype), "quantize_on_grid", weight, *grid)
+    assert torch.equal(found, quantize_on_grid(weight, *grid, scheme).dequantize(dtype))
 
 
 @pytest.mark.dot_products

@@ -43,7 +43,7 @@ def test_the_gguf_package_reads_our_blocks_as_our_weights(name, seed, size, drif
             1 + drift * torch.randn(params.scales.shape, generator=torch.manual_seed(seed))
         )
         assert torch.equal(grid.storable(params.scales), params.scales)
-        params = QuantParams(params.spacing, grid.storable(moved), params.zero_points)
+        params = QuantParams(params.steps, grid.storable(moved), params.zero_points)
     weight = grid.encode(x, params)
     blocks = to_blocks(weight, grid)
     assert torch.equal(

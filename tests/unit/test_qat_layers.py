@@ -1,17 +1,15 @@
 """Gradients of the QAT layers, against a straight-through estimator written in plain autograd."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.grids.tensors import QuantParams
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.lora import Adapter
 from hwqat.layers.qat_linear import QatLinear
-from hwqat.layers.relative_scales import RelativeScalesLinear
 from hwqat.plugin import fake_quantize_activations
 from shortcuts import fake_quantize_weight, on_cpu
 
@@ -30,7 +28,7 @@ def test_gradients_pass_straight_through_the_rounding(name, transposed, adapted)
     x, a, b = (torch.randn(shape, requires_grad=True) for shape in [(3, 5, 64), (4, 64), (32, 4)])
     inputs = [x, layer.bias, a, b] if adapted else [x, layer.bias, layer.weight]
     layer.weight.requires_grad_(not adapted)
-    kernels = on_cpu().kernels.for_layer(scheme, layer.weight.shape, transposed=transposed)
+    kernels = on_cpu().kernels.for_layer(scheme, WeightLayout(layer.weight.shape, transposed, transposed))
     ours = QatLinear(layer, kernels)(x, Adapter(a, b, 0.5) if adapted else None)
 
     update = 0.5 * adapted * b @ a
@@ -44,21 +42,24 @@ def test_gradients_pass_straight_through_the_rounding(name, transposed, adapted)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [QatLinear, RelativeScalesLinear])
-@pytest.mark.parametrize("kernels", ["native", "reference", "fake"])
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "w8a16", "q4_0"])
-def test_learnt_scales_get_the_gradient_that_autograd_gives(name, kernels, kind):
+def test_learnt_scales_get_the_gradient_that_autograd_gives(name, native, by_row):
     torch.manual_seed(0)
     scheme, plain, x = make_scheme(name), torch.nn.Linear(64, 32, bias=False), torch.randn(5, 64)
-    chosen, grid = on_cpu(native=kernels != "reference").kernels.for_layer(scheme, (32, 64)), grid_of(scheme)
-    layer = kind(plain, replace(chosen, from_codes=kernels != "fake"))
-    layer.add_fit()
-    layer.set_fit(grid.params_by_range(plain.weight))
-    layer.scales.data += 0.05 * layer.spacing * torch.randn_like(layer.spacing)
+    grid = grid_of(scheme)
+    layer = QatLinear(
+        plain, on_cpu(native=native).kernels.for_layer(scheme, WeightLayout(plain.weight.shape))
+    )
+    layer.add_params("weight", x.device)
+    layer.set_params("weight", grid.params_by_range(plain.weight))
+    layer.learn_scales(by_row)
+    layer.scales.data.normal_(std=0.003)
 
-    scales, fit = layer.learnt_scales(), layer.fit()
-    units = grid.encode(plain.weight, QuantParams(fit.spacing, torch.ones_like(scales), fit.zero_points))
-    weight = grid.groups(units.dequantize(torch.float32)) * straight_through(scales, fit.scales)[..., None]
+    scales, params = layer.learnt_scales(), layer.params()
+    units = grid.encode(plain.weight, QuantParams(params.steps, torch.ones_like(scales), params.zero_points))
+    weight = grid.groups(units.dequantize(torch.float32)) * straight_through(scales, params.scales)[..., None]
     ours, theirs, grad = layer(x), x @ weight.flatten(1).T, torch.randn(5, 32)
     torch.testing.assert_close(ours, theirs)
     found, expected = (torch.autograd.grad(y, layer.scales, grad) for y in (ours, theirs))
@@ -66,7 +67,7 @@ def test_learnt_scales_get_the_gradient_that_autograd_gives(name, kernels, kind)
 
 
 def qat_layers(count, scheme="w4a8"):
-    kernels = on_cpu().kernels.for_layer(make_scheme(scheme), (128, 64))
+    kernels = on_cpu().kernels.for_layer(make_scheme(scheme), WeightLayout(torch.Size([128, 64])))
     return [QatLinear(torch.nn.Linear(64, 128), kernels) for _ in range(count)]
 
 

@@ -10,12 +10,12 @@ from hwqat.kernels.device import DTYPES
 from hwqat.kernels.layer_trial import LAYER_KERNELS, LayerTrial
 from hwqat.kernels.self_check import passing
 from hwqat.plan_log import PlanLog
-from hwqat.plugin import QuantKernels, fake_quantize_activations
-from shortcuts import fake_quantize_on_grid, fake_quantize_weight
+from hwqat.plugin import QuantKernels, fake_quantize_activations, quantize_activations
+from shortcuts import quantize_on_grid
 
 pytestmark = pytest.mark.arithmetic
 
-KERNELS = "fake_quantize_weight", "fake_quantize_on_grid", "fake_quantize_activations", "packed_linear"
+KERNELS = "quantize_weight", "quantize_on_grid", "quantize_activations", "packed_linear"
 NAMES = [name for name, grid in GRIDS.items() if grid.scheme.symmetric]  # those kernels take no offsets
 
 
@@ -27,9 +27,9 @@ def sound_kernels(scheme, dtype):
 
     return QuantKernels(
         name="mock",
-        fake_quantize_weight=partial(fake_quantize_weight, scheme=scheme, dtype=dtype),
-        fake_quantize_on_grid=partial(fake_quantize_on_grid, scheme=scheme, dtype=dtype),
-        fake_quantize_activations=partial(fake_quantize_activations, scheme=scheme, dtype=dtype),
+        quantize_weight=grid_of(scheme).encode,
+        quantize_on_grid=partial(quantize_on_grid, scheme=scheme),
+        quantize_activations=partial(quantize_activations, scheme=scheme),
         packed_linear=packed,
     )
 
@@ -76,13 +76,17 @@ def test_a_packed_kernel_whose_codes_are_off_by_one_is_dropped(name, dtype):
 )
 def test_a_grid_kernel_that_drops_signs_or_confuses_steps_and_scales_is_dropped(mistake):
     left, _ = checked(
-        "w4a8", "bf16", fake_quantize_on_grid=lambda kernel: lambda x, *grid: kernel(x, *mistake(*grid))
+        "w4a8", "bf16", quantize_on_grid=lambda kernel: lambda x, *grid: kernel(x, *mistake(*grid))
     )
-    assert left == set(KERNELS) - {"fake_quantize_on_grid"}
+    assert left == set(KERNELS) - {"quantize_on_grid"}
 
 
 def test_a_grid_kernel_is_not_trusted_with_zero_points_for_which_it_has_no_place():
-    assert checked("w4a16-asym", "fp32")[0] == set(KERNELS) - {"fake_quantize_on_grid"}
+    assert checked("w4a16-asym", "fp32")[0] == set(KERNELS) - {"quantize_on_grid"}
+
+
+def changed(coded, part, change):
+    return replace(coded, **{part: change(getattr(coded, part))})
 
 
 def raises(kernel):
@@ -96,16 +100,22 @@ def raises(kernel):
     ("fault", "reason"),
     [
         (raises, "(RuntimeError: no kernel image)"),
-        (lambda kernel: lambda x: x.bfloat16(), "values differ"),
-        (lambda kernel: lambda x: kernel(x).float(), "wrong shape, dtype or device"),
-        (lambda kernel: lambda x: x.copy_(kernel(x)).bfloat16(), "changes its input"),
+        (lambda kernel: lambda x: changed(kernel(x), "codes", lambda _: x.to(torch.int8)), "values differ"),
+        (
+            lambda kernel: lambda x: changed(kernel(x), "codes", torch.Tensor.float),
+            "wrong shape, dtype or device",
+        ),
+        (lambda kernel: lambda x: (kernel(x), x.zero_())[0], "changes its input"),
         (lambda kernel: lambda x: kernel(x.bfloat16()), "values differ"),
-        (lambda kernel: lambda x: kernel(x) * (1 if x.dtype == torch.float32 else 2), "values differ"),
-        (lambda kernel: lambda x: kernel(x) / x.any(1, keepdim=True), "values differ"),
+        (lambda kernel: lambda x: kernel(x * (1 if x.dtype == torch.float32 else 2)), "values differ"),
+        (
+            lambda kernel: lambda x: changed(kernel(x), "scales", lambda y: y / x.any(1, True)),
+            "values differ",
+        ),
     ],
     ids=["raises", "identity", "dtype", "in place", "rounds fp32 first", "wrong on bf16", "NaN on zeros"],
 )
-@pytest.mark.parametrize("kernel", ["fake_quantize_weight", "fake_quantize_activations"])
+@pytest.mark.parametrize("kernel", ["quantize_weight", "quantize_activations"])
 def test_a_faulty_training_kernel_is_dropped_with_its_reason(kernel, fault, reason):
     left, notes = checked("w4a8", "bf16", **{kernel: fault})
     assert left == set(KERNELS) - {kernel}

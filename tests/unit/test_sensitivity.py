@@ -1,5 +1,7 @@
 """The backward pass a block at a time, against autograd on the whole model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -29,9 +31,12 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     ids = torch.randint(2, 320, (6, 10), generator=torch.Generator().manual_seed(0))
     model, batches = load_float(source.name), [{"input_ids": some} for some in ids.split(2)]
     with torch.no_grad():
-        chain = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
-        found = sensitivity.measure_sensitivity(chain, batches)
-        held = sensitivity.measure_sensitivity(chain, batches, holds_blocks=True)
+        blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
+        found = sensitivity.measure_sensitivity(blocks, batches)
+        context = replace(on_cpu(), memory=replace(on_cpu().memory, holds_blocks=True))
+        held = sensitivity.measure_sensitivity(
+            BlockSequence.of(LanguageModel(model, source, context), batches), batches
+        )
     torch.testing.assert_close(held.flat(), found.flat(), rtol=0, atol=0)
 
     structure, seen = source.structure, {}
@@ -62,7 +67,7 @@ def test_a_token_that_was_never_trained_does_not_drown_the_others(tmp_path):
     for factor in 1, 1e-20:
         with torch.no_grad():
             model.get_input_embeddings().weight[310] *= factor
-            chain = BlockSequence.of(LanguageModel(model, source, on_cpu()), [{"input_ids": ids}])
-            found = sensitivity.measure_sensitivity(chain, [{"input_ids": ids}])
+            blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), [{"input_ids": ids}])
+            found = sensitivity.measure_sensitivity(blocks, [{"input_ids": ids}])
         totals.append({key: float(sums.sum()) for key, sums in found.outputs.items()})
     assert totals[1] == pytest.approx(totals[0], rel=0.3)

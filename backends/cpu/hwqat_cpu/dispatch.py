@@ -87,9 +87,6 @@ def all_quant_kernels(
         return replace(for_all, quantize_with_offsets=quantizer.with_offsets)
     return replace(
         for_all,
-        fake_quantize_weight=quantizer.fake_weight if by_range else None,
-        fake_quantize_on_grid=None if has_codebook else quantizer.fake_weight,
-        fake_quantize_activations=quantizer.fake_activations if integer else None,
         packed_linear=packer if in_lines else None,
         quantize_weight=quantizer.weight if by_range else None,
         quantize_on_grid=quantizer.on_codebook if has_codebook else quantizer.on_grid,

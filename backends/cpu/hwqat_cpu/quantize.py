@@ -17,19 +17,14 @@ class Quantizer:
     scheme: Scheme
     dtype: torch.dtype
 
-    def fake_weight(
-        self, weight: Tensor, steps: Tensor | None = None, scales: Tensor | None = None
-    ) -> Tensor:
-        return self._weight(weight, self.dtype, steps, scales)
-
     def weight(self, weight: Tensor) -> QuantizedWeight:
         rows, width = weight.shape
         scales = torch.empty(rows, width // (self.scheme.group_size or width), dtype=torch.float32)
-        codes = self._weight(weight, torch.int8, found=scales)
+        codes = self._weight(weight, found=scales)
         return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
 
     def on_grid(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
-        codes = self._weight(weight, torch.int8, steps, scales)
+        codes = self._weight(weight, steps, scales)
         return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
 
     def on_codebook(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
@@ -90,7 +85,6 @@ class Quantizer:
     def _weight(
         self,
         weight: Tensor,
-        dtype: torch.dtype,
         steps: Tensor | None = None,
         scales: Tensor | None = None,
         found: Tensor | None = None,
@@ -98,11 +92,11 @@ class Quantizer:
         weight, scheme = floating(weight), self.scheme
         size = scheme.group_size or weight.shape[-1]
         require(weight.shape[-1] % size == 0, f"a width that groups of {size} divide")
-        out, groups = torch.empty_like(weight, dtype=dtype), weight.numel() // size
+        out, groups = torch.empty_like(weight, dtype=torch.int8), weight.numel() // size
         for part in (steps, scales):
             fits = part is None or (part.dtype, part.numel()) == (torch.float32, groups)
             require(fits, "an fp32 step and scale for each group")
-        form = weight.dtype, dtype, scheme.scale_dtype, scheme.weight_bits, False
+        form = weight.dtype, out.dtype, scheme.scale_dtype, scheme.weight_bits, False
         self.library.call("quantize", weight, out, steps, scales, found, None, groups, size, *form)
         return out
 

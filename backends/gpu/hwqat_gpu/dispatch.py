@@ -45,7 +45,8 @@ def offer(
         kernels["int8_input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
         kernels["int8_weight_gradient"] = partial(int8_weight_gradient, matmul=int8.matmul)
     if packer:
-        kernels["packed_linear"] = partial(packer, inputs=InputRounding.of(scheme, dtype, kernels))  # type: ignore[call-arg]
+        inputs = InputRounding.of(scheme, dtype, in_triton="quantize_activations" in kernels)
+        kernels["packed_linear"] = lambda weight: packer(weight, inputs)
         names.append(f"packed int{scheme.weight_bits}")
     return QuantKernels(name=" + ".join(names) or "reference", note=note, **kernels)
 
@@ -59,7 +60,6 @@ def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_in
         "group_size": scheme.group_size,
         "scale_dtype": scheme.scale_dtype,
     }
-    tokens: dict[str, Any] = {"bits": 8, "asymmetric": asymmetric}
 
     def quantize_weight(weight: Tensor) -> QuantizedWeight:
         codes, scales, _ = triton_kernel.quantize(weight, **weights)
@@ -75,15 +75,13 @@ def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_in
         return triton_codes.product(*operands, asymmetric, dtype)
 
     kernels: dict[str, Any] = {
-        "fake_quantize_weight": partial(triton_kernel.fake_quantize, dtype=dtype, **weights),
         "quantize_weight": quantize_weight,
         "quantize_on_grid": on_grid,
         "scale_gradient": lambda grad, x: triton_codes.group_sums(grad, x.codes, x.scales.shape[1]),
         "dequantize": lambda x: triton_codes.expand(x.codes, x.scales.float(), x.zero_points, dtype),
     }
     if scheme.activations and in_features <= MAX_GROUP:
-        kernels["fake_quantize_activations"] = partial(triton_kernel.fake_quantize, dtype=dtype, **tokens)
-        kernels["quantize_activations"] = lambda x: QuantizedActivations(*triton_kernel.quantize(x, **tokens))
+        kernels["quantize_activations"] = InputRounding.of(scheme, dtype, in_triton=True).codes
     if has_int8 and (dtype == torch.float32 or (scheme.group_size or in_features) >= MIN_GROUP_AGAINST_BF16):
         kernels["integer_product"] = product
     return kernels

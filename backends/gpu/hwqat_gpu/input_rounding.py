@@ -1,6 +1,6 @@
 """How a packed layer rounds its input: in one launch with Triton, and in some twenty without."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,11 +17,14 @@ class InputRounding:
     codes: Callable[[Tensor], QuantizedActivations]
 
     @classmethod
-    def of(cls, scheme: Scheme, dtype: torch.dtype, kernels: Mapping[str, Any]) -> "InputRounding":
-        """`kernels` go by the fields of `QuantKernels`."""
+    def of(cls, scheme: Scheme, dtype: torch.dtype, in_triton: bool) -> "InputRounding":
+        if not in_triton:
+            values = partial(fake_quantize_activations, scheme=scheme, dtype=dtype)
+            return cls(values, partial(quantize_activations, scheme=scheme))
+        from hwqat_gpu import triton_kernel
+
+        form: dict[str, Any] = {"bits": 8, "asymmetric": scheme.activations == "asymmetric"}
         return cls(
-            kernels.get(
-                "fake_quantize_activations", partial(fake_quantize_activations, scheme=scheme, dtype=dtype)
-            ),
-            kernels.get("quantize_activations", partial(quantize_activations, scheme=scheme)),
+            partial(triton_kernel.fake_quantize, dtype=dtype, **form),
+            lambda x: QuantizedActivations(*triton_kernel.quantize(x, **form)),
         )

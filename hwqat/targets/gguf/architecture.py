@@ -143,13 +143,10 @@ class Architecture:
             raise UserError(f"llama.cpp's {self.name} architecture has no place for {key}.")
         start, end = "" if block is None else f"blk.{block}.", "" if inner in known_names else f".{attribute}"
         names = tuple(f"{start}{name}{end}" for name in ((found,) if isinstance(found, str) else found))
-        structure, shape = self.structure, tuple(self.structure.shapes[key])
-        is_transposed = key in structure.transposed_experts or structure.is_transposed(
-            key.removesuffix(".weight")
-        )
-        shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+        layout = self.structure.layout(key)
+        shape = (*layout.shape[:-2], *layout.features) if layout.inputs_first else tuple(layout.shape)
         is_wide = len(shape) == 1 or inner.endswith("bias") or any(one in names[0] for one in ONLY_FP32)
-        whole = Part(names[0], key, shape, is_transposed=is_transposed, is_wide=is_wide)
+        whole = Part(names[0], key, shape, inputs_first=layout.inputs_first, is_wide=is_wide)
         return self.arranged(whole, names, inner)
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:

@@ -13,6 +13,7 @@ from hwqat.errors import UserError, first_few
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.kernels.activation_quantizers import Int8Blocks
 from hwqat.models.assignment import Assignment
 from hwqat.models.weights import Weights
 from hwqat.sources.source import ModelSource
@@ -51,8 +52,8 @@ class GgufFile(Target):
     def trains(self, scheme: Scheme) -> bool:
         return scheme.name in self.schemes
 
-    def input_block(self, scheme: Scheme) -> int:
-        return grid_of(scheme).block_size
+    def activations(self, scheme: Scheme) -> Int8Blocks:
+        return Int8Blocks(grid_of(scheme).block_size)
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
         nearest = min(("q4_0", "q8_0"), key=lambda name: abs(int(name[1]) - scheme.weight_bits))
@@ -158,7 +159,8 @@ class GgufFile(Target):
         return (part for key in self._keys for part in self._architecture.parts(key))
 
     def _check_blocks(self, key: str, block: int) -> None:
-        if self.spec.structure.groups_outputs(layer := key.removesuffix(".weight")):
+        layer = key.removesuffix(".weight")
+        if self.spec.structure.layout(key).groups_outputs:
             raise UserError(
                 f"The groups of {layer} and its like run along their outputs, and llama.cpp's along the "
                 "inputs. Make the model from the float one, with target=llama.cpp."

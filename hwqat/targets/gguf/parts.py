@@ -31,14 +31,14 @@ class Part:
     """The matrices of a stack count as one below the other."""
     columns: Tensor | None = None
     change: Change | None = None
-    is_transposed: bool = False
+    inputs_first: bool = False
     """Whether the model has it as (in, out). Rows and columns are those of (out, in)."""
     is_wide: bool = False
     """Whether llama.cpp takes its floats in nothing but fp32."""
 
     def values(self, weights: Weights) -> Tensor:
         values = weights.floats(self.key, torch.float32)
-        values = values.mT if self.is_transposed else values
+        values = values.mT if self.inputs_first else values
         if self.rows is not None:
             values = _as_rows(values)[self.rows]
         if self.columns is not None:
@@ -62,7 +62,7 @@ class Part:
         if self.change:
             assert self.change.undo is not None
             values = self.change.undo(values)
-        whole = whole.mT if self.is_transposed else whole
+        whole = whole.mT if self.inputs_first else whole
         if self.columns is not None:
             whole[..., self.columns] = values
         elif self.rows is None:

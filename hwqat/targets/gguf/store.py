@@ -18,7 +18,7 @@ from hwqat.targets.target import Store
 
 class GgmlStore(Store):
     schemes = tuple(LAYOUTS)
-    holds_turned = True
+    groups_inputs = True
 
     def scheme_for(self, key: str, asked: str, usual: str) -> str | None:
         return usual if asked in ("q4_0", "q8_0") else tensor_type(self.spec, key, asked)

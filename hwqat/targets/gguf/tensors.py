@@ -12,7 +12,7 @@ from torch import Tensor
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import MIXES, grid_of
 from hwqat.grids.tensors import QuantizedWeight, row_slices
-from hwqat.kernels.device import host_backend
+from hwqat.kernels.device import host_memory
 from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.targets.gguf.architecture import Settings
@@ -47,8 +47,7 @@ def start(path: Path, architecture: str, file_type: int, settings: Settings) -> 
 
 def add_parts(writer: gguf.GGUFWriter, parts: Iterable[Part], weights: Weights, folder: Path) -> None:
     """The writer holds all until the end, so they wait in files in `folder`."""
-    for part in parts:
-        host_backend().release_memory()
+    for part in host_memory().each(parts):
         data, stored = _encode(part, weights)
         data = Spill(folder)(data.reshape(*part.shape[:-1], -1))
         writer.add_tensor(part.name, data.numpy(), raw_dtype=stored)
@@ -71,12 +70,11 @@ def most_bytes(part: Part, scheme: Scheme | None, dtype: torch.dtype) -> int:
 
 def differing_parts(reader: gguf.GGUFReader, parts: Iterable[Part], weights: Weights) -> list[str]:
     stored = {tensor.name: tensor for tensor in reader.tensors}
-    return [part.name for part in parts if not _holds(stored[part.name], part, weights)]
+    return [part.name for part in host_memory().each(parts) if not _holds(stored[part.name], part, weights)]
 
 
 def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:
     """A few rows at a time. Columns are moved here as floats, so a scale that was left behind shows."""
-    host_backend().release_memory()
     weight, data = weights.load(part.key), stored.data.reshape(-1, stored.data.shape[-1])
     if isinstance(weight, Tensor) or part.change:
         weight = part.values(weights).reshape(len(data), -1)

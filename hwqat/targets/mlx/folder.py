@@ -56,9 +56,6 @@ class MlxFolder(Store):
         if dtypes - {self.spec.dtype}:
             self.notes.append("Its scales have another dtype than its floats, so mlx-lm computes in fp32.")
 
-    def bits(self, assignment: Assignment, key: str) -> float:
-        return grid_of(self.held_as(assignment.schemes[key])).bits_per_weight(self.spec.structure.width(key))
-
     def refusal(self, scheme: Scheme, layer: str) -> str:
         where = f" in {layer} and its like" if layer else ""
         return (

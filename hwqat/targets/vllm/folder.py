@@ -61,8 +61,8 @@ class VllmFolder(Target):
         if assignment is None:
             return
         structure, schemes = self.spec.structure, assignment.schemes
-        if transposed := [name for name in structure.linear if structure.is_transposed(name)]:
-            raise UserError(f"vLLM cannot load transposed layers, such as {transposed[0]}, quantized.")
+        if layers := structure.conv1d_layers:
+            raise UserError(f"vLLM cannot load transposed layers, such as {layers[0]}, quantized.")
         if in_towers := [key for key in schemes if structure.is_in_tower(key)]:
             raise UserError(
                 f"vLLM has its own names for a tower's layers, so it would not find the scheme of "

@@ -35,9 +35,9 @@ def offering(offer, kernel):
 def test_kernel(backend, name, kernel, dtype):
     tried = False
     for out_features, in_features, rows, group_size, scale_dtype in LAYERS:
-        plain = GRIDS[name.removesuffix(ASYMMETRIC)].scheme
+        plain = GRIDS[name.removesuffix(ASYMMETRIC)]
         scheme = make_scheme(
-            name, None if plain.is_standard else plain.group_size and group_size, scale_dtype
+            name, plain.scheme.group_size and group_size if plain.is_adjustable else None, scale_dtype
         )
         if in_features % grid_of(scheme).block_size:
             continue

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from hwqat.backend import discovery
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.plugin import fake_quantize_activations
+from hwqat_gpu.input_rounding import InputRounding
 
 DEFINITIONS = {
-    "fake_quantize_weight": lambda x, scheme, dtype: grid_of(scheme).encode(x).dequantize(dtype),
-    "fake_quantize_activations": fake_quantize_activations,
+    "quantize_weight": lambda x, scheme, dtype: grid_of(scheme).encode(x).dequantize(dtype),
+    "quantize_activations": fake_quantize_activations,
 }
 FLOATS = st.sampled_from([torch.float32, torch.bfloat16])
 
@@ -75,12 +76,12 @@ def test_interpreted_triton_kernels_equal_the_reference(backend, name, shape, dt
     x = (x * size).to(source)
     scheme = make_scheme(name, group_size if GRIDS[name].scheme.group_size else None, scale_dtype)
     offer = backend.quant_kernels(scheme, shape[1], rows, dtype)
-    for kernel in ["fake_quantize_weight"] + ["fake_quantize_activations"] * bool(scheme.activations):
-        result = getattr(offer, kernel)(x.to(backend.device)).cpu()
-        expected = DEFINITIONS[kernel](x, scheme, dtype)
-        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-        codes = getattr(offer, kernel.removeprefix("fake_"))(x.to(backend.device))
+    for kernel in ["quantize_weight"] + ["quantize_activations"] * bool(scheme.activations):
+        expected, codes = DEFINITIONS[kernel](x, scheme, dtype), getattr(offer, kernel)(x.to(backend.device))
         torch.testing.assert_close(offer.dequantize(codes).cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    if scheme.activations:
+        result = InputRounding.of(scheme, dtype, in_triton=True).values(x.to(backend.device)).cpu()
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -88,7 +89,7 @@ def test_triton_kernels_do_not_hide_a_nan(backend):
     x = torch.ones(2, 32)
     x[0, 5] = torch.nan
     offer = backend.quant_kernels(make_scheme("w4a8"), 32, 2, torch.bfloat16)
-    for kernel in (offer.fake_quantize_weight, offer.fake_quantize_activations):
-        assert kernel(x.to(backend.device)).isnan().any(1).tolist() == [True, False]
+    rounded = InputRounding.of(make_scheme("w4a8"), torch.bfloat16, in_triton=True).values
+    assert rounded(x.to(backend.device)).isnan().any(1).tolist() == [True, False]
     for kernel in (offer.quantize_weight, offer.quantize_activations):
         assert kernel(x.to(backend.device)).scales.isnan().any(1).tolist() == [True, False]

@@ -11,7 +11,7 @@ from transformers import LlamaConfig
 import hwqat
 from hwqat.backend import discovery
 from hwqat.grids.schemes import GRIDS
-from hwqat.planning import memory as fitting
+from hwqat.planning import memory
 from hwqat.testing import make_model
 
 
@@ -32,8 +32,10 @@ def test_a_70b_model_is_planned_on_one_card_of_80_gb(backend, tmp_path):
 
 
 def test_what_quantize_holds_on_the_device_does_not_grow_with_depth(backend, tmp_path, monkeypatch):
-    plain, peaks = fitting.Placement, []
-    monkeypatch.setattr(fitting, "Placement", lambda **_: plain(visits=True))
+    peaks = []
+    monkeypatch.setattr(
+        memory, "stage_bytes", lambda _, plan, __: {"measuring": 1e15 * (not plan.streams_blocks)}
+    )
     (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(100))))
     config = {"data.train": text, "data.max_seq_len": 16, "data.max_eval_tokens": 16, "report_samples": 0}
     config |= {"quant.kernels": "reference", "quant.scheme": "w8a16", "quant.calibration_tokens": 80}

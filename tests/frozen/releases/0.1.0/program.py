@@ -28,6 +28,6 @@ findings = {
     "codes": plugin.quantize_activations(x, scheme).codes.tolist(),
     "rounded": plugin.fake_quantize_activations(x, scheme, torch.float32).tolist(),
     "ratios": plugin.split_scales(weight, scheme)[1].tolist(),
-    "described": [str(scheme), scheme.is_standard, scheme.is_fp4],
+    "described": [str(scheme), scheme.is_fp4],
 }
 print(json.dumps(findings))

@@ -10,13 +10,13 @@ from hwqat.layers.replacing import standing_in
 from hwqat.memory.spill import Spill
 
 
-def place_for_visits(model: nn.Module, blocks: Sequence[str], device: torch.device, widen: bool) -> None:
+def stream_blocks(model: nn.Module, blocks: Sequence[str], device: torch.device, widen: bool) -> None:
     """Move all but the `blocks` to the device. Each of those goes there for its forward pass, and if `widen`,
     in fp32. No gradient reaches them."""
     with standing_in(model, dict.fromkeys(blocks, nn.Identity())):
         model.to(device)
     for name in blocks:
-        _Visit(model.get_submodule(name), device, widen)
+        _Streamed(model.get_submodule(name), device, widen)
 
 
 def spill_module(module: nn.Module, spill: Spill) -> None:
@@ -26,7 +26,7 @@ def spill_module(module: nn.Module, spill: Spill) -> None:
             tensor.data = spill(tensor.data)
 
 
-class _Visit:
+class _Streamed:
     def __init__(self, block: nn.Module, device: torch.device, widen: bool) -> None:
         self._slots, self._device, self._widen = list(_slots(block)), device, widen
         block.register_forward_pre_hook(self._arrive, prepend=True)

@@ -1,0 +1,65 @@
+"""How a layer's input is rounded. Training, calibration and measuring all round through these classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.hook_results import QuantKernels
+from hwqat.grids.activations import fake_quantize_blocks, quantize_activations
+from hwqat.grids.scheme import Scheme
+from hwqat.grids.tensors import QuantizedActivations
+
+
+@dataclass(frozen=True)
+class ActivationQuantizer(ABC):
+    """Two that are equal give the same codes, so the layers that read one tensor can share them."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __call__(self, x: Tensor, native: QuantKernels, dtype: torch.dtype) -> QuantizedActivations | Tensor:
+        """Round (tokens, in) values. Return codes if a kernel could multiply them, or else floats."""
+
+    def record(self) -> dict[str, Any]:
+        """Return its entry in a saved model's config."""
+        return {"name": self.name, **asdict(self)}
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "ActivationQuantizer":
+        return SAVED[record["name"]](**{key: value for key, value in record.items() if key != "name"})
+
+
+@dataclass(frozen=True)
+class PerToken(ActivationQuantizer):
+    """To 8 bits, over each token's own range. It follows from the scheme, so it is never recorded."""
+
+    kind: str
+    scheme: Scheme = field(compare=False)
+
+    @classmethod
+    def of(cls, scheme: Scheme) -> "PerToken | None":
+        kind = scheme.activations
+        return cls(kind, scheme) if kind else None
+
+    def __call__(self, x: Tensor, native: QuantKernels, dtype: torch.dtype) -> QuantizedActivations:
+        kernel = native.quantize_activations
+        return kernel(x) if kernel else quantize_activations(x, self.scheme)
+
+
+@dataclass(frozen=True)
+class Int8Blocks(ActivationQuantizer):
+    """To int8, in blocks of `size` values, as llama.cpp does before each quantized product."""
+
+    name = "int8-blocks"
+    size: int
+
+    def __call__(self, x: Tensor, native: QuantKernels, dtype: torch.dtype) -> Tensor:
+        kernel = native.fake_quantize_blocks
+        return kernel(x.contiguous(), self.size) if kernel else fake_quantize_blocks(x, self.size, dtype)
+
+
+SAVED: dict[str, type[ActivationQuantizer]] = {kind.name: kind for kind in [Int8Blocks]}

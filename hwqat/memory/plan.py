@@ -1,0 +1,52 @@
+"""The owner of a run's memory: what lies on the device, the host and the disk, and when it is freed."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.facade import Backend
+from hwqat.memory.activation_store import ActivationStore
+from hwqat.memory.spill import NO_SPILL, Spill
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """None of its choices changes a result. `hwqat.planning.memory` makes them."""
+
+    backend: Backend
+    spill: Spill = NO_SPILL
+    """For what would otherwise make the host's memory grow with the model."""
+    streams_blocks: bool = False
+    """Whether a model that is only run has just one block on the device at a time."""
+    spills_activations: bool = False
+    """Whether the activations that calibration will read again wait on disk."""
+    holds_blocks: bool = False
+    """Whether all blocks are on the device while sensitivity is measured, which saves a forward pass."""
+    whole_on_each_rank: bool = False
+    """Whether the float model is left unsharded while it is only run."""
+    kv_cache_bytes: float = float("inf")
+    """The most for keys and values, as the model writes `self` text."""
+
+    def spill_for(self, device: torch.device) -> Spill:
+        """Return the spill for tensors that are used on `device`. Only the host can compute from a file."""
+        return self.spill if device.type == "cpu" else NO_SPILL
+
+    def activations(self, batches: Iterable[Tensor] = ()) -> ActivationStore:
+        return ActivationStore(
+            self.backend.device, self.spill if self.spills_activations else NO_SPILL, batches
+        )
+
+    def each(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yield the items, and give freed memory back before each of them and after the last."""
+        for item in items:
+            self.release()
+            yield item
+        self.release()
+
+    def release(self) -> None:
+        self.backend.release_memory()

@@ -1,0 +1,183 @@
+"""The stages that run the float model, and measuring the run's other models against it.
+
+On several ranks all of them measure the same rows, and so keep in step.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hwqat.data.batches import Batch
+from hwqat.data.samples import Corpus, Sample
+from hwqat.data.splits import Splits
+from hwqat.distributed import collectives
+from hwqat.errors import UserError
+from hwqat.evaluation.continuations import continuations
+from hwqat.evaluation.perplexity import score, score_float
+from hwqat.inference.self_text import write_self_text
+from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
+from hwqat.output.report import Continuation, Experts, Layer, Record, Score, Speed
+from hwqat.output.stage_cache import Entry, Write, load_tensors, save_tensors
+from hwqat.pipeline.run import Lazy, Run
+from hwqat.sources.source import ModelSource
+from hwqat.targets.saving import Saved, read_weights
+from hwqat.terminal import say
+from hwqat.train.fsdp import reshard
+
+SCORED = "held_out", "validation"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The float model on the held-out and the validation rows. Without such rows it is empty."""
+
+    data: Splits
+    score: Score | None
+    predictions: dict[str, list[Prediction]]
+    continuations: list[str]
+
+
+class Measured(Record):
+    """What is known of a saved model."""
+
+    layers: list[Layer]
+    quantized_share: float
+    score: Score | None = None
+    validation_kl: float | None = None
+    experts: Experts | None = None
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that the run may ship, whose files are in the cache."""
+
+    entry: Entry
+    measured: Measured
+
+
+def load_float(run: Run) -> LanguageModel:
+    return run.setup.float_model(run.weights())
+
+
+def load_data(run: Run, float_model: Lazy[LanguageModel]) -> Splits:
+    """Return the planned data, with the `self` rows that the float model writes."""
+    data, seed = run.plan.data, run.plan.config.seed
+
+    def write(folder: Path) -> dict[str, Any]:
+        with run.context.stage("writing"):
+            rows = Corpus(write_self_text(float_model(), run.setup.source.tokenizer, data, seed))
+        lines = (json.dumps({"input_ids": row.table[0].tolist()}) + "\n" for row in rows)
+        collectives.on_lead(lambda: (folder / "self.jsonl").write_text("".join(lines)))
+        return {}
+
+    if not any(rows for rows, _ in data.to_write):
+        return data
+    entry = run.cache.given(seed, data.to_write, data.chat_opening).once("text", write, lasting=True)
+    with (entry.folder / "self.jsonl").open() as file:
+        return data.with_self(Sample.of(json.loads(line)["input_ids"]) for line in file)
+
+
+def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> Reference:
+    """Score the float model, and keep its predictions, so that it need not stay loaded."""
+    source, samples = run.setup.source, run.plan.config.report_samples
+
+    def write(folder: Path) -> dict[str, Any]:
+        say("Measuring the float model")
+        with run.context.stage("measuring"):
+            model, size = float_model(), source.structure.parameters * source.dtype.itemsize
+            if data.packed:
+                _check_packing(model)
+            found, held_out = score_float(model, data.held_out, size)
+            head = held_out[0]
+            validation = score_float(model, data.validation, 0, head)[1] if len(data.validation) else []
+            texts = [text for _, text in continuations(model, source, data.held_out, samples)]
+        lists = zip(SCORED, (held_out, validation), strict=True)
+        tensors = {f"{part} {number}": one.hidden for part, own in lists for number, one in enumerate(own)}
+        tensors |= {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
+        return save_tensors(
+            folder, tensors, score=found.model_dump(), transform=asdict(head.transform), texts=texts
+        )
+
+    if not len(data.held_out):
+        return Reference(data, None, {}, [])
+    entry = run.cache.given(_scored_rows(data), samples, data.packed).once("float", write, lasting=True)
+    float_model.release()
+    tensors, record = load_tensors(entry), entry.record
+    head = tensors["weight"], tensors.get("bias"), LogitTransform(**record["transform"]), run.context.matmul
+    counts = {part: sum(key.startswith(part) for key in tensors) for part in SCORED}
+    predictions = {
+        part: [Prediction(tensors[f"{part} {n}"], *head) for n in range(counts[part])] for part in SCORED
+    }
+    return Reference(data, Score(**record["score"]), predictions, record["texts"])
+
+
+def candidate(
+    run: Run,
+    reference: Reference,
+    keep: Callable[[Write], Entry],
+    make: Callable[[Path], tuple[Saved, dict[str, Any]]],
+) -> Candidate:
+    """Return a model with its scores. `make` saves it and adds to what is known, and `keep` caches that."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        saved, facts = make(folder)
+        measured = Measured(layers=saved.layers, quantized_share=saved.quantized_share, **facts)
+        measured = _scored(
+            run, reference, measured, lambda: run.setup.packed_model(saved.source, saved.weights)
+        )
+        return {"measured": measured.model_dump(), "rows": _scored_rows(reference.data)}
+
+    measured = Measured(**(entry := keep(write)).record["measured"])
+    if entry.record.get("rows") != _scored_rows(reference.data):
+        measured = _scored(run, reference, measured, lambda: _reopened(run, entry.folder))
+    return Candidate(entry, measured)
+
+
+def write_samples(run: Run, reference: Reference, folder: Path) -> list[Continuation]:
+    """Return what the model in that folder writes for the rows that the float model continued."""
+    if not (before := reference.continuations):
+        return []
+    with run.context.stage("measuring"):
+        after = continuations(_reopened(run, folder), run.setup.source, reference.data.held_out, len(before))
+    return [
+        Continuation(prompt=one, before=old, after=new)
+        for (one, new), old in zip(after, before, strict=False)
+    ]
+
+
+def _scored(
+    run: Run, reference: Reference, measured: Measured, load: Callable[[], LanguageModel]
+) -> Measured:
+    if reference.score is None:
+        return measured
+    data, predictions, size = reference.data, reference.predictions, sum(one.bytes for one in measured.layers)
+    with run.context.stage("measuring"):
+        found = score(model := load(), data.held_out, size, predictions["held_out"])
+        kl = score(model, data.validation, 0, predictions["validation"]).kl if len(data.validation) else None
+    return measured.model_copy(update={"score": found, "validation_kl": kl})
+
+
+def _reopened(run: Run, folder: Path) -> LanguageModel:
+    source = ModelSource(str(folder), run.setup.source.trust_remote_code)
+    return run.setup.packed_model(source, read_weights(source))
+
+
+def _scored_rows(data: Splits) -> list[int]:
+    return [data.held_out.checksum, data.validation.checksum]
+
+
+@torch.no_grad()
+def _check_packing(model: LanguageModel) -> None:
+    """Refuse a model that builds its own masks, and so would let packed samples see each other."""
+    rows = [
+        Sample.join([Sample.of(first, [-100] * 3), Sample.of([3, 4, 5])]) for first in ([1, 2, 3], [6, 7, 8])
+    ]
+    one, other = (model.predict(Batch.of([row], model.context.device)).hidden.float() for row in rows)
+    reshard(model.module)
+    if not torch.allclose(one, other, atol=1e-5):
+        raise UserError("This model cannot keep packed samples apart. Set data.packed=false.")
