@@ -22,18 +22,18 @@ OPENING = """# Model families
 `make families` writes this page. For each causal and image-text type of transformers {version}, it builds a
 tiny random model, and runs `quantize` and two steps of `qat` on it with text. transformers alone must then
 load each result, with the source's class and tensors, and give the logits that hwqat does. That tests a
-family's code, and says nothing of its quality. [Models](models.md) says how wrappers, hybrids and experts are
+family's code, and says nothing of its quality. [Models](models.md) says how towers and experts are
 treated, and each [runtime](runtimes.md) has its own list.
 
 Of {total} types, {built} can be built: **{passed} pass** ({share:.1%}), the plan refuses {refused}, and
 {failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink
 to a model that transformers runs.
 
-| A remark | Means |
+| Remark | Meaning |
 |---|---|
 | w4a16 only | transformers expands such a model as it loads it, so it holds one scheme, without activations |
 | experts in float | transformers cannot load the experts packed. llama.cpp's schemes pack them |
-| scales searched only | The blocks do not form a chain, so calibration does not use the data |
+| scales searched only | The blocks do not form a sequence, so calibration does not use the data |
 """
 
 

@@ -22,16 +22,16 @@ AdamKernel: TypeAlias = Callable[["Tensor", "Tensor", "Moment", "Moment", "AdamS
 
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
-    """Who a backend is."""
+    """A backend's identity."""
 
     name: str
     """What users pass to `--device`. It equals the name of the entry point."""
     device_type: str
     """The type of its `torch.device`."""
     api_version: int
-    """The plugin API that it was written for. Write the number: it must not follow hwqat's upgrades."""
+    """The plugin API that it was written for. Write a literal number, so that upgrades cannot change it."""
     priority: int = 0
-    """`--device auto` takes the usable backend with the highest. cpu has 10, the accelerators more."""
+    """`--device auto` takes the usable backend with the highest priority. cpu has 10."""
     install_hint: str = ""
     """How to get it working, shown when its probe names no remedy."""
 
@@ -43,7 +43,7 @@ class Probe:
     devices: tuple[str, ...] = ()
     """The name of each device, by index."""
     reason: str = ""
-    """What is missing, if there are none."""
+    """What is missing, if no device was found."""
     remedy: str = ""
     """What the user can do about it."""
     notes: tuple[str, ...] = ()
@@ -64,7 +64,7 @@ class MemoryStats:
     peak_active: int | None = None
     total: int | None = None
     free: int | None = None
-    """What no process holds. A run plans to fit in this and its own, or else in `total`."""
+    """Memory that no process holds. A run plans to fit in this plus its own, or else in `total`."""
 
     @classmethod
     def from_torch(cls, stats: Mapping[str, int], total: int, free: int | None = None) -> MemoryStats:
@@ -80,9 +80,9 @@ class Capabilities:
     """What a device can do. Dtypes go by their config names, `fp32` and `bf16`."""
 
     dtypes: tuple[str, ...] = ("fp32",)
-    """Those that give right results."""
+    """The dtypes that give correct results."""
     fast_dtypes: tuple[str, ...] = ("fp32",)
-    """Those that run at full speed. `dtype=auto` takes bf16 only from here."""
+    """The dtypes that run at full speed. `dtype=auto` chooses bf16 only if it is listed here."""
     compile_backend: str | None = None
     """The `backend` for `torch.compile`, or None to run eagerly."""
     pinned_memory: bool = False
@@ -90,19 +90,19 @@ class Capabilities:
     streams: bool = False
     """Whether the torch device module has working streams and events."""
     cholesky: bool = False
-    """Whether `cholesky_ex` and `cholesky_solve` run on the device. If not, they run on the host."""
+    """Whether `cholesky_ex` and `solve_triangular` work on the device. If not, they run on the host."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantKernels:
-    """Faster ways to the reference's results, for one scheme, layer shape and compute dtype.
+    """Kernels that give the reference's results, for one scheme, layer shape and compute dtype.
 
-    Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must be left as they
-    are. Outputs have the compute dtype, unless they are codes or it is said otherwise.
+    Each is optional. Inputs are contiguous, 2-D, not empty and on the device, and must not be
+    modified. Outputs have the compute dtype, unless they are codes or the field says otherwise.
     """
 
     name: str
-    """For the plan."""
+    """The name that the plan shows."""
     fake_quantize_weight: object = None
     """Not called. Offer `quantize_weight` and `dequantize` instead."""
     fake_quantize_on_grid: object = None
@@ -110,9 +110,9 @@ class QuantKernels:
     fake_quantize_activations: object = None
     """Not called. Offer `quantize_activations` and `dequantize` instead."""
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None = None
-    """Pack a weight, and return its layer: (tokens, in) of the compute dtype to (tokens, out), without
-    bias. The layer quantizes its input if the scheme says so. If it is a module, hwqat may move its tensors
-    from the host's memory to a mapped file."""
+    """Pack a weight, and return a function that maps (tokens, in) to (tokens, out), without a bias. The
+    function quantizes its input if the scheme says so. If it is a module, hwqat may move its tensors from the
+    host's memory to a mapped file."""
     note: str = ""
     """A line for the plan, such as why a kernel is missing."""
     quantize_weight: Callable[[Tensor], QuantizedWeight] | None = None
@@ -123,56 +123,56 @@ class QuantKernels:
     quantize_activations: Callable[[Tensor], QuantizedActivations] | None = None
     """Quantize (tokens, in) activations of fp32 or the compute dtype."""
     dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor] | None = None
-    """From either kind of codes to their values."""
+    """Expand quantized weights or activations to their values."""
     integer_product: Callable[[QuantizedActivations, QuantizedWeight], Tensor] | None = None
-    """The activations times the transposed weight, with each group's scale applied to an exact sum."""
+    """Multiply the activations by the transposed weight, applying each group's scale to an exact sum."""
     scale_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
-    """Of a weight's gradient, in fp32 or the compute dtype, and the weight: each group's sum of gradient
-    times weight over scale, in fp32."""
+    """Given a weight's gradient (in fp32 or the compute dtype) and the weight, return each group's sum of
+    `gradient * weight / scale`, in fp32."""
     input_gradient: Callable[[Tensor, QuantizedWeight], Tensor] | None = None
-    """A (tokens, out) gradient times the weight, without expanding that first."""
+    """Multiply a (tokens, out) gradient by the weight, without expanding the weight first."""
     weight_gradient: Callable[[Tensor, QuantizedActivations], Tensor] | None = None
-    """The transpose of such a gradient times the activations, in fp32."""
+    """Multiply the transpose of a (tokens, out) gradient by the activations, and return fp32."""
     int8_input_gradient: Callable[[Tensor, QuantizedWeight, Tensor], Tensor] | None = None
-    """For `quant.backward=int8`: what the function of this name gives for a gradient, a weight and noise."""
+    """For `quant.backward=int8`. It must match the function of the same name in `hwqat.plugin`."""
     int8_weight_gradient: Callable[[Tensor, QuantizedActivations, Tensor], Tensor] | None = None
-    """Likewise, in fp32."""
+    """For `quant.backward=int8`. It must match the function of the same name, and return fp32."""
     variants: tuple[QuantKernels, ...] = ()
-    """What other hardware would be offered, as far as it runs here. Only the conformance suite uses them."""
+    """Kernels for other hardware that can also run here. Only the conformance check uses them."""
     quantize_with_offsets: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """For a scheme with float offsets: of a weight, and fp32 (out, groups) `steps` and `zeros`, the uint8
-    codes `clamp(round(weight * (1 / steps) + zeros))`."""
+    """For schemes with float offsets. Given a weight and fp32 (out, groups) `steps` and `zeros`, return the
+    uint8 codes `clamp(round(weight * (1 / steps) + zeros))`."""
     fake_quantize_blocks: Callable[[Tensor, int], Tensor] | None = None
-    """For `target=llama.cpp`: round activations to the 255 values that span each block of so many."""
+    """For `target=llama.cpp`. Round each block of the given size to 255 evenly spaced values."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelKernels:
-    """Faster ways through the parts of a model that are not quantized, for one compute dtype.
+    """Kernels for the parts of a model that are not quantized, for one compute dtype.
 
     Each is optional, and `hwqat/kernels/reference.py` defines it. Inputs are on the device and not empty, but
     need not be contiguous. The first four must be differentiable, and keep their input's dtype.
     """
 
     name: str
-    """For the plan."""
+    """The name that the plan shows."""
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
-    """Of x, a weight and an epsilon. The two tensors are both fp32 or both of the compute dtype."""
+    """Take x, a weight and an epsilon. The two tensors are both fp32 or both of the compute dtype."""
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     """`silu(gate) * up`."""
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """Turn each value of (rows, heads, length, size) with the one half a head away, by cosines and sines of
-    (rows or 1, length, size), which need no gradient."""
+    """Rotate each value of a (rows, heads, length, size) tensor with the value half a head away. The cosines
+    and sines have the shape (rows or 1, length, size), and need no gradient."""
     attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
-    """Causal attention, of (rows, heads, length, size) queries, keys and values, and a scale. Several query
-    heads may share a key head. Without gradients there may also be one query, which sees all keys."""
+    """Compute causal attention from (rows, heads, length, size) queries, keys and values, and a scale. Query
+    heads may share a key head. Without gradients, a single query may attend to all keys."""
     token_losses: Callable[[Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]] | None = None
-    """Of (tokens, vocabulary) logits, which it may overwrite, the targets, any teacher's logits and the KL's
-    share: the summed label loss and KL as an fp32 pair, and the logits' gradient of their mix."""
+    """Take (tokens, vocabulary) logits, which may be overwritten, targets, any teacher's logits and the KL's
+    share. Return the summed label loss and KL as an fp32 pair, and their mix's gradient for the logits."""
     decoder: Callable[[Decoder], DecoderStep | None] | None = None
-    """Take a whole model, or decline with None. The step gets a token's embedding, its rotary cosines and
-    sines, each block's keys and values as (heads, capacity, size), and its position. It writes its own keys
-    and values there, and gives the logits."""
+    """Return a function that decodes one token, or None to decline. It receives the token's embedding, its
+    rotary cosines and sines, each block's keys and values as (heads, capacity, size), and its position. It
+    stores the token's keys and values, and returns the logits."""
     variants: tuple[ModelKernels, ...] = ()
     """As in `QuantKernels`."""
 
@@ -182,7 +182,7 @@ class Projection:
     """A linear layer of a `Decoder`."""
 
     weight: Tensor | TensorFunction
-    """(out, in) floats, or a layer such as the backend's `packed_linear` returned."""
+    """An (out, in) float tensor, or a function that the backend's `packed_linear` returned."""
     bias: Tensor | None = None
 
 
@@ -200,7 +200,7 @@ class DecoderBlock:
     attention_norm: Tensor
     mlp_norm: Tensor
     query_norm: Tensor | None = None
-    """Of each head, before it is rotated."""
+    """The weight of a norm that is applied to each head before the rotary embedding."""
     key_norm: Tensor | None = None
 
 
@@ -212,9 +212,9 @@ class Decoder:
     norm: Tensor
     head: Projection
     head_size: int
-    """Of an attention head."""
+    """The size of an attention head."""
     eps: float
-    """Of every norm."""
+    """The epsilon of every norm."""
 
 
 @dataclass(frozen=True)
@@ -222,12 +222,12 @@ class Moment:
     """One of Adam's two running means, for a whole weight."""
 
     codes: Tensor
-    """uint8, or without `scales` the values themselves, in the weight's dtype."""
+    """uint8 codes. If `scales` is None, these are the values themselves, in the weight's dtype."""
     scales: Tensor | None = None
-    """In fp32, one for each block of 128 or 256 neighbours: its largest magnitude over the largest level."""
+    """One fp32 scale for each block of 128 or 256 values: its largest magnitude over the largest level."""
     levels: tuple[float, ...] = ()
-    """What each code stands for. A value takes the nearest, and of equal ones the first. With 256 a code is a
-    byte. With 16 it is half of one, the high half first."""
+    """The value of each code. Rounding takes the nearest level, and the first on a tie. With 256 levels a
+    code is a byte. With 16, two codes share a byte, and the first is in the high half."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,7 +235,7 @@ class AdamStep:
     """The settings of one step, under torch's names."""
 
     number: int
-    """Counted from 1."""
+    """The step's number, counted from 1."""
     lr: float
     betas: tuple[float, float]
     eps: float

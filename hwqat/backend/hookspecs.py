@@ -52,13 +52,13 @@ def hwqat_memory_stats(device: torch.device) -> MemoryStats:
 
 @hookspec
 def hwqat_reset_peak_memory(device: torch.device) -> None:
-    """Bring the peaks of `hwqat_memory_stats` down to the present use. Default: nothing is done."""
+    """Reset the peaks of `hwqat_memory_stats` to the current use. Default: nothing is done."""
 
 
 @hookspec
 def hwqat_release_memory(device: torch.device) -> None:
-    """Give back what the allocator keeps of freed tensors, if that would make a run's peak grow. It is called
-    between stages, layers and blocks, and never during training. Default: nothing is done."""
+    """Release memory that the allocator has cached, if it would raise the run's peak. This is called between
+    stages, layers and blocks, but never during training. Default: nothing is done."""
 
 
 @hookspec
@@ -68,14 +68,14 @@ def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype, device: torch.devi
 
 @hookspec
 def hwqat_adam_kernel(dtype: torch.dtype, device: torch.device) -> AdamKernel | None:
-    """Offer Adam's step for low-bit moments and for bf16 weights, as `hwqat/kernels/adam.py` defines it. It
-    takes a weight, its gradient, two `Moment`s and an `AdamStep`, and works in place. All are contiguous.
-    Default: torchao's step where inductor compiles it, and else the definition."""
+    """Offer an in-place Adam step for low-bit moments and bf16 weights, as `hwqat/kernels/adam.py` defines
+    it. It takes a weight, its gradient, two `Moment`s and an `AdamStep`. All tensors are contiguous. Default:
+    torchao's step where inductor can compile it, and otherwise the reference."""
 
 
 @hookspec
 def hwqat_dist_backend(cpu_offload: bool) -> str | None:
-    """Name the process-group backend, for host tensors too under `cpu_offload`. Default: one device only."""
+    """Name the process-group backend. With `cpu_offload` it must take host tensors. Default: one device."""
 
 
 @hookspec
@@ -102,12 +102,12 @@ def hwqat_profiler_activities() -> list[Any]:
 
 @hookspec
 def hwqat_profiler() -> Any:
-    """Give the module that has `profile` and `schedule`. Default: `torch.profiler`."""
+    """Return the module that has `profile` and `schedule`. Default: `torch.profiler`."""
 
 
 @hookspec
 def hwqat_activate(device: torch.device, ranks: int) -> None:
-    """Get the device ready for a run on so many ranks. Default: the torch device module's `set_device`."""
+    """Prepare the device for a run on this many ranks. Default: the torch device module's `set_device`."""
 
 
 @hookspec
@@ -117,9 +117,9 @@ def hwqat_synchronize(device: torch.device) -> None:
 
 @hookspec
 def hwqat_rng_state(device: torch.device) -> torch.Tensor:
-    """Give the state of the device's random generator. Default: the torch device module's."""
+    """Return the state of the device's random generator. Default: the torch device module's."""
 
 
 @hookspec
 def hwqat_set_rng_state(device: torch.device, state: torch.Tensor) -> None:
-    """Restore what `hwqat_rng_state` gave. Default: the torch device module's."""
+    """Restore what `hwqat_rng_state` returned. Default: the torch device module's."""

@@ -89,9 +89,9 @@ class Columns(Section):
     instruction: str | None = None
     """The column that holds an Alpaca instruction."""
     input: str | None = None
-    """The column that holds its optional input."""
+    """The column that holds an Alpaca row's optional input."""
     output: str | None = None
-    """The column that holds its output."""
+    """The column that holds an Alpaca row's output."""
     chosen: str | None = None
     """The column that holds the better response."""
     rejected: str | None = None
@@ -99,7 +99,7 @@ class Columns(Section):
     input_ids: str | None = None
     """The column that holds token ids."""
     labels: str | None = None
-    """The column that holds their unshifted labels."""
+    """The column that holds the unshifted labels of those tokens."""
     images: str | None = None
     """The column that holds a row's image, or a list of them."""
 
@@ -115,35 +115,35 @@ Template = Annotated[str, AfterValidator(_has_content)]
 
 class Templates(Section):
     system: Template | None = None
-    """Text around each system message, with {content} in its place."""
+    """Text to wrap each system message in. {content} stands for the message."""
     user: Template | None = None
-    """The same for each of the user's turns."""
+    """Text to wrap each user turn in. {content} stands for the turn."""
     assistant: Template | None = None
-    """The same for each of the assistant's."""
+    """Text to wrap each assistant turn in. {content} stands for the turn."""
 
 
 class EvalData(Section):
     eval: Sources = None
     """Data to measure on: a file, a folder, a hub data set, `self`, or a list of these."""
     format: Literal["auto"] | RowFormat = "auto"
-    """What a row holds. auto goes by its columns."""
+    """The format of the rows. auto recognises it from their columns."""
     columns: Columns = Columns()
     """Your names for the columns, where they are not the usual ones."""
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
-    """Tokens in a row at most. null: blocks of 256 for .txt and `self`, up to 2048 for other rows."""
+    """The most tokens in a row. null means 256 for .txt files and `self`, and 2048 for other data."""
     system: str | None = None
     """A system message for every conversation, in place of any that it has."""
     templates: Templates = Templates()
     alpaca_prompt: bool = False
-    """Word Alpaca rows as Stanford Alpaca did, with its preamble and headings."""
+    """Format Alpaca rows as Stanford Alpaca did, with its preamble and headings."""
     train_on_input: bool = False
-    """Count the user's turns as well as the assistant's."""
+    """Include the user's turns in the loss, as well as the assistant's."""
     image_dir: Name | None = None
-    """Where the images' relative paths start. null: the data file's folder, or else the working one."""
+    """The folder that relative image paths start in. null tries the data's folder, then the current one."""
     image_options: Names = []
     """Settings for the model's image processor, as in `do_image_splitting=false`."""
     max_eval_tokens: Positive | None = 4096
-    """Measure on about this many tokens, spread evenly over the data. null: on all."""
+    """Measure on about this many tokens, spread evenly over the data. null measures on all of it."""
 
 
 class TrainData(EvalData):
@@ -154,12 +154,12 @@ class TrainData(EvalData):
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     self_rows: Positive | None = None
-    """Rows that the model writes for `self`. null: as many as train.steps reads, or else 128."""
+    """How many `self` rows are written for training. null means what train.steps reads, or else 128."""
 
 
 class Kernels(Section):
     kernels: Literal["auto", "reference"] = "auto"
-    """auto takes the backend's kernels and matmul where they pass their self-check. reference takes none."""
+    """auto uses the backend's kernels and matmul if they pass the self-check. reference never uses them."""
 
 
 class Quantization(Kernels):
@@ -167,21 +167,21 @@ class Quantization(Kernels):
         SchemeName | None, Field(description=f"{', '.join(GRIDS | MIXES)}. 8da4w is w4a8, and 4w is w4a16.")
     ] = None
     size: Annotated[ByteSize, Field(gt=0), BeforeValidator(_one_size)] | None = None
-    """The most that the weight files may take, as in 90MB or 4.2GB. hwqat gives each layer its scheme."""
+    """A size limit for the weight files, such as 90MB. hwqat chooses each layer's scheme to meet it."""
     bits: Annotated[float, Field(gt=0, le=64), BeforeValidator(_not_yes_or_no)] | None = None
-    """The same limit, in bits for each parameter."""
+    """The same limit as quant.size, given in bits per parameter."""
     group_size: Positive | None = None
-    """Weights that share a scale. null: 32 up to 6 bits, a whole row at 8, and 64 for MLX's schemes."""
+    """How many weights share a scale. null means 32 up to 6 bits, a whole row at 8, and 64 for MLX."""
     symmetric: bool = True
     """false gives each group of weights a zero point as well."""
     layers: Annotated[list[Annotated[str, AfterValidator(_layer_scheme)]], BeforeValidator(_names)] = []
     """Other schemes for some layers, as in `down_proj=w8a16`. Of two patterns that match, the later wins."""
     embedding: Literal["auto", "float", "int8", "int4"] = "auto"
-    """The embedding and the head. auto: quantized under llama.cpp's and MLX's schemes, else float."""
+    """How the embedding and head are stored. auto quantizes them only under llama.cpp and MLX schemes."""
     init: Literal["auto", "rtn", "calibrated"] = "auto"
-    """The first codes: rtn rounds to nearest, calibrated fits them to data. auto calibrates where it can."""
+    """How the codes start. rtn rounds to nearest, and calibrated fits them to data. auto prefers that."""
     calibration_tokens: Positive | None = None
-    """Tokens to calibrate on. null: 16384 (twice that with a budget), or 4 an input of the widest layer."""
+    """Tokens to calibrate on. null means 16384, twice that with a size budget, or more for wide models."""
     positive_scales: bool = False
     """Keep the scales positive and in bf16, which is all that ExecuTorch's XNNPACK takes."""
     skip: Names = []
@@ -215,10 +215,10 @@ class TrainedQuantization(Quantization):
     start_step: Count = 0
     """Steps to train in float before quantization starts."""
     backward: Literal["exact", "int8"] = "exact"
-    """int8 takes the gradients of w4a8 and w8a8 layers in integers too: faster, unbiased, and noisier."""
+    """int8 computes the gradients of w4a8 and w8a8 layers in integers, which is faster but noisier."""
     learn: Literal["auto", "weights", "scales", "gains"] = "auto"
-    """What is trained. Over fixed codes, scales trains the scales, norms and biases, and gains trains one
-    factor for each row. auto is gains in the default run of 8 steps, and otherwise weights."""
+    """What is trained. scales (with norms and biases) and gains (one factor for each row) keep the codes
+    fixed. auto chooses gains in the default run of 8 steps, and otherwise weights."""
     keep_codes: bool = True
     """Quantize each weight once a step. false saves a byte a weight, and quantizes it in every pass."""
 
@@ -231,20 +231,20 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     targets: Names = []
-    """Layers to adapt, named as in quant.skip. Empty: every linear layer but the head and the towers'."""
+    """Layers to adapt, named as in quant.skip. Empty means all linear layers except the head and towers."""
     dora: bool = False
-    """Learn each row's length apart from its direction (DoRA)."""
+    """Learn each row's magnitude separately from its direction (DoRA)."""
     quantize_base: bool = False
     """Keep the frozen weights in 4 bits (QLoRA)."""
 
 
 class Train(Section):
     steps: Positive | None = None
-    """Optimizer steps, which win over train.epochs. Calibrated QAT on `self` takes 8 from 4 bits up."""
+    """Optimizer steps, which override train.epochs. Calibrated QAT on `self` takes 8 from 4 bits up."""
     epochs: Positive = 1
     """Passes over the data."""
     steps_per_epoch: Positive | None = None
-    """End each epoch after at most so many steps."""
+    """End each epoch after at most this many steps."""
     batch_size: Positive = 2
     """Rows in a micro-batch, on each device."""
     grad_accum: Positive = 1
@@ -252,17 +252,17 @@ class Train(Section):
     clip_grad_norm: Annotated[float, Field(gt=0)] | None = None
     """Scale the gradients down to this norm."""
     eval_every: Positive | None = None
-    """Log the held-out loss every so many steps, and after the last."""
+    """Steps between measurements of the held-out loss, which is then also measured at the end."""
     save_every: Count | None = None
-    """Checkpoint every so many steps, and after the last. null: every 15 minutes. 0: only if stopped."""
+    """Steps between checkpoints. null saves every 15 minutes, and 0 saves only when the run is stopped."""
     keep_last: Positive = 2
-    """Checkpoints to keep. An old one goes only once the new one is whole."""
+    """How many checkpoints to keep. An old one is removed only after the new one is complete."""
     master_weights: bool = True
     """Keep fp32 weights under dtype=bf16. false trains in bf16 alone, with stochastic rounding."""
     targets: Names = []
-    """Parts to train, named as in quant.skip, when there are no adapters. Empty: all but the towers."""
+    """Parts to train if there are no adapters, named as in quant.skip. Empty means all but the towers."""
     teacher_top_k: Positive | None = None
-    """Store so many of the teacher's likeliest tokens on disk, and train without it. null: keep it."""
+    """Store this many of the teacher's likeliest tokens on disk, and train without holding the teacher."""
     activation_checkpointing: bool = False
     """Save memory by computing each block again in the backward pass."""
     activation_offloading: bool = False
@@ -273,11 +273,11 @@ class Optimizer(Section):
     name: Literal[
         "adamw", "adam", "sgd", "adamw-8bit", "adamw-4bit", "adamw-fp8", "adam-8bit", "adam-4bit", "adam-fp8"
     ] = "adamw"
-    """adamw, adam or sgd. The first two with -8bit, -4bit or -fp8 keep their state at that size."""
+    """adamw, adam or sgd. Add -8bit, -4bit or -fp8 to the first two to quantize their state."""
     lr: Annotated[float, Field(ge=0)] | None = None
-    """The peak learning rate. null: one that suits the recipe and its objective."""
+    """The peak learning rate. null chooses one that suits the recipe and its objective."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """Applied to every trained parameter."""
+    """The weight decay, which applies to every trained parameter."""
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(_names)] = (0.9, 0.999)
     """Adam's decay rates."""
     eps: Annotated[float, Field(gt=0)] = 1e-8
@@ -287,7 +287,7 @@ class Optimizer(Section):
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate falls to zero after the warm-up."""
     warmup_steps: Count | None = None
-    """Steps over which the learning rate rises. null: a twentieth of the run."""
+    """Steps over which the learning rate rises. null means a twentieth of the run."""
     fused: bool = True
     """Use the fused step where the backend has one."""
     in_backward: bool = False
@@ -314,7 +314,7 @@ class Profiler(Section):
     enabled: bool = False
     """Write traces to profile/ in the output folder."""
     wait_steps: Count = 1
-    """Steps to pass over in each cycle."""
+    """Steps to skip in each cycle."""
     warmup_steps: Count = 1
     """Steps to trace and discard."""
     active_steps: Positive = 2
@@ -333,13 +333,13 @@ class RunConfig(Section):
     """What every recipe takes."""
 
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub name, or a folder: a model's, an adapter's or an earlier run's."""
+    """A hub name, or the folder of a model, an adapter or an earlier run."""
     revision: Name | None = None
-    """The hub revision of `model`: a branch, a tag or a commit. null: main."""
+    """The branch, tag or commit of a hub `model`. null means main."""
     base: Name | None = None
-    """The float model for a `model` that is an adapter, in place of the one that it names."""
+    """If `model` is an adapter, the float model to use instead of the one that the adapter names."""
     output_dir: Name | None = None
-    """Where the results go. null: outputs/RECIPE for a recipe that makes a model, else nowhere."""
+    """The output folder. null means outputs/RECIPE, or no folder if the recipe makes no model."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """Fixes the data order, the initial adapters, dropout and sampling."""
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
@@ -360,11 +360,11 @@ class MakingConfig(RunConfig):
     """What the recipes that make a model take."""
 
     target: Literal["transformers", "llama.cpp", "vllm", "mlx", "executorch"] = "transformers"
-    """The runtime. It sets the default scheme, and the run ends with its file."""
+    """The runtime to make the model for. It sets the default scheme and the file that is written."""
     max_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(_one_size)] | None = None
-    """The most that the run may hold on each device, as in 6GB. null: what the device has."""
+    """The most memory that the run may use on each device, such as 6GB. null means what the device has."""
     report_samples: Count = 2
-    """Held-out rows that the model continues, before and after, for the report."""
+    """How many held-out rows the model continues for the report, both before and after the run."""
 
 
 class TrainingConfig(MakingConfig):
