@@ -23,9 +23,8 @@ run: $(VENV)/.installed
 resolve: $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" .ci/resolve
 
-# The slow files go first, so that neither worker is left alone with one.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "$(TESTS)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "$(TESTS)" $(ARGS)
 
 # The tests whose arithmetic depends on the instruction set, with torch, its libraries and our kernels held
 # to what most laptops have.

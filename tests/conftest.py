@@ -1,12 +1,19 @@
 import json
+import os
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import settings
 
 import hwqat
+from hwqat.cli.main import main
+from hwqat_conformance import launch
 from hwqat_conformance.haste import hasten
+from shared_stages import share_stages
+from warm_python import run_warm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -18,6 +25,24 @@ def assets(tmp_path_factory):
     from hwqat.testing import make_assets
 
     return make_assets(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture(scope="session")
+def stage_folder(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "stages").mkdir(exist_ok=True)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _shared_stages(request, stage_folder):
+    """A test that patches anything might change what a stage computes, so it makes its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("shares_stages") or not (
+            "monkeypatch" in request.fixturenames or request.node.get_closest_marker("own_stages")
+        ):
+            share_stages(patch, stage_folder)
+        yield
 
 
 class Finished:
@@ -83,12 +108,26 @@ def own_task(tmp_path):
 
 
 @pytest.fixture
-def trained(monkeypatch):
+def trained():
     """The module that the latest run trained."""
     from hwqat.train.trainer import Trainer
 
     modules, step = [], Trainer.step
-    monkeypatch.setattr(
-        Trainer, "step", lambda self, n: (modules.append(self.model.module), step(self, n))[1]
-    )
-    return lambda: modules[-1].eval()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", lambda self, n: (modules.append(self.model.module), step(self, n))[1])
+        yield lambda: modules[-1].eval()
+
+
+@pytest.fixture
+def check_backends(tmp_path):
+    """Run `hwqat backends check` with a folder on the path. Return that, and each backend's results."""
+
+    def check(folder, *arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(folder)
+            patch.setattr(launch, "subprocess", SimpleNamespace(run=run_warm))
+            command = ["backends", "check", "--json", str(tmp_path / "out.json"), "--jobs=1", *arguments]
+            result = CliRunner().invoke(main, command)
+        return result, json.loads((tmp_path / "out.json").read_text())["backends"]
+
+    return check

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from math import ceil
 from typing import Any
 
 import torch
@@ -66,7 +65,8 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
         list(_rounds(batches)),
         [*map(blocks.float_block, blocks.names)] if memory.holds_blocks else None,
     )
-    steps = 2 * ceil(len(rounds) / collectives.size()) * len(blocks.names)
+    leads = rounds[:: collectives.size()]  # only the lead shows its progress
+    steps = sum(map(len, leads)) if held else 2 * len(leads) * len(blocks.names)
     with progress("Measuring sensitivity", steps) as advance:
         for part in collectives.shared(partial(_measure_round, blocks, batches, held, advance), rounds):
             for key, weights in part.tokens.items():
@@ -92,8 +92,9 @@ def _measure_round(
         reached = _block_by_block(blocks, own, found, noise, advance)
     else:
         head = _head_to_compute(blocks.model)
-        reached = [_whole_batch(blocks, inputs, held, head, found, noise) for inputs in own]
-        for _ in range(2 * len(held)):
+        reached = []
+        for inputs in own:
+            reached.append(_whole_batch(blocks, inputs, held, head, found, noise))
             advance("")
     for end, grad in reached:
         end.to_embedding(grad, found)

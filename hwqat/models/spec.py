@@ -60,7 +60,7 @@ class ModelSpec:
 
     def skeleton(self) -> Any:
         """The float model on the meta device."""
-        with torch.device("meta"):
+        with torch.device("meta"), _Undrawn():
             return self._build(self.dtype)
 
     def without_weights(self, dtype: torch.dtype) -> Any:

@@ -89,7 +89,9 @@ class Run:
             plan.training and plan.training.resumed,
         )
         cache = StageCache(output, pinned=resumed.stages if resumed else {})
-        cache = cache.given(version("hwqat"), files, context.dtype_name, plan.data.image_options)
+        cache = cache.given(
+            version("hwqat"), files, context.dtype_name, context.kernels.native, plan.data.image_options
+        )
         (weights := Lazy(read_weights, source))()  # a model that cannot be read ends the run here
         for line in source.notes():
             plan.log.note(line)

@@ -60,6 +60,7 @@ def test_smoothing_tames_an_outlier_channel(quantize, tmp_path):
     assert quality.result.kl < 0.05 * quality.ptq.kl
 
 
+@pytest.mark.own_stages
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
 def test_training_goes_on_from_the_calibrated_codes_and_scales(run, assets, recipe):
     data = f"data.train={assets.text}", f"data.eval={assets.text}", "quant.scheme=w4a8"

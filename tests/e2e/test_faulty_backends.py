@@ -1,9 +1,5 @@
 """A run survives a backend's gaps and faults, and the conformance suite does not excuse them."""
 
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,7 +76,7 @@ def hwqat_fused_optimizer(dtype):
 }
 
 
-def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
+def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path, check_backends):
     for name, (source, _) in FAULTS.items():
         (tmp_path / f"{name}.py").write_text(HEAD + source)
     (info := tmp_path / "wrong-1.dist-info").mkdir()
@@ -88,17 +84,14 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path):
     lines = ["[hwqat.backends]", *(f"{name} = {name}" for name in FAULTS)]
     lines += ["[hwqat.simulations]", *(f"{name} = {name}:start" for name in FAULTS)]
     (info / "entry_points.txt").write_text("\n".join(lines))
-    command = [Path(sys.executable).with_name("hwqat"), "backends", "check", "--json", tmp_path / "out.json"]
-    command += [*(f"--simulate={name}" for name in FAULTS), "-k", "w4a16 or peak or (fused and adamw)"]
-    run = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert run.returncode == 1, run.stderr
+    simulated = (f"--simulate={name}" for name in FAULTS)
+    run, backends = check_backends(tmp_path, *simulated, "-k", "w4a16 or peak or (fused and adamw)")
+    assert run.exit_code == 1, run.output
     failed = {
         backend["name"]: [result["check"] for result in backend["results"] if result["status"] == "failed"]
-        for backend in json.loads((tmp_path / "out.json").read_text())["backends"]
+        for backend in backends
     }
-    assert failed == {name: [check] if check else [] for name, (_, check) in FAULTS.items()}, run.stdout
+    assert failed == {name: [check] if check else [] for name, (_, check) in FAULTS.items()}, run.output
 
 
 @pytest.mark.parametrize(("init", "name"), [("rtn", "quantize_weight"), ("calibrated", "quantize_on_grid")])

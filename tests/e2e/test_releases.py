@@ -6,7 +6,6 @@ import os
 import pkgutil
 import runpy
 import shutil
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -20,6 +19,7 @@ from hwqat.cli.main import main
 from hwqat.config.loading import fields
 from hwqat.output.report import Report
 from hwqat.recipe import find_recipe
+from warm_python import run_warm
 
 pytestmark = pytest.mark.arithmetic
 
@@ -120,7 +120,7 @@ def test_a_program_of_the_release_runs_on_a_backend_that_it_scaffolded():
         "".join(f"[{name}]\npinned = {to['pinned']}\n" for name, to in groups)
     )
     environment = os.environ | {"PYTHONPATH": str(info.parent.resolve()), "HWQAT_SIMULATE": "pinned"}
-    done = subprocess.run([sys.executable, "program.py"], env=environment, capture_output=True, text=True)
+    done = run_warm([sys.executable, "program.py"], environment)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == read("program.json")
 

@@ -51,7 +51,7 @@ def weights_of_a_pass(model):
 
             native = layer.kernels.native
             native = replace(native, integer_product=native.integer_product and integer_spy)
-            layer.kernels = replace(layer.kernels, matmul=spy, native=native)
+            layer.by_weight["weight"] = replace(layer.kernels, matmul=spy, native=native)
     model(IDS)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if weight_rounding(head):

@@ -6,11 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from warm_python import run_warm
+
 HWQAT = Path(sys.executable).with_name("hwqat")
 
 
-def call(*command, **environment):
+def call_cold(*command, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def call(*command, **environment):
+    return run_warm([sys.executable, *command], os.environ | environment)
 
 
 def test_qat_runs_through_the_npu_plugin_on_its_stand_in(assets, tmp_path):
@@ -39,7 +45,7 @@ def test_the_simulated_device_and_the_interpreted_triton_kernels():
     checks = sorted(Path(__file__).parent.glob("on_simulated_device/*.py"))
     command = sys.executable, "-m", "pytest", "-q", "--noconftest", *checks
     # Collecting them imports Triton, before the simulation can ask for its interpreter.
-    run = call(*command, HWQAT_SIMULATE="cuda", TRITON_INTERPRET="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    run = call_cold(*command, HWQAT_SIMULATE="cuda", TRITON_INTERPRET="1", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert run.returncode == 0, run.stdout
 
 
@@ -58,34 +64,23 @@ for scheme in "w4a8", "w4a16", "w8a8":
     settings["output_dir"] = os.path.join({str(tmp_path)!r}, scheme)
     hwqat.run("qat", "cpu", {assets.training(assets.text)!r} | settings)
 """
-    run = call(sys.executable, "-c", script, PYTHONPATH=str(tmp_path))
+    run = call_cold(sys.executable, "-c", script, PYTHONPATH=str(tmp_path))
     assert run.returncode == 0, run.stderr
     assert len(list(tmp_path.glob("w*/model/model.safetensors"))) == 3
 
 
-def test_a_new_plugin_installs_and_passes_with_the_tutorials_kernel(tmp_path, request):
+def test_a_new_plugin_installs_and_passes_with_the_tutorials_kernel(tmp_path, request, check_backends):
     project, site = tmp_path / "project", tmp_path / "site"
     assert call(HWQAT, "backends", "new", "acme", "--dir", project).returncode == 0
     tutorial = (request.config.rootpath / "docs/writing-a-backend.md").read_text()
     with (project / "hwqat_acme/plugin.py").open("a") as plugin:
         plugin.write(tutorial.split("```python")[-1].partition("```")[0])
     options = "--no-deps", "--no-build-isolation", "--no-index", f"--target={site}"
-    install = call(sys.executable, "-m", "pip", "install", *options, project)
+    install = call_cold(sys.executable, "-m", "pip", "install", *options, project)
     assert install.returncode == 0, install.stderr
-    command = (
-        HWQAT,
-        "backends",
-        "check",
-        "acme",
-        "--simulate=acme",
-        "-k",
-        "not recipe",
-        "--json",
-        tmp_path / "out.json",
-    )
-    run = call(*command, PYTHONPATH=str(site))
-    assert run.returncode == 0, run.stdout + run.stderr
-    for backend in json.loads((tmp_path / "out.json").read_text())["backends"]:
+    result, backends = check_backends(site, "acme", "--simulate=acme", "-k", "not recipe")
+    assert result.exit_code == 0, result.output
+    for backend in backends:
         passed = {result["check"] for result in backend["results"] if result["status"] == "passed"}
         assert {"kernel[bf16-w8a8-packed_linear]", "fused_optimizer_steps[fp32-adamw]"} <= passed
 
@@ -103,7 +98,7 @@ for lacking in x.double, lambda: x.to(torch.float8_e4m3fn), x.frexp, lambda: tor
 with pytest.raises(hwqat.UserError, match="Use adamw-8bit"):
     hwqat.run("full", "mps", {settings!r}, dry_run=True)
 """
-    run = call(sys.executable, "-c", script, HWQAT_SIMULATE="mps")
+    run = call("-c", script, HWQAT_SIMULATE="mps")
     assert run.returncode == 0, run.stderr
 
 
@@ -116,5 +111,5 @@ for lacking in x.copysign_, x.fmax, lambda x: torch.linalg.cholesky_ex(x), torch
     with pytest.raises(NotImplementedError, match="not implemented for npu"):
         lacking(x)
 """
-    run = call(sys.executable, "-c", script, HWQAT_SIMULATE="npu")
+    run = call("-c", script, HWQAT_SIMULATE="npu")
     assert run.returncode == 0, run.stderr

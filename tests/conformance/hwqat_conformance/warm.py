@@ -12,7 +12,11 @@ hasten()
 hide()
 for _name in recipe_names():
     find_recipe(_name)
-for _module in "hwqat.cli.main", "torch.distributed.run", "transformers.models.llama.modeling_llama":
+for _module in (
+    *("hwqat.cli.main", "hwqat.running.launching", "hwqat.running.request", "torch.distributed.run"),
+    *("hwqat.targets.compressed_tensors.store", "transformers.models.llama.modeling_llama"),
+):
     import_module(_module)
+import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # 1,000 patterns
 gc.freeze()  # so that no fork walks and copies all of it
 atexit.register(gc.unfreeze)
