@@ -47,11 +47,11 @@ class Budget:
         return self.fixed_bytes + sum(max(one.bytes for one in choice.options) for choice in self.choices)
 
     def picked(self, names: Mapping[str, str]) -> list[Option]:
-        """`names` has the name of each choice's option, under its first key."""
+        """Return each choice's option. `names` has its name, under the choice's first key."""
         return [next(one for one in own.options if one.name == names[own.keys[0]]) for own in self.choices]
 
     def assignment(self, names: Mapping[str, str]) -> Assignment:
-        """Its main scheme is the one that most weights have."""
+        """Return the assignment of those options, whose main scheme is the one that most weights have."""
         structure, picked = self.rest.structure, zip(self.choices, self.picked(names), strict=True)
         chosen = {**self.rest.schemes, **{key: one.scheme for choice, one in picked for key in choice.keys}}
         schemes, counts = {key: scheme for key, scheme in chosen.items() if scheme}, Counter[Scheme]()

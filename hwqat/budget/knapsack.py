@@ -32,7 +32,7 @@ class Knapsack:
         return float(self._losses[self._room(size)])
 
     def pick(self, size: int) -> list[int]:
-        """The index of each list's option."""
+        """Return the index of the option to take from each list."""
         room, picked = self._room(size), []
         for cells, picks in zip(reversed(self._cells), reversed(self._picks), strict=True):
             picked.append(int(picks[room]))

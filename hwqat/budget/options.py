@@ -15,7 +15,7 @@ from hwqat.targets.target import Store, Target
 
 
 def plan_budget(config: Quantization, usual: Assignment, target: Target) -> Budget:
-    """`usual` is what the config gives without a budget, and the `target`'s files count."""
+    """Return the budget for the `target`'s files. `usual` is what the config gives without one."""
     structure, store = usual.structure, store_of(target.spec, usual)
     free, named = dict.fromkeys(usual.schemes), [pattern for pattern, _ in config.layer_schemes()]
     embeddings = [f"{name}.weight" for name in structure.embeddings]
@@ -50,7 +50,7 @@ def plan_budget(config: Quantization, usual: Assignment, target: Target) -> Budg
 def _schemes(
     key: str, config: Quantization, usual: Assignment, store: Store, target: Target
 ) -> list[Scheme | None]:
-    """Those of the main scheme's family, which both the saved model and the runtime hold for that weight."""
+    """Return the schemes of the main one's family that both the store and the runtime hold there."""
     main, role = usual.main, usual.structure.role(key)
     if role == "embedding" and grid_of(main).is_adjustable:
         names = list(grid_of(main).embedding_schemes.values())
@@ -64,7 +64,7 @@ def _schemes(
 
 
 def _joined(sets: list[list[str]], order: list[str]) -> list[tuple[str, ...]]:
-    """The unions of those sets that overlap."""
+    """Return the unions of those sets that overlap."""
     unions: dict[str, frozenset[str]] = {}
     for keys in sets:
         union = frozenset(keys).union(*(unions.get(key, ()) for key in keys))

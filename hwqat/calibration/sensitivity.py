@@ -61,10 +61,8 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
     """Return the sums of squared gradients over all batches. The ranks share the work."""
     memory = blocks.model.context.memory
     found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
-    rounds, held = (
-        list(_rounds(batches)),
-        [*map(blocks.float_block, blocks.names)] if memory.holds_blocks else None,
-    )
+    rounds = list(_rounds(batches))
+    held = [*map(blocks.float_block, blocks.names)] if memory.holds_blocks else None
     leads = rounds[:: collectives.size()]  # only the lead shows its progress
     steps = sum(map(len, leads)) if held else 2 * len(leads) * len(blocks.names)
     with progress("Measuring sensitivity", steps) as advance:
@@ -258,10 +256,8 @@ class _Ends:
         context, transform, key = self._model.context, self._transform, self._key(self._model.structure.head)
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
-        prediction, grad = (
-            Prediction(hidden, weight, bias, transform, context.matmul),
-            torch.empty_like(hidden),
-        )
+        prediction = Prediction(hidden, weight, bias, transform, context.matmul)
+        grad = torch.empty_like(hidden)
         image_token = getattr(self._model.module.config, "image_token_id", None)
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
         for chunk in prediction.chunks():

@@ -22,7 +22,7 @@ class TowerOutputs:
         self._outputs: dict[int, list[Any]] = {}
 
     def record(self, batches: Sequence[Mapping[str, Tensor]], start: Callable[[Any], object]) -> None:
-        """`start` runs the model on a batch, as far as its first block. The `batches` must outlive this."""
+        """Keep the towers' outputs for `batches`, which must outlive this. `start` runs the model on one."""
         context, stored = self._model.context, self._model.module.get_input_embeddings().weight
         copy_of = cache(lambda name: float_copy(self._towers[name], context))
 

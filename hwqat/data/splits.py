@@ -36,6 +36,8 @@ class Splits:
     """The rows that the report is measured on."""
     validation: Corpus = field(default_factory=Corpus)
     """The rows by which a run chooses its best model. They are neither trained on nor reported."""
+    unscored: Corpus = field(default_factory=Corpus)
+    """Some rows of `data.eval` that the report leaves out."""
     own_calibration: Corpus = field(default_factory=Corpus)
     """Any rows that only calibration reads."""
     description: str = ""
@@ -50,6 +52,8 @@ class Splits:
     """What comes before the user's first words, for the model to go on from."""
     turn_ends: frozenset[int] = frozenset()
     """The tokens that end the learnt turns."""
+    checksums: dict[str, int] = field(default_factory=dict)
+    """Of the files' rows as they were read, by the key that names them."""
     packed: bool = False
     image_options: Sequence[str] = ()
 
@@ -118,12 +122,12 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         raise UserError("Rows with images cannot be packed. Set data.packed=false.")
     if len(train) and len(held_out) and train[0].content == held_out[0].content:
         log.note("data.eval begins with the same row as data.train, so it may be text that the run learns.")
-    limit, validation = config.max_eval_tokens, Corpus()
+    limit, unscored = config.max_eval_tokens, Corpus()
     if not eval_names and len(train) < 2 and self_if_scarce:
         eval_names = [SELF]
     if len(held_out) and limit is not None:
         scored = held_out.spread(limit, len(held_out))
-        validation = _beside(held_out, set(scored), min(limit, VALIDATION_TOKENS))
+        unscored = _beside(held_out, set(scored), min(limit, VALIDATION_TOKENS))
         held_out = Corpus(map(held_out.__getitem__, scored))
     elif not eval_names:
         if len(train) < 2:
@@ -141,8 +145,10 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         chat_opening = _chat_opening(tokenizing.tokenizer)
     if len(train) or len(held_out):
         log.decide("sample", _marked((train or held_out)[0], tokenizing.tokenizer))
+    rows = Corpus(pack(train, tokenizing.row_length)) if training.packed else train
     splits = Splits(
-        train=Corpus(pack(train, tokenizing.row_length)) if training.packed else train,
+        train=rows,
+        checksums={"data.train": rows.checksum, "data.eval": held_out.checksum},
         held_out=held_out,
         description=described or f"rows held out of {', '.join(one.name for one in train_sources)}",
         self_rows=(training.self_rows or SELF_ROWS) if SELF in train_names else 0,
@@ -150,7 +156,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         self_length=length,
         chat_opening=chat_opening,
         turn_ends=turn_ends,
-        validation=validation,
+        unscored=unscored,
         packed=training.packed,
         image_options=config.image_options,
     )

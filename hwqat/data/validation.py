@@ -21,10 +21,10 @@ def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
     wanted, train, validation = (
         min(limit or VALIDATION_TOKENS, VALIDATION_TOKENS),
         data.train,
-        list(data.validation),
+        list(data.unscored),
     )
     sources = ["rows of data.eval that the report leaves out"] * bool(validation)
-    if 2 * data.validation.tokens < wanted and (taken := _unlike_the_rest(train, wanted)):
+    if 2 * data.unscored.tokens < wanted and (taken := _unlike_the_rest(train, wanted)):
         validation += [part for index in taken for part in train[index].parts()]
         train = Corpus(sample for index, sample in enumerate(train) if index not in taken)
         sources.append(f"{len(taken):,} rows withheld from data.train")

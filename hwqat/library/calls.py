@@ -84,7 +84,7 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
 
 
 def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -> None:
-    """QuantParams a prepared model's codes and scales to data, which wins back most of what rounding costs.
+    """Fit a prepared model's codes and scales to data, which wins back most of what rounding costs.
 
     A batch is a tensor of token ids, or the model's keyword arguments. Batches are read until they have
     given `calibration_tokens` tokens. The model's weights change, also those that are frozen.

@@ -46,10 +46,8 @@ class KernelFollower:
         assert quantizer is not None
         for name, old in quantizer.by_weight.items():
             weight = getattr(module, name)
-            layout, choose = (
-                replace(old.layout, shape=weight.shape),
-                self.context_for(weight).kernels.for_layer,
-            )
+            layout = replace(old.layout, shape=weight.shape)
+            choose = self.context_for(weight).kernels.for_layer
             quantizer.by_weight[name] = choose(old.grid.scheme, layout, use)
             if layout != old.layout and (params := quantizer.params(name)):  # a resized embedding
                 quantizer.add_params(name, weight.device)
@@ -88,8 +86,6 @@ def set_params_by_range(module: nn.Module) -> None:
     """Set the scales that the module holds as plain rounding would, which serves until it is calibrated."""
     for owner, name, quantizer in quantized_weights(base_layer(module)):
         if quantizer.params(name):
-            kernels, weight = (
-                quantizer.by_weight[name],
-                merged_weight(module) if name == "weight" else getattr(owner, name),
-            )
+            kernels = quantizer.by_weight[name]
+            weight = merged_weight(module) if name == "weight" else getattr(owner, name)
             quantizer.set_params(name, kernels.grid.params_by_range(kernels.layout.to_rows(weight)))

@@ -26,7 +26,7 @@ class Chart:
 
 
 def chart(title: str, across: str, series: NDArray[np.float64], labels: Sequence[str] = ()) -> Chart:
-    """`series` is (points, 2). A long line is drawn through the means of its stretches."""
+    """Lay out a (points, 2) series. A long line is drawn through the means of its stretches."""
     first, last = int(series[0, 0]), int(series[-1, 0])
     stretch = 1 if labels else math.ceil(len(series) / MOST_POINTS)
     parts = [series[start : start + stretch] for start in range(0, len(series), stretch)]
@@ -43,7 +43,7 @@ def chart(title: str, across: str, series: NDArray[np.float64], labels: Sequence
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Up to six round numbers that span the range."""
+    """Return up to six round numbers that span the range."""
     span = high - low or 1
     unit = 10 ** math.floor(math.log10(span / 4))
     step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 4.5)
@@ -62,7 +62,7 @@ class SizeChart:
 
 
 def size_chart(curve: Sequence[tuple[int, float]], marks: Mapping[str, tuple[int, float]]) -> SizeChart:
-    """Each point is bytes and a KL above zero."""
+    """Lay out KL against size. Each point is bytes and a KL above zero."""
     sizes, kls = zip(*curve, *marks.values(), strict=True)
     left, right = 0.95 * min(sizes), 1.05 * max(sizes)
     low, high = math.floor(math.log10(min(kls))), math.floor(math.log10(max(kls))) + 1

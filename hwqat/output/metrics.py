@@ -16,7 +16,7 @@ from hwqat.terminal import say
 
 
 def read_row(line: bytes) -> dict[str, float]:
-    """Its finite numbers, or none at all if it is damaged."""
+    """Return a line's finite numbers, or none at all if it is damaged."""
     with suppress(ValueError, AttributeError):
         row = {
             key: x for key, x in json.loads(line).items() if isinstance(x, int | float) and math.isfinite(x)
@@ -26,7 +26,7 @@ def read_row(line: bytes) -> dict[str, float]:
 
 
 def read_series(path: Path, keys: Collection[str]) -> dict[str, NDArray[np.float64]]:
-    """For each key that some row has: (rows, 2), the steps and the values."""
+    """Return the steps and the values, as (rows, 2), of each key that some row has."""
     found: dict[str, array[float]] = defaultdict(lambda: array("d"))
     damaged = []
     with path.open("rb") as file:

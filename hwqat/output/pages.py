@@ -23,7 +23,7 @@ PLOTTED = {  # each metric's title, and what to multiply it by
 
 
 def render(template: str, **values: Any) -> str:
-    """Whatever goes into an .html template is escaped."""
+    """Return the filled template. Whatever goes into an .html one is escaped."""
     return _environment().get_template(template).render(**values)
 
 
@@ -82,7 +82,7 @@ def model_card(report: Report, base: str, folder: Path) -> str:
 
 
 def _code(text: str) -> str:
-    """Markdown that shows `text` as it is."""
+    """Return Markdown that shows `text` as it is."""
     fence = "`" * (1 + max(map(len, re.findall(r"`+", text)), default=0))
     text = " ".join(text.split())
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

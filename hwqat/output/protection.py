@@ -1,13 +1,14 @@
-"""The refusals that keep a run from replacing its own inputs or the user's files."""
+"""The refusals that keep a run from replacing its inputs or the user's files, or from filling the disk."""
 
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from hwqat.config.schema import RunConfig
 from hwqat.config.text import leaves
-from hwqat.errors import UserError
+from hwqat.errors import RunError, UserError
 from hwqat.output.ledger import Ledger
 
 CHECKPOINT = re.compile(r"step_([1-9]\d*)")
@@ -17,10 +18,8 @@ INPUTS = ("model", "base", "teacher", "data.train", "data.eval")
 def protect_inputs(ledger: Ledger, config: RunConfig, bases: Iterable[str] = ()) -> None:
     """Refuse if the run would replace what the config names, or one of the `bases` that adapters name."""
     folder, settings = ledger.folder.resolve(), dict(leaves(config.model_dump(mode="json")))
-    ours, inputs = (
-        [(folder / file).resolve() for file in ledger.state.files],
-        [("base", one) for one in bases],
-    )
+    ours = [(folder / file).resolve() for file in ledger.state.files]
+    inputs = [("base", one) for one in bases]
     for key, given in ((key, settings.get(key)) for key in INPUTS):
         inputs += [(key, name) for name in (given if isinstance(given, list) else [given]) if name]
     for key, name in inputs:
@@ -39,4 +38,12 @@ def protect_users_files(ledger: Ledger, patterns: Iterable[str], steps: int = 0)
         raise UserError(
             f"The run would replace {taken[0]}, which hwqat did not write. "
             "Move it, or choose another output_dir."
+        )
+
+
+def check_free_disk(folder: Path, needed: float, what: str = "the result") -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise RunError(
+            f"The disk is too full: {what} takes at least {needed / 1e6:,.1f} MB, and {folder} has "
+            f"{free / 1e6:,.1f} MB left. Free some space."
         )

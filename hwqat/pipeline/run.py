@@ -1,29 +1,31 @@
 """What every stage is given: the plan, the float weights, and the cache of finished stages."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from hwqat.budget.choices import Budget
 from hwqat.config.schema import MakingConfig
 from hwqat.data.splits import Splits
-from hwqat.distributed import collectives
+from hwqat.distributed import collectives, world
 from hwqat.kernels.device import DeviceContext
 from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
-from hwqat.output.atomic import files_in
 from hwqat.output.atomic import partial as partial_path
 from hwqat.output.manifest import measure_file
-from hwqat.output.model_folder import STAGES, ModelOutput
+from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import BitAllocation, Stage
 from hwqat.output.stage_cache import StageCache
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.training_plan import TrainingPlan
 from hwqat.plan_log import PlanLog
-from hwqat.targets.destination import check_free_disk
+from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import read_weights
+from hwqat.train.checkpoints import Checkpoint
 from hwqat.train.identity import Identity
 
 Value = TypeVar("Value")
@@ -48,18 +50,60 @@ class Lazy(Generic[Value]):
 class RunPlan:
     """All that was decided before any weight was read."""
 
+    recipe: str
     config: MakingConfig
     log: PlanLog
     setup: ModelSetup
+    budget: Budget | None
     data: Splits
-    stages: Sequence[Stage]
-    """The models to make, in their order."""
-    identity: Callable[[], Identity]
     imitates: bool
     """Whether the run only imitates the float model. It then ships whichever of its models does that best."""
-    disk_bytes: float
-    budget: Budget | None = None
     training: TrainingPlan | None = None
+
+    @property
+    def resumed(self) -> Checkpoint | None:
+        return self.training.resumed if self.training else None
+
+    @property
+    def sources(self) -> list[ModelSource]:
+        """The model, and any other that teaches it."""
+        frozen = self.training.frozen if self.training else None
+        return list(dict.fromkeys(one.source for one in (self.setup, frozen) if one))
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The models to make, in order. A resumed run calibrates again only if it may ship the result."""
+        is_wanted = self.imitates or not self.resumed or "calibrated" in self.resumed.stages
+        calibrates = self.setup.calibration_tokens and is_wanted
+        wanted: dict[Stage, object] = {
+            "ptq": self.setup.quant,
+            "calibrated": calibrates,
+            "trained": self.training,
+        }
+        return [name for name in wanted if wanted[name]]
+
+    @property
+    def settled_config(self) -> MakingConfig:
+        return self.config.model_copy(update={"dtype": self.setup.context.dtype_name})
+
+    @cached_property
+    def identity(self) -> Identity:
+        """What `--resume` compares. It needs the model's files, which a dry run does not fetch."""
+        inputs = {
+            key: one.fingerprint() for key, one in zip(("model", "teacher"), self.sources, strict=False)
+        }
+        inputs["model's config.json"] = zlib.crc32(
+            (self.setup.source.folders[0] / "config.json").read_bytes()
+        )
+        return Identity(
+            recipe=self.recipe,
+            backend=self.setup.context.backend.name,
+            ranks=world.size(),
+            rows_per_step=self.training.rows_per_step if self.training else 0,
+            steps=self.training.steps if self.training else 0,
+            settings=self.settled_config.model_dump(mode="json"),
+            inputs=inputs | self.data.checksums,
+        )
 
 
 @dataclass(frozen=True)
@@ -75,23 +119,12 @@ class Run:
 
     @classmethod
     def start(cls, plan: RunPlan, output: ModelOutput) -> "Run":
-        """Check the disk, fetch the model, and open the cache for what is made from that model."""
-        source, context = plan.setup.source, plan.setup.context
-
-        def check_disk_and_read_files() -> dict[str, object]:
-            finished = sum(path.stat().st_size for path in files_in(output / STAGES))
-            check_free_disk(output.root, plan.disk_bytes - finished, "the run")
-            paths = (path for folder in source.folders for one in SOURCE_FILES for path in folder.glob(one))
-            return {f"{source.folders.index(path.parent)}/{path.name}": measure_file(path) for path in paths}
-
-        files, resumed = (
-            collectives.on_lead(check_disk_and_read_files),
-            plan.training and plan.training.resumed,
-        )
+        """Fetch the model, and open the cache for what is made from its files."""
+        source, context, resumed = plan.setup.source, plan.setup.context, plan.resumed
         cache = StageCache(output, pinned=resumed.stages if resumed else {})
-        cache = cache.given(
-            version("hwqat"), files, context.dtype_name, context.kernels.native, plan.data.image_options
-        )
+        files = collectives.on_lead(lambda: [_checksums(folder) for folder in source.folders])
+        cache = cache.given(version("hwqat"), files, context.dtype_name, context.kernels.native)
+        cache = cache.given(plan.data.image_options)
         (weights := Lazy(read_weights, source))()  # a model that cannot be read ends the run here
         for line in source.notes():
             plan.log.note(line)
@@ -102,3 +135,7 @@ class Run:
     @property
     def context(self) -> DeviceContext:
         return self.setup.context
+
+
+def _checksums(folder: Path) -> dict[str, object]:
+    return {path.name: measure_file(path) for pattern in SOURCE_FILES for path in folder.glob(pattern)}

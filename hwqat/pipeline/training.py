@@ -48,7 +48,7 @@ def _trained_model(run: Run, data: Splits, calibration: Calibration) -> tuple[An
         run.weights.release()
         if not run.plan.imitates:
             _stop_at_turn_ends(run, trainer.model.module, data)
-        checkpoints = Checkpoints(run.output, plan.config.train, run.plan.identity(), run.allocation)
+        checkpoints = Checkpoints(run.output, plan.config.train, run.plan.identity, run.allocation)
         with observing(
             plan.config, range(plan.done.step, plan.steps), run.output, run.context.backend
         ) as observe:
@@ -71,10 +71,8 @@ def _with_stored_teacher(run: Run, plan: TrainingPlan, data: Splits) -> Training
     teacher = replace(run.setup, source=source, sharding=None).float_model(weights)
     vocabulary = structure.shapes[f"{structure.head}.weight"][0]
     stored, order = StoredTeacher(count, vocabulary, run.context.memory.spill.made_folder()), plan.order(data)
-    steps, validated = (
-        range(plan.done.step, plan.steps),
-        [list(data.held_out)] if plan.config.train.eval_every else [],
-    )
+    steps = range(plan.done.step, plan.steps)
+    validated = [list(data.held_out)] if plan.config.train.eval_every else []
     with progress("Asking the teacher", len(steps) + len(validated)) as advance:
         for rows in chain(map(order.rows, steps), validated):
             for some in deal(rows, plan.config.train.batch_size, world.rank(), world.size()):

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
-from hwqat.config.schema import MakingConfig
-from hwqat.data.splits import Splits
 from hwqat.distributed import world
 from hwqat.inference.model import frozen_dtype
 from hwqat.kernels.device import HOST, DeviceContext
@@ -16,7 +14,6 @@ from hwqat.models.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE
 from hwqat.models.structure import ModelStructure
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.run import RunPlan
-from hwqat.pipeline.training_plan import TrainingPlan
 from hwqat.targets.registry import RUNTIMES
 from hwqat.targets.saving import store_of
 from hwqat.train.stored_teacher import bytes_a_token
@@ -81,11 +78,9 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
         return {}
     source, context, structure = setup.source, setup.context, setup.source.structure
     sizes, tokens, is_host = BlockSizes.of(structure), setup.calibration_tokens, context.device == HOST
-    batch, head, itemsize = (
-        min(tokens, TOKENS_AT_ONCE),
-        sizes.vocabulary * sizes.width,
-        context.dtype.itemsize,
-    )
+    batch = min(tokens, TOKENS_AT_ONCE)
+    head = sizes.vocabulary * sizes.width
+    itemsize = context.dtype.itemsize
     logits = max(MIN_TOKENS_AT_ONCE * sizes.vocabulary, LOGITS_AT_ONCE)
     packed_head = head if setup.quant.assignment.of_role("embedding") else 0
     # A runtime's file is judged beside a model whose head is expanded to fp32, from two copies of its codes.
@@ -114,13 +109,13 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     return {name: size + unmapped for name, size in stages.items()}
 
 
-def disk_bytes(config: MakingConfig, setup: ModelSetup, data: Splits, training: TrainingPlan | None) -> float:
+def disk_bytes(plan: RunPlan) -> float:
     """Return the least that the stages and the result take at once. Checkpoints are not counted."""
-    needed: float = 0
+    setup, data, training, needed = plan.setup, plan.data, plan.training, 0.0
     if training and (count := training.config.train.teacher_top_k):
         needed += bytes_a_token(count) * min(training.tokens(data), data.train_tokens)
     if setup.quant:
-        models = 1 + (setup.calibration_tokens > 0) + (training is not None) + (config.target in RUNTIMES)
+        models = len(plan.stages) + (plan.config.target in RUNTIMES)
         needed += models * store_of(setup.source, setup.quant.assignment).size(setup.quant.assignment)
     if setup.calibration_tokens:
         needed += BlockSizes.of(setup.source.structure).in_blocks * setup.calibrated_dtype.itemsize
@@ -135,11 +130,9 @@ def log_time(plan: RunPlan) -> None:
         return
     available = data.self_calibration_rows * data.self_length or data.train_tokens
     sizes, tokens = BlockSizes.of(structure), min(plan.setup.calibration_tokens, available)
-    rate, fp32_rate, has_budget = (
-        _rate(context, context.dtype),
-        _rate(context, torch.float32),
-        bool(plan.budget),
-    )
+    rate = _rate(context, context.dtype)
+    fp32_rate = _rate(context, torch.float32)
+    has_budget = bool(plan.budget)
     passes = (
         WRITING * sum(rows * length for rows, length in data.to_write) + (1 + len(plan.stages)) * held_out
     )

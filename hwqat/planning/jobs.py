@@ -2,23 +2,19 @@
 
 import os
 from dataclasses import replace
-from functools import cache
 
 import torch
 
 from hwqat.budget.choices import Budget
 from hwqat.config.schema import SELF, Lora, MakingConfig, Quantization, TrainData, TrainingConfig
 from hwqat.data.batches import epoch_steps
-from hwqat.data.samples import Corpus
 from hwqat.data.splits import AUTO, Splits, source_names
 from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
 from hwqat.data.validation import with_validation
 from hwqat.distributed import world
 from hwqat.errors import OnlyConfig, UserError
 from hwqat.inference.model import frozen_dtype
-from hwqat.output.manifest import measure_file
 from hwqat.output.model_folder import Claim, ModelOutput
-from hwqat.output.report import Stage
 from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.run import RunPlan
@@ -35,7 +31,7 @@ from hwqat.sources.source import ModelSource
 from hwqat.targets.registry import RUNTIMES
 from hwqat.train.adapters import adapted_layers
 from hwqat.train.fsdp import Sharding
-from hwqat.train.identity import BATCH, LENGTH, Identity
+from hwqat.train.identity import BATCH, LENGTH
 from hwqat.train.objectives import Distill, Objective
 from hwqat.train.observers import check_observers, log_files
 
@@ -57,12 +53,11 @@ def quantizing_job(
     if _is_only_config(source):
         fit_quantizing(config, setup, bool(data.train or data.eval), run)
         raise OnlyConfig(f"{source.name} has no tokenizer and no weights, so it cannot be quantized.")
-    read = run.open_data(data, source) if data.train or data.eval else Splits()
-    setup = fit_quantizing(config, setup, bool(data.train or data.eval), run)
-    splits = (
-        with_validation(read, data.max_eval_tokens, run.log) if rows else replace(read, validation=Corpus())
-    )
-    return _job(config, run, setup, budget, read, splits, rows > 0, None, earlier)
+    has_data = bool(data.train or data.eval)
+    splits = run.open_data(data, source) if has_data else Splits()
+    setup = fit_quantizing(config, setup, has_data, run)
+    splits = with_validation(splits, data.max_eval_tokens, run.log) if rows else splits
+    return _job(RunPlan(run.recipe, config, run.log, setup, budget, splits, imitates=rows > 0), run, earlier)
 
 
 def training_job(
@@ -82,16 +77,14 @@ def training_job(
     `default_steps` is the length of a calibrated run on `self` text for which the user gave none.
     """
     _check_config(config, objective, lora, source, fp32=run.context.dtype == torch.float32)
-    earlier, (setup, budget) = (
-        earlier_run(run, trains=True),
-        _trained_setup(config, run, source, objective, lora),
-    )
+    earlier = earlier_run(run, trains=True)
+    setup, budget = _trained_setup(config, run, source, objective, lora)
     setup = replace(setup, dropout=dropout, targets=config.train.targets)
     config = with_defaults(config, setup, run, earlier, default_lr, default_steps)
     run.log.decide("objective", str(objective))
-    method, read = _fit_to_memory(Method.of(config, setup, objective), run)
-    config, setup, splits = method.config, method.setup, read
-    check_images(config, setup, objective, read, run.log)
+    method, splits = _fit_to_memory(Method.of(config, setup, objective), run)
+    config, setup = method.config, method.setup
+    check_images(config, setup, objective, splits, run.log)
     if setup.calibration_tokens and source_names(config.data.train) == [SELF]:
         # Calibration fits its rows so closely that training on them would find only noise.
         splits = replace(splits, self_calibration_rows=(rows := calibration_rows(setup, config.data)))
@@ -100,72 +93,33 @@ def training_job(
     imitates = bool(
         setup.quant and teacher and (teacher.location, teacher.adapter) == (source.location, source.adapter)
     )
-    limit = config.data.max_eval_tokens
-    splits = with_validation(splits, limit, run.log) if imitates else replace(splits, validation=Corpus())
+    if imitates:
+        splits = with_validation(splits, config.data.max_eval_tokens, run.log)
     training = _with_length(method.plan(run.log), splits, earlier)
     trained = f"{method.trained_parameters / 1e6:,.1f}M parameters"
     run.log.decide("training", f"{training.steps:,} steps of {training.rows_per_step} rows, on {trained}")
     check_observers(config, training.steps)
     if (start := config.trained_quant.start_step) >= training.steps:
         run.log.note(f"quant.start_step={start} is past the last step, so no step is quantized.")
-    return _job(config, run, setup, budget, read, splits, imitates, training, earlier)
+    return _job(RunPlan(run.recipe, config, run.log, setup, budget, splits, imitates, training), run, earlier)
 
 
-def _job(
-    config: MakingConfig,
-    run: RunContext,
-    setup: ModelSetup,
-    budget: Budget | None,
-    read: Splits,
-    data: Splits,
-    imitates: bool,
-    training: TrainingPlan | None,
-    earlier: EarlierRun | None,
-) -> ModelJob:
-    """Return the job, once the output folder takes it. `read` is the data before rows were set apart."""
-    source, frozen = setup.source, training.frozen.source if training and training.frozen else setup.source
-    settled = config.model_copy(update={"dtype": setup.context.dtype_name})
-
-    @cache
-    def identity() -> Identity:  # it needs the model's files, which a dry run does not fetch
-        inputs = {
-            "model": source.fingerprint(),
-            "data.train": read.train.checksum,
-            "data.eval": read.held_out.checksum,
-        }
-        inputs |= {"teacher": frozen.fingerprint()} if frozen is not source else {}
-        inputs["model's config.json"] = (measure_file(source.folders[0] / "config.json") or {})["crc32"]
-        return Identity(
-            recipe=run.recipe,
-            backend=setup.context.backend.name,
-            ranks=world.size(),
-            rows_per_step=training.rows_per_step if training else 0,
-            steps=training.steps if training else 0,
-            settings=settled.model_dump(mode="json"),
-            inputs=inputs,
-        )
-
-    resumed = training.resumed if training else None
-    # A resumed run calibrates again only if it may ship that model.
-    calibrates = setup.calibration_tokens and (imitates or not resumed or "calibrated" in resumed.stages)
-    wanted: dict[Stage, object] = {"ptq": setup.quant, "calibrated": calibrates, "trained": training}
-    stages, disk = [name for name in wanted if wanted[name]], costs.disk_bytes(config, setup, data, training)
-    plan = RunPlan(config, run.log, setup, data, stages, identity, imitates, disk, budget, training)
+def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:
+    """Return the job, once the output folder has taken it."""
     costs.log_time(plan)
-    if isinstance(run.output, ModelOutput):
-        if earlier:
-            check_continues(earlier, plan, settled, run.output)
-        files = [
-            *(["adapter"] if setup.saves_adapter else []),
-            *(log_files(training.config) if training else []),
-        ]
-        if runtime := RUNTIMES.get(config.target):
-            files += runtime.files + (runtime.for_towers if source.structure.towers else ())
-        steps, bases = (
-            (training.steps, training.done.step) if training else (0, 0),
-            [one.name for one in (source, frozen) if one.adapter],
-        )
-        run.output.claim(Claim(files, *steps, bases, lambda: identity().model_dump(mode="json")))
+    if not isinstance(run.output, ModelOutput):
+        return ModelJob(plan)
+    if earlier:
+        check_continues(earlier, plan, run.output)
+    files = ["adapter"] if plan.setup.saves_adapter else []
+    files += log_files(plan.training.config) if plan.training else []
+    if runtime := RUNTIMES.get(plan.config.target):
+        files += runtime.files + (runtime.for_towers if plan.setup.source.structure.towers else ())
+    steps = (plan.training.steps, plan.training.done.step) if plan.training else (0, 0)
+    bases = [source.name for source in plan.sources if source.adapter]
+    run.output.claim(
+        Claim(files, *steps, bases, costs.disk_bytes(plan), lambda: plan.identity.model_dump(mode="json"))
+    )
     return ModelJob(plan)
 
 
@@ -183,9 +137,8 @@ def _trained_setup(
     if lora and quant and quant.calibration_tokens:
         cause = "Calibration changes the frozen weights, so only the merged model is saved."
         log.note(f"{cause} quant.init=rtn saves the adapter too.")
-    return ModelSetup(
-        source, context, dtype, Sharding.planned(config.sharding, context, log), lora, quant
-    ), budget
+    sharding = Sharding.planned(config.sharding, context, log)
+    return ModelSetup(source, context, dtype, sharding, lora, quant), budget
 
 
 def _fit_to_memory(asked: Method, run: RunContext) -> tuple[Method, Splits]:
@@ -203,10 +156,8 @@ def _fit_to_memory(asked: Method, run: RunContext) -> tuple[Method, Splits]:
 
 def _with_length(plan: TrainingPlan, data: Splits, earlier: EarlierRun | None) -> TrainingPlan:
     """Return the plan with its steps. A resumed run keeps those that the user has not changed."""
-    train, changed = (
-        plan.config.train,
-        earlier.identity.changed_settings(plan.config).keys() if earlier else set(),
-    )
+    train = plan.config.train
+    changed = earlier.identity.changed_settings(plan.config).keys() if earlier else set()
     rows = train.batch_size * train.grad_accum * world.size()
     if earlier and not changed & set(BATCH):  # on other ranks, each accumulates more or fewer of the rows
         rows = earlier.identity.rows_per_step

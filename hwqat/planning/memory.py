@@ -148,12 +148,19 @@ def fit_training(asked: Method, row_length: int, sample_length: int | None, run:
     estimate, stage = chosen.estimate, max(chosen.stages, key=chosen.stages.__getitem__)
     parts = estimate.parts(estimate.chosen.under(chosen.savers))
     listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items() if size >= 5e7)
-    detail = f", while {stage}; a step takes {chosen.stages['training'] / 1e9:.1f}" * (stage != "training")
-    log.decide("memory", budget.describe(chosen.needed) + detail + (listed and f" ({listed})"))
+    detail = f", while {stage}; a step takes {chosen.stages['training'] / 1e9:.1f}"
+    log.decide(
+        "memory",
+        budget.describe(chosen.needed)
+        + ("" if stage == "training" else detail)
+        + (listed and f" ({listed})"),
+    )
     if chosen.savers:
         keys, without = as_overrides(chosen.savers), _gb(estimate.total(estimate.chosen))
         log.note(f"To fit, the run takes {keys}. With {without} it would do without, and be quicker.")
-    quantize = " hwqat run quantize calibrates without training, a block at a time." * bool(asked.setup.quant)
+    quantize = (
+        " hwqat run quantize calibrates without training, a block at a time." if asked.setup.quant else ""
+    )
     budget.refuse_unless_it_holds(chosen.needed, advice + lightest + quantize, run)
     return chosen.method
 

@@ -55,10 +55,8 @@ class Method:
         if count := config.train.teacher_top_k:
             log.decide("objective", f"{self.objective}, whose {count} likeliest tokens are stored")
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
-        optimizer, options = (
-            OptimizerPlan(config, dtype, context, log),
-            BlockOptions(config, model, context, log),
-        )
+        optimizer = OptimizerPlan(config, dtype, context, log)
+        options = BlockOptions(config, model, context, log)
         return TrainingPlan(config, self.objective, self.frozen, optimizer, options)
 
     @property

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hwqat.config.schema import MakingConfig
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.output.model_folder import ModelOutput
@@ -56,10 +55,10 @@ def earlier_run(run: RunContext, trains: bool) -> EarlierRun | None:
     return found
 
 
-def check_continues(earlier: EarlierRun, plan: RunPlan, settled: MakingConfig, output: ModelOutput) -> None:
+def check_continues(earlier: EarlierRun, plan: RunPlan, output: ModelOutput) -> None:
     """Refuse a plan that would make it another run. Raise `AlreadyFinished` if nothing is left to do."""
-    then, now, checkpoint, log = earlier.identity, plan.identity(), earlier.checkpoint, plan.log
-    changed = then.changed_settings(settled)
+    then, now, checkpoint, log = earlier.identity, plan.identity, earlier.checkpoint, plan.log
+    changed = then.changed_settings(plan.settled_config)
     if checkpoint and not changed:
         then = excuse_changes(then, checkpoint.method, now, plan.setup.source.structure, log)
     if conflicts := then.conflicts(now, changed):

@@ -81,7 +81,7 @@ class Estimate:
         sample_length: int | None = None,
         process: int = 0,
     ) -> None:
-        """`model` and any `teacher` are on the meta device. `sample_length` is the longest sample's.
+        """Take a `model` and any `teacher` on the meta device. `sample_length` is the longest sample's.
 
         `process` is what the device holds before the run starts.
         """
@@ -117,7 +117,7 @@ class Estimate:
         )
 
     def parts(self, choices: Choices) -> dict[str, float]:
-        """Bytes at the peak of a step."""
+        """Return the bytes at the peak of a step, by what holds them."""
         weights, gradients, teacher, shards = self._weights, self._gradients, self._teacher, choices.shards
         resident = 0 if choices.weights_on_host else 1 / shards
         kept = 0.0 if choices.optimizer_on_host or choices.weights_on_host else 1 / shards
@@ -148,7 +148,7 @@ class Estimate:
         return 2 * (trained * moment if moment else self._gradients.total)
 
     def _activations(self, choices: Choices) -> float:
-        """A block keeps about the input and output of each of its matrices, and two norms' fp32 values."""
+        """Return the bytes kept for the backward pass: each matrix's input and output, and two norms'."""
         layers, width = self._blocks, self._embedding.shape[1]
         tokens = choices.batch_size * self._row_length
         matrices = sum(
@@ -161,7 +161,7 @@ class Estimate:
         return float(len(layers) * each + block)
 
     def _attention(self) -> float:
-        """Bytes a token that a block keeps for the keys it may see. torch's causal kernel keeps none."""
+        """Return the bytes a token that a block keeps for its keys. torch's causal kernel keeps none."""
         config, itemsize = self._model.config.get_text_config(), self._context.dtype.itemsize
         keys = min(self._row_length, max(GROUP_TOKENS, self._sample_length))
         if takes_sample_mask(config, self._sample_length):  # a mask for each group of packed samples
@@ -171,7 +171,7 @@ class Estimate:
         return keys * getattr(config, "num_attention_heads", 0) * (4 + itemsize)  # scores, and their softmax
 
     def _loss(self, choices: Choices) -> float:
-        """A chunk of logits three times over, twice that with a teacher, and the head's gradient twice."""
+        """Return the bytes of 3 chunks of logits, or 6 with a teacher, and of the head's gradient twice."""
         head = self._head
         tokens = min(
             choices.batch_size * self._row_length, max(MIN_TOKENS_AT_ONCE, LOGITS_AT_ONCE // len(head))
@@ -186,11 +186,11 @@ class Estimate:
         return sum(self.parts(choices).values())
 
     def savers_to_fit(self, room: float, fixed: Collection[str]) -> Settings:
-        """Of those that leave the result alone, and set none of the `fixed` keys."""
+        """Return savers that leave the result alone, and set none of the `fixed` keys."""
         return self._pick(self.chosen, room, {*fixed, *CHANGE_THE_RESULT})
 
     def advice(self, choices: Choices, room: float) -> str:
-        """What the user could change besides."""
+        """Return a sentence on what else the user could change."""
         settings = self._pick(choices, room, ())
         needed = self.total(choices := choices.under(settings))
         advice = f"With {as_overrides(settings)} it needs about {needed / 1e9:.1f} GB." if settings else ""
@@ -202,7 +202,7 @@ class Estimate:
         return f"{advice} {more} LoRA, or a lower data.max_seq_len, needs less.".replace("  ", " ").strip()
 
     def _pick(self, start: Choices, room: float, fixed: Collection[str]) -> Settings:
-        """The savers, cheapest first, each taken if it saves a twentieth, until the run fits."""
+        """Take savers, cheapest first and each if it saves a twentieth, until the run fits."""
         taken, needed = Settings(), self.total(start)
         for settings in self._savers(start):
             choices = start.under(taken | settings)
@@ -230,7 +230,7 @@ class Estimate:
 
 
 def _sides(module: Any) -> int:
-    """The inputs and outputs of its matrix, if it has one."""
+    """Return the sum of the inputs and outputs of the module's matrix, if it has one."""
     if isinstance(module, QatLinear):
         return module.in_features + module.out_features
     shape = getattr(getattr(module, "weight", None), "shape", ())

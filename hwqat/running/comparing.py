@@ -36,7 +36,7 @@ class Rival:
 
 
 def compare(source: ModelSource, others: Sequence[str], config: EvalData, run: RunContext) -> Comparison:
-    """One model is in memory at a time."""
+    """Measure the `others` against the float model, with one of them in memory at a time."""
     source.check_folder()
     if source.assignment:
         raise UserError(f"{source.name} is quantized. Name the float model first, and then the others.")
@@ -84,7 +84,7 @@ def _gguf(name: str, path: Path, exact: ModelSource, context: DeviceContext) -> 
 
 
 def _foreign(name: str, folder: Path, config: Any, trust: bool, context: DeviceContext) -> Rival:
-    """Quantized by another tool, whose library transformers may need."""
+    """Open a model that another tool quantized, whose library transformers may need."""
 
     def load() -> Any:
         with reading("weights", name), quiet():

@@ -67,7 +67,7 @@ def recipe_names() -> list[str]:
 
 
 def ready_configs() -> dict[str, Path]:
-    """The YAML files in the `configs` folder of each package of recipes. Line 1 says what each is for."""
+    """Return the YAML files in each recipe package's `configs` folder. Line 1 says what each is for."""
     packages = {point.module.partition(".")[0] for point in entry_points(group=GROUP)}
     specs = filter(None, map(find_spec, packages))
     folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]

@@ -26,7 +26,7 @@ class Request:
 def read_request(
     recipe: str | None, config: Mapping[str, Any] | str | os.PathLike[str] | None, overrides: Sequence[str]
 ) -> Request:
-    """Only a torchtune config tells its own recipe."""
+    """Return the request in hwqat's terms. `recipe` may be None only for a torchtune config."""
     if recipe and recipe.startswith("ppo"):
         raise UserError("hwqat has no PPO. Its dpo recipe learns from preferences.")
     recipe = recipe and ALIASES.get(recipe, recipe)

@@ -1,11 +1,10 @@
 """Where an export or a saved model may go."""
 
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hwqat.errors import RunError, UserError, first_few, is_full_disk
+from hwqat.errors import UserError, first_few, is_full_disk
 from hwqat.output.atomic import complete, partial, staging, sync
 from hwqat.output.ledger import Ledger
 from hwqat.signals import stopping_later
@@ -25,14 +24,6 @@ def protect_foreign_folder(output: Path) -> None:
     left_by_a_kill, is_model = partial(output / "hwqat"), is_model or Ledger(output).is_changing
     if output.is_dir() and not is_model and any(path != left_by_a_kill for path in output.iterdir()):
         raise UserError(f"{output} holds something other than a model. Choose a new or an empty folder.")
-
-
-def check_free_disk(folder: Path, needed: float, what: str = "the result") -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise RunError(
-            f"The disk is too full: {what} takes at least {needed / 1e6:,.1f} MB, and {folder} has "
-            f"{free / 1e6:,.1f} MB left. Free some space."
-        )
 
 
 @contextmanager

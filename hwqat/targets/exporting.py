@@ -11,10 +11,11 @@ from hwqat.machine_errors import explaining
 from hwqat.models.weights import Weights
 from hwqat.output.atomic import files_in
 from hwqat.output.model_files import MODEL_FILES
+from hwqat.output.protection import check_free_disk
 from hwqat.signals import stopping_at_once
 from hwqat.sources.source import ModelSource
 from hwqat.targets.converting import converted
-from hwqat.targets.destination import check_free_disk, protect_foreign_folder, protect_sources, writing_to
+from hwqat.targets.destination import protect_foreign_folder, protect_sources, writing_to
 from hwqat.targets.judging import judge
 from hwqat.targets.registry import find_target
 from hwqat.targets.saving import read_weights

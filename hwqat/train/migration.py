@@ -104,11 +104,9 @@ class _Method1(Snapshot):
         super().restore_optimizer(model, updater)
         for layer in model.modules():
             if isinstance(layer, QatLinear) and layer.scales is not None and layer.scales.requires_grad:
-                steps, rows, stepped = (
-                    whole(layer.steps),
-                    local_rows(layer.scales),
-                    updater.stepped[layer.scales],
-                )
+                steps = whole(layer.steps)
+                rows = local_rows(layer.scales)
+                stepped = updater.stepped[layer.scales]
                 factor = (steps / scale_unit(steps, layer.kernels))[rows.start : rows.stop].to(stepped.device)
                 for key, state in updater.optimizer.state[stepped].items():
                     if key != "step":
