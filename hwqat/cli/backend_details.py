@@ -35,7 +35,7 @@ def hook_answers(backend: Backend) -> Iterator[tuple[str, str]]:
         "hwqat_dist_backend": dist,
         "hwqat_quant_kernels": lambda: "\n".join(_kernels(backend)),
         "hwqat_model_kernels": lambda: by_dtype(
-            lambda dtype: getattr(backend.model_kernels(dtype), "name", "none")
+            lambda one: getattr(backend.model_kernels(one), "name", "none")
         ),
         "hwqat_matmul": lambda: by_dtype(lambda dtype: "its own" if backend.matmul(dtype) else "torch.mm"),
         "hwqat_profiler_activities": lambda: ", ".join(map(_name, backend.profiler_activities())),

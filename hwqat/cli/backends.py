@@ -100,11 +100,8 @@ def check(
     columns = launch.check(launch.targets(names, simulate), keyword, jobs)
     columns = [expectations.apply(expected, column, complete=not keyword) for column in columns]
     matrix.show(columns)
-    for path, render in (
-        (json_file, matrix.as_json),
-        (junit_file, matrix.as_junit),
-        (html_file, matrix.as_html),
-    ):
+    files = (json_file, matrix.as_json), (junit_file, matrix.as_junit), (html_file, matrix.as_html)
+    for path, render in files:
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(render(columns), encoding="utf-8")

@@ -60,12 +60,12 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
-    """Those that are not blank. Only a terminal gets a prompt, so piped output holds only the answers."""
+    """Yield the lines that are not blank. Only a terminal gets a prompt, so a pipe holds only answers."""
     if isinstance(sys.stdin, io.TextIOWrapper):  # a tokenizer fails on Python's stand-ins for stray bytes
         sys.stdin.reconfigure(errors="replace")
     is_typed = sys.stdin.isatty()
     while True:
-        click.echo("> " * is_typed, nl=False, err=True)
+        click.echo("> " if is_typed else "", nl=False, err=True)
         if not (line := sys.stdin.readline()):
             click.echo(nl=is_typed, err=True)
             return

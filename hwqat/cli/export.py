@@ -28,8 +28,7 @@ def export(model: str, format_name: str, output: Path, overwrite: bool, **openin
     from hwqat.targets import exporting
 
     done = exporting.export(ModelSource(model, **opening), format_name, output, overwrite, "--overwrite")
-    click.echo(
-        f"Wrote {done.path} ({done.bytes / 1e6:,.1f} MB). Read back, it has its source's codes and floats."
-    )
+    size = f"{done.bytes / 1e6:,.1f} MB"
+    click.echo(f"Wrote {done.path} ({size}). Read back, it has its source's codes and floats.")
     for note in done.notes:
         click.echo(note)

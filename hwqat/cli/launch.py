@@ -32,7 +32,7 @@ FLAGS = {
 
 
 def launcher_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Each also in torchrun's other spelling, with underscores."""
+    """Add the launcher's options to a command, each also in torchrun's spelling with underscores."""
     for name, text in reversed(FLAGS.items()):
         key = name.replace("-", "_")
         if key != name:
@@ -42,7 +42,7 @@ def launcher_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def take_launcher_flags(options: dict[str, Any]) -> dict[str, str]:
-    """Remove them from a command's options. Empty if the run is this one process."""
+    """Remove the launcher's flags from a command's options. Return none if the run is this one process."""
     options.pop("standalone")  # what one machine gets anyway
     flags = {}
     for name in FLAGS:
@@ -54,7 +54,7 @@ def take_launcher_flags(options: dict[str, Any]) -> dict[str, str]:
 
 
 def planned_ranks(flags: dict[str, str]) -> int:
-    """With `--nnodes MIN:MAX`, the fewest."""
+    """Return the number of ranks, or with `--nnodes MIN:MAX` the fewest."""
     count = 1
     for name in "nproc-per-node", "nnodes":
         given = flags.get(name, "1")
@@ -94,7 +94,7 @@ def launch(flags: dict[str, str], arguments: Sequence[str]) -> int:
 
 
 def _exit_status(statuses: dict[int, int]) -> int:
-    """A rank that could has given its cause. Once one has failed, torchrun sends SIGTERM to the rest."""
+    """Return the job's exit status, and name any killed rank. After a failure the rest get SIGTERM."""
     killed = {rank: -status for rank, status in statuses.items() if status < 0 and status != -signal.SIGTERM}
     for rank, number in killed.items():
         hint = ", as happens when the host runs out of memory" if number == signal.SIGKILL else ""
@@ -104,7 +104,7 @@ def _exit_status(statuses: dict[int, int]) -> int:
 
 
 def follow_launcher() -> None:
-    """torchrun gives each rank its own session, where it would outlive a killed launcher, lock in hand."""
+    """Exit when the launcher does. A rank has its own session, and would outlive it with the lock held."""
     if LAUNCHER not in os.environ:
         return
     launcher = int(os.environ.pop(LAUNCHER))

@@ -44,7 +44,11 @@ def _report(message: str) -> None:
         report_failure(message)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[backends, chat, compare, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="hwqat")
 def main() -> None:
     """Make a language model small without making it worse, on any device.
@@ -57,12 +61,6 @@ def main() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-main.add_command(backends)
-main.add_command(chat)
-main.add_command(compare)
-main.add_command(export)
 
 
 @main.command()
@@ -124,9 +122,8 @@ def show(recipe: str) -> None:
     from hwqat.config.writing import to_yaml
 
     chosen = find_recipe(recipe)
-    click.echo(
-        f"# {chosen.summary}\n# hwqat run {recipe} --config FILE\n{to_yaml(chosen.config())}", nl=False
-    )
+    click.echo(f"# {chosen.summary}\n# hwqat run {recipe} --config FILE")
+    click.echo(to_yaml(chosen.config()), nl=False)
 
 
 @recipes.command()
@@ -140,7 +137,9 @@ def translate(file: str, overrides: tuple[str, ...]) -> None:
 
     request = read_request(None, file, overrides)
     config = load_config(find_recipe(request.recipe).config, request.settings)
-    flags = (f" --device {request.device}" if request.device else "") + " --resume" * request.resume
+    flags = (f" --device {request.device}" if request.device else "") + (
+        " --resume" if request.resume else ""
+    )
     for line in f"hwqat run {request.recipe} --config FILE{flags}", *request.notes:
         click.echo(f"# {' '.join(line.split())}")
     click.echo(to_yaml(config), nl=False)

@@ -22,9 +22,9 @@ def load_config(
     overrides: Sequence[str] = (),
     defaults: Mapping[str, object] | None = None,
 ) -> Config:
-    """`given` is a mapping or a YAML file; its keys may be nested or dotted. Later settings win.
+    """Return the checked config from `defaults`, `given` and `overrides`, of which the later win.
 
-    `defaults` replace the schema's own.
+    `given` is a mapping or a YAML file, with nested or dotted keys. `defaults` replace the schema's own.
     """
     settings = dict(given) if isinstance(given, Mapping) else read_file(Path(given)) if given else {}
     version = str(settings.pop("format_version", FORMAT_VERSION))
@@ -43,14 +43,13 @@ def with_values(config: Config, settings: Mapping[str, object]) -> Config:
     """Return the config with other values, which go by SECTION.KEY and are not validated."""
     for key, value in settings.items():
         section, _, name = key.partition(".")
-        config = config.model_copy(
-            update={section: getattr(config, section).model_copy(update={name: value})}
-        )
+        changed = getattr(config, section).model_copy(update={name: value})
+        config = config.model_copy(update={section: changed})
     return config
 
 
 def given_keys(settings: Mapping[str, Any], overrides: Sequence[str]) -> frozenset[str]:
-    """Those that the user set, dotted."""
+    """Return the dotted keys that the user set."""
     return frozenset(key for key, _ in (*_flatten(settings), *map(_override, overrides)))
 
 
@@ -71,13 +70,13 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
-    """The section that a field holds, if it is one."""
+    """Return the section that a field holds, if it is one."""
     options = field.annotation, *get_args(field.annotation)
     return next((one for one in options if isinstance(one, type) and issubclass(one, BaseModel)), None)
 
 
 def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, sections included."""
+    """Yield every dotted key with its field, sections included."""
     for name, field in schema.model_fields.items():
         yield prefix + name, field
         if section := section_of(field):

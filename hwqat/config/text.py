@@ -24,9 +24,8 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
-                    )
+                    problem = f"{key.value} is set twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
 
@@ -36,7 +35,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"<<$"), ["<
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """Text, None, lists and dictionaries. No tag constructs an object."""
+    """Parse YAML into text, None, lists and dictionaries. No tag constructs an object."""
     try:
         _check_limits(text, origin)
         return yaml.load(text, _Loader)
@@ -74,7 +73,7 @@ def _check_limits(text: str, origin: str) -> None:
 
 
 def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is not a section, by its dotted key."""
+    """Yield each value that is not a section, with its dotted key."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")

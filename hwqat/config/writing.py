@@ -11,7 +11,7 @@ from hwqat.config.loading import FORMAT_VERSION, section_of
 
 
 def to_yaml(config: BaseModel) -> str:
-    """Every key, below its documentation."""
+    """Return the config as YAML, with every key below its documentation."""
     return "\n".join([f"format_version: {FORMAT_VERSION}", *_lines(config, "")]) + "\n"
 
 
@@ -33,12 +33,7 @@ def _value(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, str):
-        plain = (
-            re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value != "None" and yaml.safe_load(value) == value
-        )
-        return (
-            value
-            if plain
-            else yaml.safe_dump(value, default_style='"', width=1 << 30, allow_unicode=True).strip()
-        )
+        if re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value != "None" and yaml.safe_load(value) == value:
+            return value
+        return yaml.safe_dump(value, default_style='"', width=1 << 30, allow_unicode=True).strip()
     return yaml.safe_dump(value).splitlines()[0] if isinstance(value, float) else json.dumps(value)

@@ -24,16 +24,16 @@ class Batch:
     targets: Tensor
     """(targets,): those next tokens."""
     tokens: int
-    """Without the padding."""
+    """The number of tokens, without the padding."""
     lengths: tuple[tuple[int, ...], ...] = ()
-    """Of the samples in each packed row."""
+    """The lengths of the samples in each packed row."""
     rows: Sequence[Sample] = ()
     images: Mapping[str, Tensor] = field(default_factory=dict)
     """What the model's processor made of the rows' images, as the model's keyword arguments."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample], device: torch.device, pairs: bool = False) -> "Batch":
-        """With `pairs`, the rows are every chosen response and then every rejected one."""
+        """Pad samples into a batch. With `pairs`, every chosen response comes before every rejected one."""
         if pairs:
             samples = [sample.parts()[side] for side in (0, 1) for sample in samples]
         length = max(map(len, samples))
@@ -63,7 +63,7 @@ def image_inputs(rows: Sequence[Sample], length: int, device: torch.device) -> d
 
 
 def deal(samples: Sequence[Sample], size: int, rank: int, ranks: int) -> list[Sequence[Sample]]:
-    """One rank's micro-batches. Each rank gets as many, so at the end of the rows some may be empty."""
+    """Return one rank's micro-batches. Each rank gets as many, so the last ones may be empty."""
     return [samples[start + rank * size :][:size] for start in range(0, len(samples), size * ranks)]
 
 
@@ -71,25 +71,26 @@ def epoch_steps(rows: int, rows_per_step: int, most: int | None) -> int:
     return min(ceil(rows / rows_per_step), most or rows)
 
 
+@dataclass(eq=False)
 class Order:
     """The rows of each step. An epoch ends with a short step, so that every row is seen once in it."""
 
-    def __init__(
-        self, corpus: Corpus, rows_per_step: int, seed: int, shuffle: bool, most_steps: int | None = None
-    ) -> None:
-        self.steps_per_epoch = epoch_steps(len(corpus), rows_per_step, most_steps)
-        self._corpus = corpus
-        self._rows_per_step = rows_per_step
-        self._seed = seed
-        self._shuffle = shuffle
+    corpus: Corpus
+    rows_per_step: int
+    seed: int
+    shuffle: bool
+    most_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = epoch_steps(len(self.corpus), self.rows_per_step, self.most_steps)
         self._epoch = -1
-        self._indexes = np.arange(len(corpus))
+        self._indexes = np.arange(len(self.corpus))
 
     def rows(self, step: int) -> list[Sample]:
-        """`step` counts from 0."""
+        """Return the rows of a step, which counts from 0."""
         epoch, place = divmod(step, self.steps_per_epoch)
-        if self._shuffle and epoch != self._epoch:
+        if self.shuffle and epoch != self._epoch:
             self._epoch = epoch
-            self._indexes = np.random.default_rng([self._seed, epoch]).permutation(len(self._corpus))
-        start = place * self._rows_per_step
-        return [self._corpus[int(index)] for index in self._indexes[start : start + self._rows_per_step]]
+            self._indexes = np.random.default_rng([self.seed, epoch]).permutation(len(self.corpus))
+        start = place * self.rows_per_step
+        return [self.corpus[int(index)] for index in self._indexes[start : start + self.rows_per_step]]

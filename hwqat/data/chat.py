@@ -35,7 +35,7 @@ class ChatTokenizing:
         self._fields_in_use: set[tuple[str, str]] = set()
 
     def encode(self, conversation: Conversation, image: str = "") -> Encoding:
-        """With its labels. `image` is the text that stands for one in the turns."""
+        """Tokenize and label a conversation. `image` is the text that stands for an image in the turns."""
         self._check_options(conversation.options)
         options: dict[str, Any] = conversation.options | {"image": image}
         write = partial(render, self._tokenizer, **options)
@@ -56,9 +56,8 @@ class ChatTokenizing:
                 (start, end), is_closed = spans.answer(index, end)
                 if start > len(encoding.text):
                     break
-                if turn.learnt and (
-                    content.strip() or turn.message.get(REASONING) or "tool_calls" in turn.message
-                ):
+                has_answer = content.strip() or turn.message.get(REASONING) or "tool_calls" in turn.message
+                if turn.learnt and has_answer:
                     ends = self._learn(encoding, start, end, is_closed)
                     self.turn_ends |= {one for one in ends if self._tokenizer.decode(one) not in frame.inside}
                 elif turn.learnt:
@@ -73,7 +72,7 @@ class ChatTokenizing:
         return encoding
 
     def _accepted(self, turns: list[Turn], write: Callable[..., str]) -> tuple[list[Turn], str]:
-        """The least changed form of the conversation that the template takes, and its text."""
+        """Return the least changed form of the conversation that the template takes, and its text."""
         errors: list[BadRow] = []
         for form, remark in _forms(turns):
             try:
@@ -98,7 +97,7 @@ class ChatTokenizing:
         raise max(reversed(errors), key=lambda error: type(error.__cause__) is TemplateError)
 
     def _learn(self, encoding: Encoding, start: int, end: int, is_closed: bool) -> set[int]:
-        """Label a turn with the token that ends it. Returns that token, if it is a special one."""
+        """Label a turn, with the token that ends it. Return that token if it is a special one."""
         ids, eos = encoding.ids, self._tokenizer.eos_token_id
 
         def is_blank(token: int, since: int = 0) -> bool:
@@ -126,10 +125,8 @@ class ChatTokenizing:
 
     def _check_options(self, options: dict[str, Any]) -> None:
         for name in options.keys() - {"tools", "documents"}:
-            if (
-                name in ("messages", "image")
-                or name in inspect.signature(self._tokenizer.apply_chat_template).parameters
-            ):
+            reserved = "messages", "image", *inspect.signature(self._tokenizer.apply_chat_template).parameters
+            if name in reserved:
                 raise BadRow(f"chat_template_kwargs may set the template's variables, but not {name}")
             if name not in str(self._tokenizer.chat_template):
                 self._remark(f"The chat template does not use chat_template_kwargs.{name}")
@@ -141,22 +138,19 @@ class ChatTokenizing:
                 continue
             what = "the assistant's reasoning" if name == REASONING else f"the text of a {turn.role} turn"
             what = what.replace("a assistant", "an assistant")
+            message = f"message {index + 1}"
             if place is None and name == "content" and turn.learnt and not _calls(turn):
-                raise BadRow(
-                    f"the model's chat template leaves out message {index + 1}, so it cannot be learnt"
-                )
+                raise BadRow(f"the model's chat template leaves out {message}, so it cannot be learnt")
             if place is None:
-                is_earlier = name == REASONING and index + 1 < len(turns)
-                self._remark(f"The chat template leaves out {what}{' in earlier turns' * is_earlier}")
+                where = " in earlier turns" if name == REASONING and index + 1 < len(turns) else ""
+                self._remark(f"The chat template leaves out {what}{where}")
             elif change := _change(value, place, text):
                 if turn.skipped.get(name) and place.end - place.start < len(value.strip()):
-                    raise BadRow(
-                        f"the chat template changes message {index + 1}, so its parts cannot be masked"
-                    )
+                    raise BadRow(f"the chat template changes {message}, so its parts cannot be masked")
                 self._remark(f"The chat template {change} {what}")
 
     def _check_fields(self, messages: list[Message], options: dict[str, Any], text: str) -> None:
-        """Name each field without which the text would be the same. One that has shown its use is trusted."""
+        """Remark on each field without which the text is the same. One that has shown its use is trusted."""
         known = ("role", "tool_calls", *FIELDS)
         fields = {(message["role"], key) for message in messages for key in message if key not in known}
         fields |= {("", key) for key in ("tools", "documents") if options.get(key)}
@@ -171,7 +165,7 @@ class ChatTokenizing:
 
 
 def _change(value: str, place: Place, text: str) -> str | None:
-    """What the template did to `value`. To quote it as JSON is no change."""
+    """Say what the template did to `value`, if anything. To quote it as JSON is no change."""
     if place.end - place.start == len(value):
         return None
     near = text[max(0, place.mark - 2 * len(value) - 64) : place.mark + 2 * len(value) + 64]
@@ -183,7 +177,7 @@ def _change(value: str, place: Place, text: str) -> str | None:
 
 
 def _forms(turns: list[Turn]) -> Iterator[tuple[list[Turn], str | None]]:
-    """Templates differ in the roles that they take, in whether a call needs content, and in its arguments."""
+    """Yield forms to try. Templates differ in their roles, and in a call's content and arguments."""
     for form, remark in _role_forms(turns):
         yield [_with_arguments(turn, as_text=False) for turn in form], remark
         if any(_calls(turn) or "content" not in turn.message for turn in form):
@@ -206,11 +200,10 @@ def _role_forms(turns: list[Turn]) -> Iterator[tuple[list[Turn], str | None]]:
         if turn.role == "system":
             waiting += turn.message["content"] and turn.message["content"] + "\n\n"
         elif turn.role == "user" and waiting:
-            skipped = [
-                (start + len(waiting), end + len(waiting)) for start, end in turn.skipped.get("content", [])
-            ]
+            shift = len(waiting)
+            skipped = [(start + shift, end + shift) for start, end in turn.skipped.get("content", [])]
             message = turn.message | {"content": waiting + turn.message["content"]}
-            folded.append(Turn(message, turn.learnt, {"content": [(0, len(waiting)), *skipped]}))
+            folded.append(Turn(message, turn.learnt, {"content": [(0, shift), *skipped]}))
             waiting = ""
         else:
             folded.append(turn)

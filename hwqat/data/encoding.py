@@ -11,7 +11,7 @@ CHARACTERS_A_TOKEN = 8  # a first guess
 
 class Encoding:
     def __init__(self, tokenizer: Any, text: str, most: int, add_special_tokens: bool = False) -> None:
-        """Has the whole text's tokens, or else its first `most` and more.
+        """Tokenize the whole text, or else its first `most` tokens and more.
 
         A cut changes the tokens near it, so the prefix is doubled until those first ones stay the same.
         """
@@ -21,9 +21,8 @@ class Encoding:
                 text[:size].encode()
             except UnicodeEncodeError:
                 raise BadRow("it holds half of a surrogate pair, which is not text") from None
-            encoded = tokenizer(
-                text[:size], add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-            )
+            options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True}
+            encoded = tokenizer(text[:size], **options, verbose=False)
             self.ids: list[int] = encoded["input_ids"]
             if size >= len(text) or (len(self.ids) > most and self.ids[: most + 1] == earlier):
                 break
@@ -34,15 +33,14 @@ class Encoding:
         self.offsets: list[Span] = encoded.get("offset_mapping", [])
 
     def touching(self, start: int, end: int) -> slice:
-        """The tokens that hold any of these characters."""
+        """Return the tokens that hold any of these characters."""
         if self.ids and not self.offsets:
             raise BadRow(
                 "the tokenizer does not say where its tokens are in the text, so it takes only plain text"
             )
         first = bisect_right(self.offsets, start, key=lambda offset: offset[1])
-        return slice(
-            first, bisect_left(self.offsets, end, key=lambda offset: offset[0]) if start < end else first
-        )
+        stop = bisect_left(self.offsets, end, key=lambda offset: offset[0]) if start < end else first
+        return slice(first, stop)
 
     def label(self, tokens: slice, learnt: bool = True) -> None:
         self.labels[tokens] = [token if learnt else IGNORE for token in self.ids[tokens]]

@@ -26,11 +26,11 @@ COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.ope
 
 Note = Callable[[str], None]
 Records = Iterator[tuple[str, Any]]
-"""Each with its line or row, for errors."""
+"""Records, each with its line or row for errors."""
 
 
 def suffix_of(path: Path) -> str:
-    """Of a compressed file, that of its content."""
+    """Return a file's suffix, or for a compressed file that of its content."""
     inner = Path(path.stem).suffix.lower()
     return inner if path.suffix.lower() in COMPRESSIONS and inner not in BINARIES else path.suffix.lower()
 
@@ -54,12 +54,12 @@ def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
 
 
 def data_set_rows(table: Any) -> Iterator[dict[str, Any]]:
-    """Of a `datasets.Dataset`."""
+    """Return the rows of a `datasets.Dataset`."""
     return arrow_rows(table.with_format("arrow").iter(ARROW_ROWS))
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """Arrow gives each object in a column the keys of all, as nulls, which a template would print."""
+    """Return an Arrow value without the nulls that fill its objects, which a template would print."""
     import pyarrow
 
     if value is None:
@@ -111,13 +111,12 @@ class DataFile:
         file.seek(0)
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
-                raise UserError(
-                    f"{self.name}, line {number}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
-                )
+                limit = f"{MAX_ROW_CHARACTERS:,} characters"
+                raise UserError(f"{self.name}, line {number}: longer than the limit of {limit}.")
             yield line
 
     def _json(self, file: TextIO, suffix: str, note: Note) -> Records:
-        """Either name may hold either form: `datasets` writes JSON Lines under the name .json."""
+        """Read JSON or JSON Lines under either suffix: `datasets` writes JSON Lines as .json."""
         lines = filter(None, map(str.strip, iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")))
         first = self.check_text(next(lines, ""))
         is_document = first == "{" or first.startswith("[") or (suffix == ".json" and bool(first))
@@ -154,7 +153,7 @@ class DataFile:
             raise UserError(f"{self.name}, line {first_line}: the JSON is past a limit ({error}).") from error
 
     def _dialect(self, file: TextIO, suffix: str, note: Note) -> dict[str, Any]:
-        """The arguments of `csv.reader`, judged by the first line."""
+        """Return the arguments of `csv.reader`, judged by the first line."""
         first = self.check_text(next(filter(str.strip, self._lines(file)), ""))
         unquoted = re.sub('"[^"]*"', "", first)
         separator = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=unquoted.__contains__)
@@ -216,13 +215,12 @@ class DataFile:
 
         try:
             if suffix == ".parquet":
-                yield from numbered(
-                    arrow_rows(pyarrow.parquet.ParquetFile(self.path).iter_batches(ARROW_ROWS))
-                )
+                rows = arrow_rows(pyarrow.parquet.ParquetFile(self.path).iter_batches(ARROW_ROWS))
             else:
                 from datasets import Dataset
 
-                yield from numbered(data_set_rows(Dataset.from_file(str(self.path))))
+                rows = data_set_rows(Dataset.from_file(str(self.path)))
+            yield from numbered(rows)
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise UserError(f"Cannot read {self.name} as {suffix[1:].capitalize()}: {error}") from error
 
@@ -236,7 +234,7 @@ def _is_json(text: str) -> bool:
 
 
 def _key_of_rows(document: dict[str, Any]) -> str | None:
-    """As in {"data": [...]}. A file may also be one row, whose lists are messages, tools or segments."""
+    """Return the key of the rows, as in {"data": [...]}, unless the file is one row with lists of its own."""
     lists = [key for key, value in document.items() if isinstance(value, list) and value]
     keys = [key for key in lists if isinstance(document[key][0], dict)]
     if len(keys) != 1 or re.fullmatch("segments|tools|functions", keys[0]):

@@ -19,7 +19,7 @@ ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.md|\.txt)?|(config|dataset_i
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Without those in hidden folders, such as .git, and those that a link leads to again."""
+    """Return a folder's files, but for those in hidden folders and those that a link leads to again."""
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
@@ -32,17 +32,12 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def data_files(files: Iterable[Path]) -> list[Path]:
-    return [
-        file
-        for file in files
-        if suffix_of(file) in SUFFIXES
-        and not file.name.startswith(".")
-        and not ABOUT_THE_DATA.fullmatch(file.name)
-    ]
+    wanted = (file for file in files if suffix_of(file) in SUFFIXES and not file.name.startswith("."))
+    return [file for file in wanted if not ABOUT_THE_DATA.fullmatch(file.name)]
 
 
 def splits_of(folder: Path, subset: str | None) -> dict[str, list[Path]]:
-    """Files that are named for no split are training data, unless the folder is plainly split already."""
+    """Return each split's files. Those named for none are training data, unless the rest is plainly split."""
     card = folder / "README.md"
     if subset or (card.is_file() and re.match(rb"---.*?\nconfigs:.*?\n---", card.read_bytes(), re.DOTALL)):
         from datasets import load_dataset_builder

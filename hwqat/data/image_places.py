@@ -10,7 +10,7 @@ OWN_SOURCES = "image", "image_url", "url", "path", "bytes"
 
 
 def placed(turns: list[Turn], column: Sequence[Any]) -> tuple[list[Turn], list[Any]]:
-    """The turns with an `IMAGE` for each image, and those in their order. `column` has the row's own.
+    """Return the turns with an `IMAGE` for each image, and the images in order. `column` has the row's own.
 
     They go to the image parts that name none, or else to the tags, or else before the user's first words.
     """

@@ -23,7 +23,7 @@ ImageFile = Path | bytes
 
 
 def image_file(value: Any, folders: Sequence[Path]) -> ImageFile:
-    """A path, bytes or a data URL, bare or in an object. A relative path is sought in `folders`."""
+    """Resolve a path, bytes or a data URL, bare or in an object. A relative path is sought in `folders`."""
     if isinstance(value, dict):
         inner = next(filter(None, map(value.get, ("bytes", "path", "image", "image_url", "url"))), None)
         return image_file(inner, folders)
@@ -54,14 +54,13 @@ class ImageProcessing:
 
     @classmethod
     def of(cls, processor: Any, tokenizer: Any, entries: Sequence[str]) -> "ImageProcessing":
-        """`entries` are KEY=VALUE, for the image processor."""
+        """Set up the processing with `entries`, which are KEY=VALUE for the image processor."""
         known = processor.image_processor.valid_kwargs.__annotations__
         options = {}
         for key, _, value in (entry.partition("=") for entry in entries):
             if key not in known:
-                raise UserError(
-                    f"image_options: the model's processor has no {key}. {suggestion(key, known)}"
-                )
+                hint = suggestion(key, known)
+                raise UserError(f"image_options: the model's processor has no {key}. {hint}")
             try:
                 options[key] = yaml.safe_load(value)
             except yaml.YAMLError as error:
@@ -69,10 +68,8 @@ class ImageProcessing:
         return cls(processor, options, image_text(tokenizer) or getattr(processor, "image_token", "<image>"))
 
     def expanded(self, sample: Sample, text: str, files: Sequence[ImageFile]) -> Sample:
-        """`sample` has the tokens of `text`. The result has the images' own in the placeholders' stead."""
-        checksum = zlib.crc32(
-            b"".join(file if isinstance(file, bytes) else file.read_bytes() for file in files)
-        )
+        """Return `sample`, the tokens of `text`, with each image's tokens in place of its placeholder."""
+        checksum = zlib.crc32(b"".join(one if isinstance(one, bytes) else one.read_bytes() for one in files))
         ids = self._process([text], [files])["input_ids"][0].tolist()
         plain, learnt, _ = sample.table.tolist()
         labels, spans = [IGNORE] * len(ids), SequenceMatcher(None, plain, ids, autojunk=False).get_opcodes()
@@ -89,7 +86,7 @@ class ImageProcessing:
         return Sample(Sample.of(ids, labels).table, (Pictures(text, tuple(files), checksum, end, self),))
 
     def inputs(self, rows: Sequence[Sample], length: int) -> dict[str, Tensor]:
-        """What the model takes beside the ids of those rows, which are padded or cut to that length."""
+        """Return what the model takes beside the ids of those rows, padded or cut to that length."""
         numbers = [number for number, row in enumerate(rows) if row.pictures]
         pictures = [rows[number].pictures[0] for number in numbers]
         made = self._process([one.text for one in pictures], [one.files for one in pictures])

@@ -27,14 +27,14 @@ IMAGE = "\U0010fffc"  # a private-use character, which stands for an image in a 
 
 
 class BadRow(Exception):
-    """Becomes a `UserError` that names the file and the row."""
+    """A fault in one row. It becomes a `UserError` that names the file and the row."""
 
 
 @dataclass(frozen=True)
 class Turn:
     message: Message
     learnt: bool | None = None
-    """None until the data or the row's format has decided."""
+    """Whether the turn is learnt. None until the data or the row's format has decided."""
     skipped: dict[str, list[Span]] = field(default_factory=dict)
     """The characters of its content or reasoning that are not learnt, though the turn is."""
     images: tuple[dict[str, Any], ...] = ()
@@ -52,7 +52,7 @@ class Turn:
         return replace(self, learnt=learnt) if self.learnt is None else self
 
     def wrapped(self, template: str) -> "Turn":
-        """With its content where `template` has {content}."""
+        """Return the turn with its content where `template` has {content}."""
         if self.message.get("tool_calls") and not self.message.get("content"):
             return self
         shift, content = template.index("{content}"), self.message.get("content", "")
@@ -61,17 +61,16 @@ class Turn:
         return replace(self, message=message, skipped=self.skipped | {"content": moved})
 
     def replacing(self, old: str, new: str) -> "Turn":
-        """In its content."""
+        """Return the turn with `old` replaced by `new` in its content."""
         if old not in (content := self.message.get("content", "")):
             return self
 
         def moved(at: int) -> int:
             return len(content[:at].replace(old, new))
 
-        skipped = self.skipped | {
-            "content": [(moved(a), moved(b)) for a, b in self.skipped.get("content", [])]
-        }
-        return replace(self, message=self.message | {"content": content.replace(old, new)}, skipped=skipped)
+        spans = [(moved(start), moved(end)) for start, end in self.skipped.get("content", [])]
+        message = self.message | {"content": content.replace(old, new)}
+        return replace(self, message=message, skipped=self.skipped | {"content": spans})
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Conversation:
 
 
 def decoded(value: Any) -> Any:
-    """A list or an object may be stored as JSON text, as it must be in a CSV cell."""
+    """Return JSON text decoded, and anything else as it is. A CSV cell holds a list or object as text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -97,7 +96,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """One object, or a list of them."""
+    """Return one object, or a list of them, as a list."""
     value = decoded(value)
     items = [decoded(item) for item in value] if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
@@ -121,14 +120,13 @@ def read_turns(value: Any) -> list[Turn]:
 
 
 def joined(parts: list[dict[str, Any]], flags: tuple[str, ...]) -> tuple[str, list[tuple[Span, bool | None]]]:
-    """The text of `parts`, and for each its place there and whether it says that it is learnt."""
+    """Return the text of `parts`, and for each its span there and whether it says that it is learnt."""
     texts, spans, end = [], [], 0
     for part in parts:
         text = _take(dict(part), "text", "content", "value", "refusal", "thinking")
         if text is None or not TEXT_PART.fullmatch(str(part.get("type") or "text")):
-            raise BadRow(
-                f"a part of type {part.get('type')} has no text, and hwqat reads only text and images"
-            )
+            kind = part.get("type")
+            raise BadRow(f"a part of type {kind} has no text, and hwqat reads only text and images")
         texts.append(as_text(text, "a part's text"))
         start, end = end, end + len(texts[-1])
         spans.append(((start, end), _flag(_take(dict(part), *flags))))
@@ -136,7 +134,7 @@ def joined(parts: list[dict[str, Any]], flags: tuple[str, ...]) -> tuple[str, li
 
 
 def _messages(item: dict[str, Any]) -> list[dict[str, Any]]:
-    """The Cauldron and FineVision have an exchange in each item, with the name of its `source`."""
+    """Return an item's messages. In the Cauldron and FineVision it is an exchange, with its `source`."""
     if item.keys() - {"source"} != {"user", "assistant"}:
         return [item]
     return [{"role": role, "content": item[role]} for role in ("user", "assistant")]
@@ -198,7 +196,7 @@ def _is_image(part: dict[str, Any]) -> bool:
 
 
 def _take(message: dict[str, Any], *names: str) -> Any:
-    """Remove the first of `names` that has a value, and any that repeat it or are empty."""
+    """Remove and return the first of `names` that has a value. Drop any that repeat it or are empty."""
     values = [message[name] for name in names if message.get(name) is not None]
     value = next((value for value in values if value not in ("", [])), values[0] if values else None)
     for name in names:
@@ -208,7 +206,7 @@ def _take(message: dict[str, Any], *names: str) -> Any:
 
 
 def _are_parts(value: Any, or_any_objects: bool) -> bool:
-    """A tool's result may be a list of objects of its own."""
+    """Return whether `value` is a list of content parts. A tool's result may list objects of its own."""
     if not (isinstance(value, list) and all(isinstance(part, dict) for part in value)):
         return False
     kinds = ("text", "image", "image_url")
@@ -222,7 +220,7 @@ def _flag(value: Any) -> bool | None:
 
 
 def _detailed(details: list[dict[str, Any]], length: int) -> list[tuple[Span, bool | None]]:
-    """Axolotl's offsets include their end, and text that no detail covers is not learnt."""
+    """Return the spans of Axolotl's details. Offsets include their end, and uncovered text is not learnt."""
     if not all(type(one.get(key)) is int for one in details for key in ("begin_offset", "end_offset")):
         raise BadRow("each train_detail needs the integers begin_offset and end_offset")
     spans: list[tuple[Span, bool | None]] = []
@@ -235,7 +233,7 @@ def _detailed(details: list[dict[str, Any]], length: int) -> list[tuple[Span, bo
 
 
 def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
-    """A tool or a call, with its function one level down, as OpenAI nests it."""
+    """Return a tool or a call with its function one level down, as OpenAI nests it."""
     if "function" not in item:
         outer = {"type": "function"} | {key: item[key] for key in ("id",) if key in item}
         item = outer | {"function": {key: value for key, value in item.items() if key not in outer}}
@@ -246,7 +244,7 @@ def _function(item: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def _call(item: dict[str, Any]) -> dict[str, Any]:
-    """Its arguments stay an object or JSON text, as they came, until it is known what the template takes."""
+    """Return a checked call. Its arguments keep their form until it is known what the template takes."""
     call = _function(item, "a tool call")
     function = call["function"]
     function["arguments"] = _take(function, "arguments", "parameters", "args", "input") or {}

@@ -9,18 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hwqat.data.file_formats import (
-    SUFFIXES,
-    TABLES,
-    TEXTS,
-    DataFile,
-    Note,
-    Records,
-    column_names,
-    data_set_rows,
-    numbered,
-    suffix_of,
-)
+from hwqat.data import file_formats
+from hwqat.data.file_formats import SUFFIXES, TABLES, TEXTS, DataFile, Note, Records, column_names, suffix_of
 from hwqat.data.folders import data_files, files_under, splits_of
 from hwqat.errors import UserError, first_few
 
@@ -34,7 +24,7 @@ class Row:
     where: str
     """The file and row, for errors."""
     values: dict[str, Any]
-    """By column name, in lower case."""
+    """The row's values by column name, in lower case."""
     from_table: bool = False
     """Whether it is a CSV's, where every value is text."""
 
@@ -45,10 +35,10 @@ class Part:
 
     name: str
     records: Records | None
-    """None for a stream of text."""
+    """Its records, or None for a stream of text."""
 
     def text(self) -> Iterator[str]:
-        """In pieces, cut between words so that they tokenize as the whole would."""
+        """Yield the text in pieces, cut between words so that they tokenize as the whole would."""
         source, rest = DataFile(self.name), ""
         with source.open() as file:
             while chunk := source.check_text(file.read(TEXT_CHUNK)):
@@ -64,9 +54,8 @@ class Part:
         for place, record in self.records or ():
             where = f"{self.name}, {place}"
             if not isinstance(record, dict):
-                raise UserError(
-                    f"{where}: expected an object with named columns, but got {str(record)[:40]}."
-                )
+                found = str(record)[:40]
+                raise UserError(f"{where}: expected an object with named columns, but got {found}.")
             yield Row(where, dict(zip(column_names(record, where), record.values(), strict=True)), from_table)
 
 
@@ -98,7 +87,7 @@ class DataSource:
         return Path(self.name).expanduser()
 
     def parts(self, default_split: str, note: Note) -> Iterator[Part]:
-        """`default_split` is read if the source has it and names no other, or else the nearest to it."""
+        """Yield the parts of the split that the source names, or else of the nearest to `default_split`."""
         is_saved = any(all((self.path / name).is_file() for name in names) for names in SAVED_DATA_SETS)
         if is_saved or not (self.path.exists() or self._is_pattern):
             yield Part(self.name, self._data_set(default_split, is_saved))
@@ -130,15 +119,14 @@ class DataSource:
 
     def _matches(self) -> list[Path]:
         paths = map(Path, sorted(glob.glob(str(self.path), recursive=True)))
-        return list(
-            dict.fromkeys(file for path in paths for file in (files_under(path) if path.is_dir() else [path]))
-        )
+        files = (file for path in paths for file in (files_under(path) if path.is_dir() else [path]))
+        return list(dict.fromkeys(files))
 
     def _short(self, file: Path) -> str:
         return str(file.relative_to(self.path) if self.path.is_dir() else file)
 
     def _files(self) -> tuple[list[Path], dict[str, list[Path]]]:
-        """All that are there, and those of each split."""
+        """Return all the files that are there, and those of each split."""
         if self.path.is_file():
             return [self.path], {"train": [self.path]}
         if self._is_pattern:
@@ -167,9 +155,8 @@ class DataSource:
             totals = {name: sum(map(counts.__getitem__, files)) for name, files in splits.items()}
             ranges = ReadInstruction.from_spec(split).to_absolute(totals)
         except ValueError as error:
-            raise UserError(
-                f"Cannot take {split} of {self.name}. Slice as in train[:95%]: {error}"
-            ) from error
+            remedy = "Slice as in train[:95%]"
+            raise UserError(f"Cannot take {split} of {self.name}. {remedy}: {error}") from error
         for wanted in ranges:
             before = 0
             for file in splits[wanted.splitname]:
@@ -187,15 +174,14 @@ class DataSource:
                 stored = datasets.load_from_disk(str(self.path))
                 splits = stored if isinstance(stored, dict) else {"train": stored}
                 split = self.split or _nearest(split, splits)
-                parts = datasets.ReadInstruction.from_spec(split).to_absolute(
-                    {k: len(v) for k, v in splits.items()}
-                )
+                lengths = {name: len(table) for name, table in splits.items()}
+                parts = datasets.ReadInstruction.from_spec(split).to_absolute(lengths)
                 tables = [splits[part.splitname].select(range(part.from_, part.to)) for part in parts]
             else:
                 list_splits = datasets.get_dataset_split_names
                 split = self.split or _nearest(split, list_splits(self.name, self.subset))
                 tables = [datasets.load_dataset(self.name, self.subset, split=split)]
-        yield from numbered(record for table in tables for record in data_set_rows(table))
+        yield from file_formats.numbered(row for table in tables for row in file_formats.data_set_rows(table))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -7,16 +7,8 @@ from itertools import accumulate, pairwise
 from typing import Any, get_args
 
 from hwqat.config.schema import EvalData, RowFormat
-from hwqat.data.messages import (
-    BadRow,
-    Conversation,
-    Turn,
-    as_objects,
-    as_text,
-    decoded,
-    read_tools,
-    read_turns,
-)
+from hwqat.data import messages
+from hwqat.data.messages import BadRow, Conversation, Turn, as_objects, as_text, decoded, read_turns
 from hwqat.data.readers import Row
 from hwqat.data.samples import IGNORE, Sample
 from hwqat.errors import UserError
@@ -48,22 +40,19 @@ MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:
 
 
 def recognise(first: Row, config: EvalData) -> RowFormat:
-    """A file's format, judged by its first row."""
+    """Return a file's format, judged by its first row."""
     columns = Fields(first, config, "text")
     allowed = {name: parts for name, parts in NEEDS.items() if config.format in ("auto", name)}
     fitting = [name for name, parts in allowed.items() if all(map(columns.has, parts))]
     if not fitting:
         needs = "; ".join(f"{' and '.join(parts)} ({name})" for name, parts in allowed.items())
-        absent = "".join(
-            f" It has no column {name}."
-            for part, name in config.columns
-            if name and part not in columns.mapped
-        )
+        unmapped = (name for part, name in config.columns if name and part not in columns.mapped)
+        absent = "".join(f" It has no column {name}." for name in unmapped)
+        header = " The column names must be on the first line, with no title above them."
         raise UserError(
             f"{first.where} has the columns {', '.join(first.values)[:300]}.{absent} Expected: {needs}.\n"
             "Map your own names with data.columns, as in data.columns.prompt=question."
-            + " The column names must be on the first line, with no title above them."
-            * first.from_table
+            + (header if first.from_table else "")
         )
     return max(fitting, key=lambda name: len(columns.mapped.intersection(NEEDS[name])))
 
@@ -91,7 +80,7 @@ class Fields:
         return [name for name, value in self._values.items() if name not in self._used and _is_filled(value)]
 
     def is_undesirable(self) -> bool:
-        """Whether the row is labelled as an answer to avoid, as in unpaired preference data."""
+        """Return whether the row is labelled as an answer to avoid, as in unpaired preference data."""
         name = self._column("label")
         label = str(self._values.get(name)).lower()
         if self.format in ("text", "tokens", "preference") or name in self._given.values():
@@ -101,7 +90,7 @@ class Fields:
         return label == "false"
 
     def value(self, part: str, required: bool = True) -> Any:
-        """None for an optional column that is empty."""
+        """Return a part's value, or None for an optional column that is empty."""
         name = self._column(part)
         self._used.add(name)
         value = self._values.get(name)
@@ -121,7 +110,7 @@ class Fields:
         return as_objects(self.value("text"), "segments") if self._column("text") == "segments" else None
 
     def tokens(self, vocabulary: int) -> list[Sample]:
-        """Several samples if the row was packed."""
+        """Return the samples of a row of token ids. There are several if the row was packed."""
         ids = self._numbers("input_ids", required=True) or []
         lists = {part: self._numbers(part) for part in ("labels", "position_ids", *MASKS)}
         for part, numbers in lists.items():
@@ -148,12 +137,12 @@ class Fields:
         return [Sample.of([ids[i] for i in part], [labels[i] for i in part]) for part in kept]
 
     def is_bare_pair(self) -> bool:
-        """Whether chosen and rejected are two whole texts, which begin with the same prompt."""
+        """Return whether chosen and rejected are two whole texts, which begin with the same prompt."""
         texts = all(isinstance(self._cell(side), str) for side in NEEDS["preference"])
         return texts and not self.has("prompt") and not self.has("messages")
 
     def conversation(self, response: str = "response") -> Conversation:
-        """`response` is the part that holds the answer. Each turn says whether it is learnt."""
+        """Return the turns, each marked as learnt or not. `response` is the part that holds the answer."""
         config = self._config
         turns = self._history() + self._exchange(response)
         if config.system is not None:
@@ -198,31 +187,29 @@ class Fields:
         return prompt + answer
 
     def _holds_prompt(self, answer: list[Turn]) -> bool:
-        """Whether `answer` is the whole conversation. A prompt that it does not repeat stays unused."""
-        name, messages = self._column("prompt"), [turn.message for turn in answer]
+        """Return whether `answer` is the whole conversation. A prompt that it does not repeat stays
+        unused."""
+        name, whole = self._column("prompt"), [turn.message for turn in answer]
         value = self._in_cell(name)
         if not _is_filled(value):
             return True
-        is_listed = isinstance(value, list)
-        prompt = (
-            [turn.message for turn in read_turns(value)]
-            if is_listed
-            else [{"role": "user", "content": value}]
-        )
-        rest = iter(messages)
+        prompt = [{"role": "user", "content": value}]
+        if is_listed := isinstance(value, list):
+            prompt = [turn.message for turn in read_turns(value)]
+        rest = iter(whole)
         if all(message in rest for message in prompt):
             self._used.add(name)
-        return not is_listed or prompt[-1] in messages
+        return not is_listed or prompt[-1] in whole
 
     def _tools(self) -> list[dict[str, Any]]:
-        """A column of that name with no object in it, such as "hammer, saw", stays unused."""
+        """Return the row's tools. A column with no object in it, such as "hammer, saw", stays unused."""
         value = decoded(self._values.get(self._column("tools")))
         if _is_filled(value) and "{" not in str(value):
             return []
-        return read_tools(decoded(self.value("tools", required=False)) or [])
+        return messages.read_tools(decoded(self.value("tools", required=False)) or [])
 
     def _history(self) -> list[Turn]:
-        """LLaMA-Factory's earlier exchanges. A `history` of another shape stays unused."""
+        """Return LLaMA-Factory's earlier exchanges. A `history` of another shape stays unused."""
         pairs = decoded(self._values.get("history"))
         if self.format == "chat" or not isinstance(pairs, list):
             return []
@@ -243,7 +230,7 @@ class Fields:
         return self._in_cell(self._column(part))
 
     def _in_cell(self, name: str) -> Any:
-        """JSON text that is a list of messages is taken for them. In a table, so is a single message."""
+        """Return a cell, decoded if it is JSON for a list of messages or, in a table, for a single one."""
         inner = decoded(value := self._values.get(name))
         first = inner[0] if isinstance(inner, list) and inner else inner if self._from_table else None
         if isinstance(first, dict) and ({"role", "from"} & set(first)):
@@ -269,12 +256,12 @@ def _is_nan(value: Any) -> bool:
 
 
 def _is_filled(value: Any) -> bool:
-    """pandas writes NaN for a value that is missing."""
+    """Return whether a cell has a value. pandas writes NaN for one that is missing."""
     return value not in (None, "", [], {}) and not _is_nan(value)
 
 
 def _alpaca_prompt(instruction: str, given: str) -> str:
-    """Stanford Alpaca's format (Taori et al., 2023), which models trained on it expect word for word."""
+    """Return Stanford Alpaca's prompt (Taori et al., 2023), which its models expect word for word."""
     context = ", paired with an input that provides further context" if given else ""
     sections = {"Instruction": instruction, **({"Input": given} if given else {}), "Response": ""}
     return (

@@ -29,11 +29,11 @@ class Pictures:
     """A sequence's images, as they are stored. Their tensors are far larger, and are made for each batch."""
 
     text: str
-    """With a placeholder for each."""
+    """The sequence's text, with a placeholder for each image."""
     files: tuple[Path | bytes, ...]
     checksum: int
     end: int
-    """The number of tokens up to the end of the last."""
+    """The number of tokens up to the end of the last image."""
     processing: ImageInputs | None
 
 
@@ -44,7 +44,7 @@ class Sample:
     table: NDArray[np.int32]
     """(3, tokens): ids, unshifted labels, and positions, which start from 0 in each sequence."""
     pictures: tuple[Pictures, ...] = ()
-    """Of each sequence, or of none."""
+    """The images of each sequence, or empty if none has any."""
 
     @classmethod
     def of(cls, ids: Sequence[int], labels: Sequence[int] | None = None) -> "Sample":
@@ -66,11 +66,11 @@ class Sample:
 
     @property
     def content(self) -> bytes:
-        """It tells this sample from others."""
+        """The bytes that tell this sample from others."""
         return self.table.tobytes() + b"".join(one.checksum.to_bytes(4) for one in self.pictures)
 
     def cut(self, length: int) -> "Sample":
-        """Empty if that would cut an image."""
+        """Return the first `length` tokens, or an empty sample if that would cut an image."""
         is_whole = all(one.end <= length for one in self.pictures)
         return Sample(self.table[:, :length], self.pictures) if is_whole else Sample.of([])
 
@@ -85,8 +85,7 @@ class Corpus:
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._ends = array("q", [0])
-        """Of each sample's table, and of its pictures."""
+        self._ends = array("q", [0])  # where each sample's table ends in the file, and then its pictures
         self._processing: ImageInputs | None = None
         self.tokens = self.rows_with_images = 0
         for sample in samples:

@@ -39,7 +39,7 @@ class Splits:
     own_calibration: Corpus = field(default_factory=Corpus)
     """Any rows that only calibration reads."""
     description: str = ""
-    """Of the held-out rows."""
+    """Where the held-out rows come from."""
     self_rows: int = 0
     self_eval_rows: int = 0
     self_calibration_rows: int = 0
@@ -81,7 +81,7 @@ class Splits:
 
     @property
     def longest_sample(self) -> int:
-        """The same before packing."""
+        """Tokens in the longest training sample, before packing."""
         lasts = (int(row.table[2].max()) + 1 for row in self.train)
         return max(self.self_length if self.self_rows else 0, max(lasts, default=0))
 
@@ -91,10 +91,9 @@ class Splits:
         held_out = Corpus(chain(self.held_out, islice(samples, self.self_eval_rows)))
         train = Corpus(chain(self.train, islice(samples, self.self_rows))) if self.self_rows else self.train
         validation = Corpus(chain(self.validation, islice(samples, self.self_validation_rows)))
-        whole = replace(
-            self, train=train, held_out=held_out, validation=validation, own_calibration=Corpus(samples)
-        )
-        return replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0, self_calibration_rows=0)
+        whole = replace(self, train=train, held_out=held_out, validation=validation)
+        whole = replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0, self_calibration_rows=0)
+        return replace(whole, own_calibration=Corpus(samples))
 
 
 def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Splits:
@@ -104,9 +103,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         eval_names = []
     if not eval_names and train_names == [SELF]:
         eval_names = [SELF]
-    train_sources, eval_sources = (
-        [DataSource.parse(name) for name in names if name != SELF] for names in (train_names, eval_names)
-    )
+    train_sources = [DataSource.parse(name) for name in train_names if name != SELF]
+    eval_sources = [DataSource.parse(name) for name in eval_names if name != SELF]
     train = Corpus(sample for one in train_sources for sample in tokenizing.samples(one, "train"))
     turn_ends = frozenset(tokenizing.turn_ends)
     held_out = Corpus(sample for one in eval_sources for sample in tokenizing.samples(one, "test"))
@@ -123,13 +121,12 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         eval_names = [SELF]
     if len(held_out) and limit is not None:
         scored = held_out.spread(limit, len(held_out))
-        validation = _beside(held_out, set(scored), min(limit, VALIDATION_TOKENS))
+        validation = _unscored_rows(held_out, set(scored), min(limit, VALIDATION_TOKENS))
         held_out = Corpus(map(held_out.__getitem__, scored))
     elif not eval_names:
         if len(train) < 2:
-            raise UserError(
-                f"{train_names[0]} gives one row, so none can be held out. Add data, or set data.eval."
-            )
+            remedy = "Add data, or set data.eval."
+            raise UserError(f"{train_names[0]} gives one row, so none can be held out. {remedy}")
         taken = set(train.spread(limit, len(train) // 10))
         held_out = Corpus(train[i] for i in sorted(taken))
         train = Corpus(sample for i, sample in enumerate(train) if i not in taken)
@@ -155,14 +152,14 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         image_options=config.image_options,
     )
     if train_names:
-        tokens = splits.train.tokens + splits.self_rows * length
-        images = f" ({train.rows_with_images:,} with images)" * bool(train.rows_with_images)
-        log.decide("data", f"{', '.join(train_names)}: {splits.train_rows:,} rows{images}, {tokens:,} tokens")
+        images = f" ({train.rows_with_images:,} with images)" if train.rows_with_images else ""
+        size = f"{splits.train_rows:,} rows{images}, {splits.train_tokens:,} tokens"
+        log.decide("data", f"{', '.join(train_names)}: {size}")
     log.decide("held out", f"{len(held_out) + splits.self_eval_rows:,} rows: {splits.description}")
     return splits
 
 
-def _beside(corpus: Corpus, scored: set[int], tokens: int) -> Corpus:
+def _unscored_rows(corpus: Corpus, scored: set[int], tokens: int) -> Corpus:
     """Return about so many tokens, in rows that are not scored."""
     rest = [index for index in range(len(corpus)) if index not in scored]
     count = min(len(rest), max(1, tokens * len(corpus) // corpus.tokens))

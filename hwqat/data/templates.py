@@ -16,7 +16,7 @@ def render(
     image: str = "",
     **options: Any,
 ) -> str:
-    """Where a content has the text `image`, the template is given an image."""
+    """Return the template's text for the messages. Where a content has the text `image`, it gets one."""
     is_needed = _needs_parts(tokenizer, str(tokenizer.chat_template))
     if is_needed or (image and image_text(tokenizer) is not None):
         messages = [_in_parts(message, image, is_needed) for message in messages]
@@ -24,20 +24,22 @@ def render(
 
 
 def image_text(tokenizer: Any) -> str | None:
-    """What the template writes where an image stands. Empty if it moves that, and None if it takes none."""
+    """Return what the template writes for an image: "" if it moves that, and None if it takes none."""
     return _image_text(tokenizer, str(tokenizer.chat_template))
 
 
 @lru_cache(4)
 def _image_text(tokenizer: Any, _template: str) -> str | None:
-    text = _asked(tokenizer, [_text(PLACEHOLDER), {"type": "image"}, _text(PLACEHOLDER)]).split(PLACEHOLDER)
-    return text[1] * bool(text[1].strip()) if len(text) == 3 else None
+    parts = [_text(PLACEHOLDER), {"type": "image"}, _text(PLACEHOLDER)]
+    if len(text := _render_question(tokenizer, parts).split(PLACEHOLDER)) != 3:
+        return None
+    return text[1] if text[1].strip() else ""
 
 
 @lru_cache(4)
 def _needs_parts(tokenizer: Any, _template: str) -> bool:
-    plain = PLACEHOLDER in _asked(tokenizer, PLACEHOLDER)
-    return not plain and PLACEHOLDER in _asked(tokenizer, [_text(PLACEHOLDER)])
+    plain = PLACEHOLDER in _render_question(tokenizer, PLACEHOLDER)
+    return not plain and PLACEHOLDER in _render_question(tokenizer, [_text(PLACEHOLDER)])
 
 
 def _in_parts(message: Message, image: str, always: bool) -> Message:
@@ -53,7 +55,7 @@ def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _asked(tokenizer: Any, content: Any) -> str:
+def _render_question(tokenizer: Any, content: Any) -> str:
     with suppress(BadRow):
         return _applied(tokenizer, [{"role": "user", "content": content}])
     return ""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
@@ -26,7 +26,7 @@ ROW_LENGTH = 2048
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
-    """The BOS token, for a model that expects one before all text."""
+    """Return the BOS token, for a model that expects one before all text."""
     bos = tokenizer.bos_token_id
     return [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
 
@@ -58,38 +58,30 @@ class Tally:
             )
 
 
+@dataclass(eq=False)
 class Tokenizing:
-    def __init__(
-        self,
-        config: EvalData,
-        tokenizer: Any,
-        vocabulary: int,
-        context: int | None,
-        log: PlanLog,
-        pairs: bool,
-        processor: Callable[[], Any] = lambda: None,
-    ) -> None:
-        """`pairs`: whether the run learns from preference pairs. `processor` loads any that the model has."""
-        self._processor = processor
-        self._folders: list[Path] = []
-        self.tokenizer = tokenizer
-        self.block_length = config.max_seq_len or min(BLOCK_LENGTH, context or BLOCK_LENGTH)
-        self.row_length = config.max_seq_len or min(ROW_LENGTH, context or ROW_LENGTH)
+    config: EvalData
+    tokenizer: Any
+    vocabulary: int
+    context: int | None
+    log: PlanLog
+    pairs: bool  # whether the run learns from preference pairs
+    processor: Callable[[], Any] = lambda: None  # loads any that the model has
+
+    def __post_init__(self) -> None:
+        self.block_length = self.config.max_seq_len or min(BLOCK_LENGTH, self.context or BLOCK_LENGTH)
+        self.row_length = self.config.max_seq_len or min(ROW_LENGTH, self.context or ROW_LENGTH)
         self.mapped_columns: set[str] = set()
-        self._config = config
-        self._vocabulary = vocabulary
-        self._context = context
-        self._log = log
-        self._pairs = pairs
+        self._folders: list[Path] = []
         self._remarks: list[str] = []
-        self._chat = ChatTokenizing(tokenizer, self.row_length, self._remarks.append)
+        self._chat = ChatTokenizing(self.tokenizer, self.row_length, self._remarks.append)
         self.turn_ends: set[int] = self._chat.turn_ends
         """The special tokens that end the learnt assistant turns of the rows so far."""
 
     def samples(self, source: DataSource, default_split: str) -> Iterator[Sample]:
-        """Raises if the source has nothing to learn from."""
+        """Yield a source's samples, and refuse one that has nothing to learn from."""
         tally, empty, count = Tally(), [], 0
-        for part in source.parts(default_split, self._log.note):
+        for part in source.parts(default_split, self.log.note):
             before = count, tally.read
             for sample in self._blocks(part) if part.records is None else self._rows(part, tally):
                 count += 1
@@ -104,18 +96,18 @@ class Tokenizing:
         if not count:
             raise UserError(f"{source.name} is empty.")
         if empty:
-            self._log.note(f"Passed over, as empty: {first_few(empty, 20)}.")
-        tally.write_in_plan(source.name, self.row_length, self._log)
+            self.log.note(f"Passed over, as empty: {first_few(empty, 20)}.")
+        tally.write_in_plan(source.name, self.row_length, self.log)
 
     def check_context(self, length: int) -> None:
-        if self._context and length > self._context:
+        if self.context and length > self.context:
             raise UserError(
-                f"data.max_seq_len={self._config.max_seq_len} makes rows longer than the model's context of "
-                f"{self._context} tokens. Lower it."
+                f"data.max_seq_len={self.config.max_seq_len} makes rows longer than the model's context of "
+                f"{self.context} tokens. Lower it."
             )
 
     def _blocks(self, source: Part) -> Iterator[Sample]:
-        """Full blocks only, unless the file is shorter than one."""
+        """Cut a stream of text into full blocks, or one short one if the file is shorter than that."""
         self._check_format(source.name, "text")
         opening = opening_tokens(self.tokenizer)
         size = self.block_length - len(opening)
@@ -134,12 +126,12 @@ class Tokenizing:
     def _rows(self, part: Part, tally: Tally) -> Iterator[Sample]:
         format, own = None, Path(part.name).expanduser()
         beside = [own if own.is_dir() else own.parent, Path()]
-        self._folders = [Path(self._config.image_dir).expanduser()] if self._config.image_dir else beside
+        self._folders = [Path(self.config.image_dir).expanduser()] if self.config.image_dir else beside
         for row in part.rows():
             if format is None:
-                format = recognise(row, self._config)
+                format = recognise(row, self.config)
                 self._check_format(part.name, format)
-            fields = Fields(row, self._config, format)
+            fields = Fields(row, self.config, format)
             self.mapped_columns |= fields.mapped
             self._remarks.clear()
             if fields.is_undesirable():
@@ -151,7 +143,7 @@ class Tokenizing:
                 raise UserError(f"{row.where}: {error}.") from error
             tally.count(row.where, self._remarks)
             tally.unused |= dict.fromkeys(fields.unused())
-            for whole in [samples] if self._pairs else [[sample] for sample in samples]:
+            for whole in [samples] if self.pairs else [[sample] for sample in samples]:
                 sides = [self._checked(side.cut(self.row_length), row.where) for side in whole]
                 if all(side.supervised for side in sides):
                     tally.cut += any(len(side) > self.row_length for side in whole)
@@ -160,9 +152,9 @@ class Tokenizing:
                     tally.dropped += 1
 
     def _sequences(self, fields: Fields) -> list[Sample]:
-        """The two sides of a pair, or else the row's samples."""
+        """Return the two sides of a pair, or else the row's samples."""
         if fields.format == "tokens":
-            return fields.tokens(self._vocabulary)
+            return fields.tokens(self.vocabulary)
         if fields.format == "text":
             segments = fields.segments()
             return [self._text(fields.text("text")) if segments is None else self._segments(segments)]
@@ -183,7 +175,7 @@ class Tokenizing:
         return Sample.of([*ids, end] if ids and end not in (None, ids[-1]) else ids)
 
     def _segments(self, segments: list[dict[str, Any]]) -> Sample:
-        """Axolotl's rows without a template, to which no token is added."""
+        """Tokenize Axolotl's rows without a template, to which no token is added."""
         text, spans = joined(segments, ("label",))
         encoding = Encoding(self.tokenizer, _within_limit(text), self.row_length)
         for span, label in spans:  # a token that spans two goes with the later, which has its word
@@ -191,7 +183,7 @@ class Tokenizing:
         return encoding.sample()
 
     def _bare_pair(self, sides: list[Sample]) -> list[Sample]:
-        """The prompt is the tokens with which both sides begin."""
+        """Mask the prompt of a pair, which is the tokens with which both sides begin."""
         ids = [side.table[0].tolist() for side in sides]
         prompt = len(commonprefix(ids))
         if prompt <= len(opening_tokens(self.tokenizer)):
@@ -204,7 +196,7 @@ class Tokenizing:
     def _conversation(self, conversation: Conversation, fields: Fields) -> Sample:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
-            self._log.note("The model has no chat template, so it gets a plain `User:` and `Assistant:` one.")
+            self.log.note("The model has no chat template, so it gets a plain `User:` and `Assistant:` one.")
         texts = (turn.message.get(name, "") for turn in conversation.turns for name in ("content", REASONING))
         _within_limit("".join(texts))
         has_parts = any(turn.images for turn in conversation.turns)
@@ -228,26 +220,24 @@ class Tokenizing:
 
     @cached_property
     def _images(self) -> ImageProcessing | None:
-        processor = self._processor()
-        has_images = hasattr(processor, "image_processor")
-        return (
-            ImageProcessing.of(processor, self.tokenizer, self._config.image_options) if has_images else None
-        )
+        if not hasattr(processor := self.processor(), "image_processor"):
+            return None
+        return ImageProcessing.of(processor, self.tokenizer, self.config.image_options)
 
     def _checked(self, sample: Sample, where: str) -> Sample:
         self.check_context(len(sample))
-        if len(sample) and (token := sample.table[0].max()) >= self._vocabulary:
+        if len(sample) and (token := sample.table[0].max()) >= self.vocabulary:
             raise UserError(
-                f"{where}: the tokenizer gives the id {token}, but the model has {self._vocabulary} tokens."
+                f"{where}: the tokenizer gives the id {token}, but the model has {self.vocabulary} tokens."
             )
         return sample
 
     def _check_format(self, name: str, format: str) -> None:
-        if self._config.format not in ("auto", format):
-            raise UserError(f"{name} is plain text, but data.format={self._config.format}.")
-        if self._pairs and format != "preference":
+        if self.config.format not in ("auto", format):
+            raise UserError(f"{name} is plain text, but data.format={self.config.format}.")
+        if self.pairs and format != "preference":
             raise UserError(f"{name} holds {format} rows. This recipe needs the columns chosen and rejected.")
-        if format == "preference" and not self._pairs:
+        if format == "preference" and not self.pairs:
             raise UserError(
                 f"{name} holds preference pairs, which are for the dpo recipe. "
                 "To use the chosen responses, set data.format=prompt-response data.columns.response=chosen."

@@ -46,7 +46,7 @@ class Frame:
     prompt: str
     """The generation prompt."""
     header: str
-    """As much of that as earlier answers have too."""
+    """As much of the generation prompt as earlier answers have too."""
     closing: str
     """The end of a turn. It is empty if the next turn's first token serves as that."""
     epilogue: str
@@ -83,7 +83,7 @@ class Frame:
 
 class TurnSpans:
     def __init__(self, render: Render, messages: list[Message], text: str, frame: Frame) -> None:
-        """`text` is what `render` made of `messages`."""
+        """Find each message in `text`, which is what `render` made of `messages`."""
         self._render, self._messages, self._text, self._frame = render, messages, text, frame
         self._system = leading_system(messages)
         self._marked = [dict(message) for message in messages]
@@ -96,7 +96,7 @@ class TurnSpans:
                     cuts[_number(index, name)] = index, name, cut
                     self._marked[index][name] = f"{value[:cut]}{MARK}{_number(index, name)}{value[cut:]}"
         self.places: dict[tuple[int, str], Place] = {}
-        """By message and field. A text that the template leaves out has none."""
+        """Each text's place, by message and field. One that the template leaves out has none."""
         pieces, at = NUMBERED_MARK.split(render(self._marked, False)), 0
         for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
             at = self._past(piece, at)
@@ -113,7 +113,7 @@ class TurnSpans:
             self._limits[index - 1] = min([self._limits[index], *starts])
 
     def answer(self, index: int, earliest: int) -> tuple[Span, bool]:
-        """What the model writes of an assistant's turn, and whether that includes the turn's end."""
+        """Return the span that the model writes of an assistant's turn, and whether it includes the end."""
         text, frame, limit = self._text, self._frame, self._limits[index]
         start = self._start(index, earliest)
         end = searched_from = max([start, *(place.end for place in self._own(index) if place.end <= limit)])
@@ -128,7 +128,7 @@ class TurnSpans:
         return [self.places[index, name] for name in FIELDS if (index, name) in self.places]
 
     def _start(self, index: int, earliest: int) -> int:
-        """Where the text parts from the generation prompt that the messages before would get."""
+        """Return where the text parts from the generation prompt that the earlier messages would get."""
         own, frame = self._own(index), self._frame
         limit = min([self._limits[index], *(place.mark for place in own)])
         before = self.places.get((index - 1, "content"))
@@ -148,7 +148,7 @@ class TurnSpans:
         return min((place.start for place in own), default=earliest) if start is None else start
 
     def _along(self, prompt: str, at: int) -> int:
-        """How far the text follows `prompt` from `at`. A tag that only begins alike is the model's."""
+        """Return how far the text follows `prompt` from `at`. A tag that only begins alike is the model's."""
         shared = prompt[: _shared(prompt, self._text[at : at + len(prompt)])]
         return at + len(shared if shared == prompt else OPEN_TAG.sub("", shared))
 
@@ -170,7 +170,7 @@ class TurnSpans:
         return self._text.find(calls[:size], start, limit) + size
 
     def _past(self, piece: str, at: int) -> int:
-        """The end of `piece`, which starts at `at` unless a mark made the template write something else."""
+        """Return the end of `piece`, which starts at `at` unless a mark changed what the template wrote."""
         if self._text.startswith(piece, at):
             return at + len(piece)
         near = self._text[at : at + 2 * len(piece) + 256]
@@ -186,7 +186,7 @@ def lost_calls(index: int, which: str = "the") -> BadRow:
 
 
 def leading_system(messages: list[Message]) -> list[Message]:
-    """The system message, if there is one. It may change the generation prompt."""
+    """Return the system message, if there is one. It may change the generation prompt."""
     return [message for message in messages[:1] if message["role"] in ("system", "developer")]
 
 
@@ -195,14 +195,14 @@ def _number(index: int, name: str) -> str:
 
 
 def _mark_position(value: str) -> int:
-    """Near the end, which templates keep when they split off reasoning, but before space that they trim."""
+    """Return a place near the end, which outlasts split-off reasoning, but before space that is trimmed."""
     end = len(value.rstrip())
     ends = [match.end() for match in PLAIN_CHARACTER.finditer(value, max(0, end - 64), end) if match[1]]
     return ends[-1] if ends else end
 
 
 def _if_accepted(render: Render, messages: list[Message], prompt: bool) -> str:
-    """A template may refuse a few messages that it takes as part of their conversation."""
+    """Render the messages, or return "". A template may refuse a few that it takes in their conversation."""
     try:
         return render(messages, prompt)
     except BadRow:
@@ -210,10 +210,10 @@ def _if_accepted(render: Render, messages: list[Message], prompt: bool) -> str:
 
 
 def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
+    """Return the length of the texts' common start."""
     return _longest(min(len(one), len(other)), lambda size: one.startswith(other[:size]))
 
 
 def _longest(most: int, holds: Callable[[int], bool]) -> int:
-    """The largest size up to `most` for which `holds`, given that it does for all smaller ones."""
+    """Return the largest size up to `most` for which `holds`, given that it does for all smaller ones."""
     return most if holds(most) else bisect_left(range(most), True, key=lambda size: not holds(size)) - 1

@@ -18,12 +18,9 @@ COMPARED_TOKENS = 1 << 16
 
 def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
     """Fill the split from `data.eval`'s unscored rows, a tenth of `data.train`, or the model's own text."""
-    wanted, train, validation = (
-        min(limit or VALIDATION_TOKENS, VALIDATION_TOKENS),
-        data.train,
-        list(data.validation),
-    )
-    sources = ["rows of data.eval that the report leaves out"] * bool(validation)
+    wanted = min(limit or VALIDATION_TOKENS, VALIDATION_TOKENS)
+    train, validation = data.train, list(data.validation)
+    sources = ["rows of data.eval that the report leaves out"] if validation else []
     if 2 * data.validation.tokens < wanted and (taken := _unlike_the_rest(train, wanted)):
         validation += [part for index in taken for part in train[index].parts()]
         train = Corpus(sample for index, sample in enumerate(train) if index not in taken)
@@ -33,13 +30,8 @@ def with_validation(data: Splits, limit: int | None, log: PlanLog) -> Splits:
         rows = ceil((wanted - found) / length)
         sources.append("text that the float model writes")
     log.decide("ships", f"the model with the least KL on {' and '.join(sources)}")
-    return replace(
-        data,
-        train=train,
-        validation=Corpus(validation),
-        self_validation_rows=rows,
-        self_validation_length=length,
-    )
+    data = replace(data, train=train, validation=Corpus(validation))
+    return replace(data, self_validation_rows=rows, self_validation_length=length)
 
 
 def _unlike_the_rest(train: Corpus, tokens: int) -> dict[int, None]:

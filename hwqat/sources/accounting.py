@@ -22,8 +22,9 @@ EXPERT = re.compile(r"experts\.(\d+\.|\w*proj)")
 
 
 def check_tensors(spec: ModelSpec, stored: Mapping[str, Tensor], packed: bool) -> None:
-    """Only names and shapes are read. `packed`: layers are stored in parts, whose shapes are their own.
+    """Refuse files whose tensors do not match the model, by their names and shapes alone.
 
+    If `packed`, layers are stored in parts, whose shapes are their own.
     This is transformers' loader without its last step, which hides whole towers and heads from its report.
     """
     model, structure = spec.skeleton(), spec.structure
@@ -62,7 +63,7 @@ def check_none_missing(name: str, keys: Collection[str]) -> None:
 
 
 def has_own_head(spec: ModelSpec, stored: Mapping[str, Tensor]) -> bool:
-    """Whether the files hold two tables where the config ties them. transformers then keeps both."""
+    """Return whether the files' head differs from the embedding it is tied to. transformers keeps both."""
 
     def find(key: str) -> Tensor | None:  # GPT-2's files leave out the first part of a name
         return stored.get(key, stored.get(key.partition(".")[2]))
@@ -77,6 +78,6 @@ def is_constant(key: str, x: Tensor) -> bool:
 
 
 def _examples(keys: Iterable[str]) -> str:
-    """One from each part of the model first."""
+    """Name a few of the keys, with one from each part of the model first."""
     parts = {tuple(key.split(".")[:2]): key for key in sorted(keys, reverse=True)}
     return first_few(list(dict.fromkeys([*sorted(parts.values()), *keys])), 5)

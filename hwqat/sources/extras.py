@@ -16,7 +16,7 @@ from hwqat.sources.files import EXTRAS_FILE, SINGLE_FILE, weight_files
 
 
 def extra_keys(model: Any, stored: Mapping[str, Tensor]) -> list[str]:
-    """Those in a part of their own at the top, and in blocks that the family says it passes over.
+    """Return the keys in a part of their own at the top, and in blocks that the family says it passes over.
 
     Any other tensor without a place belongs to a layer that would compute something else without it.
     """
@@ -39,7 +39,7 @@ def extra_keys(model: Any, stored: Mapping[str, Tensor]) -> list[str]:
 
 
 def write_extras(extras: Mapping[str, Tensor], folder: Path) -> None:
-    """In a file of their own, which an index lists beside any in transformers' form."""
+    """Write the extras to a file of their own, which an index lists beside any in transformers' form."""
     files = weight_files(folder)
     save_file({key: x.contiguous() for key, x in extras.items()}, folder / EXTRAS_FILE, {"format": "pt"})
     if files == [folder / SINGLE_FILE]:  # under that name it would hide the index

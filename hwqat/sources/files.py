@@ -27,7 +27,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def side_files(folder: Path) -> list[Path]:
-    """Further weights, further adapters and a processor's settings. A trainer's checkpoints do not count."""
+    """Return further weights, adapters and a processor's settings, but not a trainer's checkpoints."""
     patterns = "*.safetensors", "*head*.bin", "*/adapter_model.*", *PROCESSOR_FILES
     read = {*weight_files(folder), *(folder / name for name in (*FORMS.values(), GGML_FILE, EXTRAS_FILE))}
     found = {path for pattern in patterns for path in folder.glob(pattern)} - read
@@ -35,7 +35,7 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def stored_tensors(folder: Path) -> dict[str, Tensor]:
-    """Mapped from the files, under the names that they have there."""
+    """Map a folder's tensors from its files, under the names that they have there."""
     return {key: x for path in weight_files(folder) for key, x in read_tensors(path).items()}
 
 

@@ -12,17 +12,17 @@ ACTIVATION_SCALES = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(sc
 
 
 def foreign_method(config: Any) -> str | None:
-    """One of the `NAMES`, if another tool stored the model so."""
+    """Return one of the `NAMES`, if another tool stored the model in that way."""
     method = _settings(config).get("quant_method")
     return method if method in NAMES else None
 
 
 def refusal(name: str, config: Any) -> str | None:
-    """Of a model that cannot be read as floats."""
+    """Return the message that refuses a model, if it cannot be read as floats."""
     if not (settings := _settings(config)):
         return None
     if (method := settings.get("quant_method", "another tool")) not in NAMES:
-        expand = f', or save from_pretrained("{name}").dequantize()' * (method == "bitsandbytes")
+        expand = f', or save from_pretrained("{name}").dequantize()' if method == "bitsandbytes" else ""
         return (
             f"{name} was quantized with {method}, which hwqat does not read. Start from the float model"
             f"{expand}. It does read {', '.join(NAMES.values())}."
@@ -37,14 +37,13 @@ def _settings(config: Any) -> dict[str, Any]:
 
 
 def expanding(config: Any) -> Any:
-    """The config under which transformers expands the weights as it loads them, where it does that right.
+    """Return the config under which transformers expands the weights as it loads, where it does that right.
 
     It would expand all of a compressed-tensors model's layers by the first of its schemes.
     """
     config = copy.deepcopy(config)
-    config.quantization_config["dequantize"] = (
-        config.quantization_config["quant_method"] != "compressed-tensors"
-    )
+    settings = config.quantization_config
+    settings["dequantize"] = settings["quant_method"] != "compressed-tensors"
     return config
 
 

@@ -18,11 +18,11 @@ from hwqat.sources.reading import reading
 class Location:
     name: str
     revision: ResolvedRevision | None = None
-    """None for a folder. The libraries take its commit, and do not ask the hub again."""
+    """The commit, or None for a folder. The libraries take it, and do not ask the hub again."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, inner: str = "model") -> Self:
-        """A run's output folder stands for the `inner` folder in it."""
+        """Locate a folder or a hub model. A run's output folder stands for the `inner` folder in it."""
         path = Path(os.path.expanduser(name))
         if os.path.isdir(path):
             if revision:
@@ -44,19 +44,15 @@ class Location:
         return self.revision is None
 
     def file(self, name: str) -> Path | None:
-        """A file that may be absent. Offline, one that is not in the cache counts as absent."""
+        """Return a file's path, or None if it is absent. Offline, one that is not cached is absent."""
+        quietly = {"_raise_exceptions_for_missing_entries": False}
+        quietly["_raise_exceptions_for_connection_errors"] = False
         with reading("config", self.name):
-            found = cached_file(
-                self.name,
-                name,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
+            found = cached_file(self.name, name, revision=self.revision, **quietly)
         return Path(found) if found else None
 
     def fetch(self) -> Path:
-        """The folder with the weights. A hub model's are downloaded in one form.
+        """Return the folder with the weights. A hub model's are downloaded in one form.
 
         They are asked for by name, since mirrors of the hub need not list a commit's files.
         """

@@ -10,7 +10,7 @@ from transformers.models.auto.processing_auto import processor_class_from_name
 
 
 def load_processor(name: str, config: Any, files: Sequence[Path], **options: Any) -> Any:
-    """`files` are its settings, and `options` those of `from_pretrained`."""
+    """Load the processor whose settings are in `files`, with `options` for `from_pretrained`."""
     named = (json.loads(path.read_bytes()).get("processor_class") for path in files)
     kind = next(filter(None, map(processor_class_from_name, filter(None, named))), None)
     kind = kind or PROCESSOR_MAPPING.get(type(config), None)

@@ -32,9 +32,8 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     structure.check_patterns("quant.layers", list(dict(entries)), [*candidates, *structure.experts])
 
     def asked_for(layer: str) -> str | None:
-        return next(
-            (other for pattern, other in reversed(entries) if structure.selects(layer, [pattern])), None
-        )
+        matching = (other for pattern, other in reversed(entries) if structure.selects(layer, [pattern]))
+        return next(matching, None)
 
     def chosen(key: str, usual: str = name) -> str | None:
         return store.scheme_for(key, asked, usual)
@@ -81,7 +80,7 @@ def can_quantize_embeddings(store: Store, config: Quantization, assignment: Assi
 
 
 def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str, Store]:
-    """The first that holds the schemes and packs those `stacks` of experts, or else the first of all."""
+    """Return the first store that holds the schemes and, if any can, packs these `stacks` of experts."""
     found = []
     for name in TARGETS:
         with suppress(UserError):  # its package is not installed
@@ -102,7 +101,7 @@ def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str
 
 
 def _embedding_scheme(structure: ModelStructure, config: Quantization, is_held: bool) -> str | None:
-    """The name of the embedding's and the head's scheme, unless they stay in float."""
+    """Return the name of the embedding's and the head's scheme, or None if they stay in float."""
     skipped = [name for name in structure.embeddings if matches(name, config.skip)]
     name = grid_of(config.main_scheme()).embedding_schemes.get(config.embedding)
     if name is None or (config.embedding == "auto" and (skipped or not is_held)):

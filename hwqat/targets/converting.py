@@ -13,7 +13,7 @@ from hwqat.targets.target import Target
 
 
 def narrowed(weight: Tensor) -> Tensor:
-    """A matrix in 16 bits if that loses nothing: beside fp16 scales, transformers loads it in fp32."""
+    """Return a matrix in 16 bits if that is lossless. Beside fp16 scales, transformers loads it in fp32."""
     if weight.ndim < 2 or weight.dtype != float32:
         return weight
     return next((x for dtype in (bfloat16, float16) if (x := weight.to(dtype)).equal(weight)), weight)
@@ -37,7 +37,7 @@ def converted(weights: Weights, target: Target) -> Weights:
 
 
 def convert(weight: QuantizedWeight, scheme: Scheme) -> QuantizedWeight:
-    """The new groups must divide the old. Only the rounding of scales and offsets can change a value."""
+    """Restate a weight in a scheme whose groups divide its own. Only scales and offsets may be rounded."""
     width, grid = weight.codes.shape[1], grid_of(scheme)
     copies = width // (scheme.group_size or width) // weight.scales.shape[1]
     parts = {name: x.repeat_interleave(copies, 1) for name, x in weight.parts().items() if name != "codes"}
@@ -51,7 +51,7 @@ def convert(weight: QuantizedWeight, scheme: Scheme) -> QuantizedWeight:
 
 
 def is_exact(weights: Weights, held: Weights) -> bool:
-    """Whether every weight kept its value."""
+    """Return whether every weight kept its value."""
     if not (weights.assignment and held.assignment):
         return True
     changed = (key for key, one in weights.assignment.schemes.items() if one != held.assignment.schemes[key])

@@ -47,7 +47,8 @@ def writing_to(output: Path, files: Sequence[str] | None, overwrite: bool, flag:
         raise UserError(f"{output} is a {found}, and this format is a {needed}.")
     if (final / "adapter_config.json").exists():
         raise UserError(f"{output} holds an adapter, which would be loaded instead. Choose another folder.")
-    taken = [path for pattern in files or () for path in output.glob(pattern)] or [output] * final.is_file()
+    taken = [path for pattern in files or () for path in output.glob(pattern)]
+    taken = [output] if final.is_file() else taken
     if taken and not overwrite:
         raise UserError(f"{taken[0]} exists. Choose another place, or pass {flag}.")
     with ExitStack() as stack:
@@ -67,7 +68,6 @@ def writing_to(output: Path, files: Sequence[str] | None, overwrite: bool, flag:
                 Ledger(final if exists else folder).replace_model(folder, old)
             if not exists:
                 sync(path.replace(final).parent)
-    if gone := [
-        path.name for path in taken if not (path.exists() or any(path.parent.glob(f"{path.name}.yours*")))
-    ]:
+    gone = [one.name for one in taken if not (one.exists() or any(one.parent.glob(f"{one.name}.yours*")))]
+    if gone:
         say(f"Note: the model that was in {output} is replaced, and so its {first_few(gone, 9)} went too.")

@@ -31,7 +31,7 @@ class Exported:
 
 
 def export(source: ModelSource, format_name: str, output: Path, overwrite: bool, flag: str) -> Exported:
-    """`flag` is how the caller's user says `overwrite`."""
+    """Write the model in a format, checked, to `output`. `flag` is how the user says `overwrite`."""
     kind = find_target(format_name)
     with stopping_at_once(), ignoring_broken_stderr(), explaining(output):
         target, output = checked_target(kind, source), output.expanduser()
@@ -39,13 +39,9 @@ def export(source: ModelSource, format_name: str, output: Path, overwrite: bool,
         if not kind.is_file:
             protect_foreign_folder(output)
         with ExitStack() as stack:
-            path = stack.enter_context(
-                writing_to(output, None if kind.is_file else MODEL_FILES, overwrite, flag)
-            )
-            asides = [
-                stack.enter_context(writing_to(one, None, overwrite, flag))
-                for one in target.companions(output)
-            ]
+            files, companions = None if kind.is_file else MODEL_FILES, target.companions(output)
+            path = stack.enter_context(writing_to(output, files, overwrite, flag))
+            asides = [stack.enter_context(writing_to(one, None, overwrite, flag)) for one in companions]
             say(f"Exporting {source}")
             for line in source.notes():
                 say(f"Note: {line}")
@@ -67,7 +63,7 @@ def checked_target(kind: type[Target], source: ModelSource) -> Target:
 
 
 def write_checked(target: Target, source: ModelSource, path: Path) -> Exported:
-    """Write it, read it back, and run it."""
+    """Write the model, read it back, and run it."""
     check_free_disk(path.parent, target.size(source.assignment))
     weights = read_weights(source)
     if not source.assignment:

@@ -21,10 +21,9 @@ class FloatFolder(Target):
 
     def write(self, weights: Weights, path: Path) -> None:
         dtype = _dtype(weights)
-        files = WeightFiles(self.spec.skeleton().to(dtype), path)
-        for key in self.spec.structure.keys:
-            files.add({key: weights.floats(key, dtype).contiguous()})
-        files.close()
+        with WeightFiles(self.spec.skeleton().to(dtype), path) as files:
+            for key in self.spec.structure.keys:
+                files.add({key: weights.floats(key, dtype)})
         self.write_companions(weights, path)
 
     def held_as(self, scheme: Scheme) -> Scheme:
@@ -36,5 +35,5 @@ class FloatFolder(Target):
 
 
 def _dtype(weights: Weights) -> torch.dtype:
-    """A code times its scale needs more bits than a 16-bit float has."""
+    """Return the dtype to write. A code times its scale needs more bits than a 16-bit float has."""
     return torch.float32 if weights.assignment else weights.spec.dtype

@@ -41,15 +41,13 @@ class Verdict:
 
 @torch.no_grad()
 def judge(target: Target, source: ModelSource, weights: Weights, held: Weights, path: Path) -> Verdict:
-    """Raises unless the runtime computes what was written: `held`, its form of the source's `weights`."""
+    """Raise unless the runtime computes what was written: `held`, its form of the source's `weights`."""
     changes = _changes(weights, held)
     if lack := target.missing_runtime():
-        unmeasured = [f"The runtime {changes}."] * bool(changes)
+        unmeasured = [f"The runtime {changes}."] if changes else []
         return Verdict(None, [f"It has not been run. {lack}", *unmeasured])
-    length, spill = (
-        min(TOKENS, source.context_length or TOKENS),
-        Spill(path.parent if target.is_file else path),
-    )
+    length = min(TOKENS, source.context_length or TOKENS)
+    spill = Spill(path.parent if target.is_file else path)
     ids = torch.tensor(source.tokenizer(TEXT).input_ids[:length]).clamp(max=source.vocabulary - 1)
     try:
         found = target.run(path, TEXT, ids)
@@ -66,9 +64,9 @@ def judge(target: Target, source: ModelSource, weights: Weights, held: Weights, 
         lines = [f"{found.runtime} takes it."]
         if changes:
             kl = _kl(*(_logits(source, one, ids, spill) for one in (weights, held))).mean()
-            lines.append(
+            lines += [
                 f"The runtime {changes}. In hwqat's own arithmetic, the KL between the two is {kl:.2g}."
-            )
+            ]
         return Verdict(found.runtime, lines)
     theirs = found.logits.float()[:, : source.vocabulary]
     expected = ours(held)
@@ -101,12 +99,11 @@ def _changes(weights: Weights, held: Weights) -> str:
 
 
 def _logits(source: ModelSource, weights: Weights, ids: Tensor, spill: Spill) -> Tensor:
-    """By the reference arithmetic, with quantized layers packed."""
+    """Return the logits by the reference arithmetic, with quantized layers packed."""
     if weights.assignment:
         context = DeviceContext.open(select("cpu"), PlanLog(), "fp32", native=False)
-        model = inference_model(
-            source, weights, replace(context, memory=replace(context.memory, spill=spill))
-        ).module
+        context = replace(context, memory=replace(context.memory, spill=spill))
+        model = inference_model(source, weights, context).module
     else:
         model = weights.assemble(source.dtype)
     logits: Tensor = model(input_ids=ids[None], use_cache=False).logits[0]

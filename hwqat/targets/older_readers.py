@@ -15,7 +15,7 @@ NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_
 
 
 def model_config(entries: Entries, kind: Any, stops: int | list[int] | None) -> Entries:
-    """`kind` is the config's class. A family that would itself misread the old names came after them."""
+    """Add the old names to a config of class `kind`, unless that family would itself misread them."""
     entries = entries | ({"torch_dtype": entries["dtype"]} if "dtype" in entries else {})
     # Some look only here for the tokens that end generation.
     takes_list = "list" in str(signature(kind).parameters.get("eos_token_id", "list"))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def not_installed(names: Iterable[str]) -> list[str]:
-    """By the packages' records: a run's `mlx/` or `vllm/` would pass for a module."""
+    """Return the packages that have no record. A run's `mlx/` or `vllm/` would pass for a module."""
     return [name for name in names if not any(distributions(name=name))]
 
 

@@ -20,15 +20,16 @@ TOKENS_PER_INPUT = 4  # with fewer, compensation fits the sample and not the lay
 def plan_quantization(
     spec: ModelSpec, config: Quantization, log: PlanLog, obstacle: str | None = None
 ) -> QuantPlan:
-    """An `obstacle` rules calibration out."""
+    """Settle each weight's scheme, and the tokens to calibrate on. An `obstacle` rules calibration out."""
     assignment, structure = assign(spec, config), spec.structure
     linear = assignment.of_role("linear")
     log.decide("scheme", str(assignment))
     if assignment.asked and assignment.asked not in MIXES and not config.budget_key:
         log.note(f"Layers too uneven for {assignment.asked}'s blocks of 256 get llama-quantize's fallback.")
-    if left := [
+    left = [
         key for key in structure.experts if key not in assignment.schemes and not matches(key, config.skip)
-    ]:
+    ]
+    if left:
         share = sum(structure.shapes[key].numel() for key in left) / structure.parameters
         log.note(
             f"The experts, {share:.0%} of the model, stay in float: transformers cannot load this family's "

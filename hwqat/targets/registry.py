@@ -34,7 +34,7 @@ class Runtime:
     files: tuple[str, ...]
     """What the run leaves for it. The first holds the model."""
     defaults: Mapping[str, object]
-    """In place of those of a recipe that quantizes."""
+    """Settings that replace the defaults of a recipe that quantizes."""
     for_towers: tuple[str, ...] = ()
     """What it may leave besides, for a model that has towers."""
 
@@ -61,7 +61,6 @@ def find_target(name: str) -> type[Target]:
     try:
         target: type[Target] = pkgutil.resolve_name(TARGETS[name])
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"This format needs the {error.name} package: pip install 'hwqat[{name}]'."
-        ) from error
+        remedy = f"pip install 'hwqat[{name}]'"
+        raise UserError(f"This format needs the {error.name} package: {remedy}.") from error
     return target

@@ -25,43 +25,45 @@ class WeightFiles:
         self._held_bytes = 0
         self._parts: list[Path] = []
 
-    def add(self, tensors: dict[str, Tensor]) -> None:
+    def __enter__(self) -> "WeightFiles":
+        return self
+
+    def __exit__(self, error: object, *details: object) -> None:
+        if error is None:
+            self.close()
+
+    def add(self, tensors: dict[str, Tensor]) -> int:
+        """Add the tensors of one weight, and return their bytes."""
         # transformers may join several tensors of a block into one as it saves, so files end between blocks.
-        if self._held_bytes >= FILE_BYTES and _block(next(iter(tensors))) != _block(
-            next(reversed(self._held))
-        ):
+        is_full = self._held_bytes >= FILE_BYTES
+        if is_full and _block(next(iter(tensors))) != _block(next(reversed(self._held))):
             self._write()
-        self._held |= {key: Spill(self._folder)(tensor) for key, tensor in tensors.items()}
-        self._held_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        self._held |= {key: Spill(self._folder)(tensor.contiguous()) for key, tensor in tensors.items()}
+        self._held_bytes += (size := sum(tensor.nbytes for tensor in tensors.values()))
+        return size
 
     def close(self) -> None:
-        """Also leaves any skeleton's `config.json`."""
+        """Write the last file and the index, and leave any skeleton's `config.json`."""
         self._write()
         if len(self._parts) == 1:
             self._parts[0].rename(self._folder / SINGLE_FILE)
             return
         count = len(self._parts)
-        names = (
-            self._folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)
-        )
-        write_index([part.rename(name) for part, name in zip(self._parts, names, strict=True)])
+        names = (f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1))
+        write_index([part.rename(self._folder / name) for part, name in zip(self._parts, names, strict=True)])
 
     def _write(self) -> None:
         if self._skeleton is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             save_file(self._held, self._folder / SINGLE_FILE, {"format": "pt"})
         else:
+            options = {"max_shard_size": 1 << 60, "save_original_format": self._renames}
             with quiet():
-                self._skeleton.save_pretrained(
-                    self._folder,
-                    state_dict=self._held,
-                    max_shard_size=1 << 60,
-                    save_original_format=self._renames,
-                )
+                self._skeleton.save_pretrained(self._folder, state_dict=self._held, **options)
         self._parts.append((self._folder / SINGLE_FILE).rename(self._folder / f"part-{len(self._parts)}"))
         self._held, self._held_bytes = {}, 0
 
 
 def _block(key: str) -> str:
-    """The name up to its first number, as in `model.layers.7.`"""
+    """Return the key up to its first number, as in `model.layers.7.`"""
     return re.split(r"(?<=\d\.)", key)[0]

@@ -28,7 +28,7 @@ from hwqat.targets.target import Store, differing_keys
 class Saved:
     source: ModelSource
     weights: Weights
-    """As they were read back."""
+    """The weights as they were read back."""
     layers: list[Layer]
     quantized_share: float
 
@@ -44,7 +44,7 @@ def store_of(spec: ModelSpec, assignment: Assignment | None, tokenizer: Any = No
 
 
 def read_weights(source: ModelSource) -> Weights:
-    """The one load of a model. Every model that a run builds of it is assembled from these."""
+    """Load a model's weights. Every model that a run builds of it is assembled from this one load."""
     return store_of(source, source.assignment).read(source) if source.assignment else source.float_weights()
 
 
@@ -84,9 +84,8 @@ def _save(
         elif assignment and key not in errors:
             kinds[key], errors[key] = assignment.schemes[key].name, None
             if not isinstance(model.get_submodule(key.rpartition(".")[0]), FixedCodesLinear):  # has no floats
-                errors[key] = _relative_error(
-                    weight, structure.layout(key).to_rows(exact.floats(key, torch.float32))
-                )
+                floats = structure.layout(key).to_rows(exact.floats(key, torch.float32))
+                errors[key] = _relative_error(weight, floats)
         return weight
 
     weights = replace(live, load=final)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hwqat.config.schema import Quantization
-from hwqat.errors import UserError
+from hwqat.errors import UserError, first_few
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
 from hwqat.kernels.activation_quantizers import ActivationQuantizer
@@ -47,7 +47,7 @@ class Target(ABC):
 
     is_file: ClassVar[bool] = False
     schemes: ClassVar[Collection[str]]
-    """The names of those that it holds."""
+    """The names of the schemes that it holds."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Any = None) -> None:
         self.spec = spec
@@ -59,11 +59,11 @@ class Target(ABC):
         return plain_name(self.held_as(scheme)) in self.schemes
 
     def held_as(self, scheme: Scheme) -> Scheme:
-        """The scheme that the runtime gives the same codes. `write` gets the weights in that form."""
+        """Return the scheme that the runtime gives the same codes. `write` gets the weights in that form."""
         return scheme
 
     def trains(self, scheme: Scheme) -> bool:
-        """Whether a run for this runtime may have the scheme: it must compute what training does."""
+        """Return whether a run for this runtime may have the scheme: it must compute what training does."""
         ours, theirs = grid_of(scheme), grid_of(self.held_as(scheme))
         return self.holds(scheme) and ours.rounds_activations == theirs.rounds_activations
 
@@ -75,7 +75,7 @@ class Target(ABC):
         return None
 
     def check_settings(self, config: Quantization) -> None:
-        """Refuse what a run's assignment does not show."""
+        """Refuse settings that the runtime cannot take, and that a run's assignment does not show."""
         return
 
     def check(self, assignment: Assignment | None) -> None:
@@ -85,8 +85,13 @@ class Target(ABC):
                 raise UserError(self.refusal(scheme, layers[0] if number else ""))
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
-        """`layer` is one that has the scheme, unless that is the model's main one."""
+        """Return the message that refuses a scheme. `layer` is one that has it, or "" for the main one."""
         return f"This format cannot hold {scheme.name}. It holds {', '.join(self.schemes)}."
+
+    def extra_heads_notes(self, file: str) -> list[str]:
+        """Return a note that `file` lacks the model's further heads, if it has any."""
+        heads = first_few(list(self.spec.extras)) if self.spec.extra_bytes else None
+        return [f"{file} leaves out the further heads ({heads})."] if heads else []
 
     def size(self, assignment: Assignment | None) -> int:
         """Return the bytes of the weights' values, without the files' headers."""
@@ -108,57 +113,57 @@ class Target(ABC):
         return self.spec.dtype, self.spec.dtype
 
     def sharing(self, assignment: Assignment) -> list[list[str]]:
-        """Sets of keys whose weights must have one scheme."""
+        """Return the sets of keys whose weights must have one scheme."""
         return []
 
     def unbroken_width(self, key: str) -> int:
-        """What the blocks of that matrix's scheme must divide."""
+        """Return the width that the blocks of that matrix's scheme must divide."""
         return self.spec.structure.width(key)
 
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
-        """At most what that tensor adds to the weight files, under the scheme that it is assigned."""
+        """Return at most how many bytes that tensor adds to the weight files, under its scheme."""
         raise UserError(
             "The size of this target's file is not known ahead. Leave out quant.size and quant.bits."
         )
 
     def header_bytes(self) -> int:
-        """At most what the weight files hold besides."""
+        """Return at most how many bytes the weight files hold beside the tensors."""
         return 0
 
     def companions(self, path: Path) -> list[Path]:
-        """The files that `write` makes beside the file `path`."""
+        """Return the files that `write` makes beside the file `path`."""
         return []
 
     @abstractmethod
     def write(self, weights: Weights, path: Path) -> object:
-        """`path` is an empty folder, or the file to make."""
+        """Write the weights to `path`, which is an empty folder or the file to make."""
 
     @abstractmethod
     def differences(self, weights: Weights, path: Path) -> list[str]:
-        """What the runtime's own library reads back otherwise than it is in `weights`."""
+        """Return the keys that the runtime's own library reads back differently from `weights`."""
 
     def missing_runtime(self) -> str | None:
-        """What is not installed, and how to check the result without hwqat."""
+        """Return, if the runtime is not installed, a line on how to check the result without hwqat."""
         return None
 
     def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
-        """`ids` are the first tokens of `text`."""
+        """Run the written model on `ids`, which are the first tokens of `text`."""
         logits = self.reopen(path).load_with_transformers()(input_ids=ids[None], use_cache=False).logits
         return Predicted(f"transformers {version('transformers')}", ids, logits[0])
 
     def judge_companions(self, weights: Weights, path: Path) -> list[str]:
-        """Raises unless the runtime computes with them what `weights` do. Returns lines for the user."""
+        """Raise unless the companion files compute what `weights` do. Return lines for the user."""
         return []
 
     def write_beside(self, path: Path) -> None:
-        """What a run leaves next to the model at `path`."""
+        """Write the files that a run leaves next to the model at `path`."""
         return
 
     def reopen(self, folder: Path) -> ModelSource:
         return ModelSource(str(folder), self.spec.trust_remote_code)
 
     def write_companions(self, weights: Weights, folder: Path) -> None:
-        """For a folder that has its `config.json`."""
+        """Add the tokenizer, processor and generation files to a folder that has its `config.json`."""
         with quiet():
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
@@ -185,28 +190,28 @@ class Store(Target):
 
     @abstractmethod
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        """Go through `weights.items()` once, as all ranks do. Returns the bytes stored for each key."""
+        """Write `weights.items()` in one pass, as all ranks iterate it. Return the bytes of each key."""
 
     @abstractmethod
     def read(self, source: ModelSource) -> Weights: ...
 
     def scale_dtype(self, names: Collection[str]) -> torch.dtype:
-        """For those of the schemes of these names that leave it open."""
+        """Return the dtype of the scales, for those of the named schemes that leave it open."""
         return self.spec.dtype
 
     def holds_embeddings(self, layers: Collection[str]) -> bool:
-        """Whether the embedding and the head can be quantized beside these linear layers."""
+        """Return whether the embedding and the head can be quantized beside these linear layers."""
         return True
 
     def scheme_for(self, key: str, asked: str, usual: str) -> str | None:
-        """What a weight that no other setting names gets under `quant.scheme=asked`. None is float."""
+        """Return the scheme under `quant.scheme=asked` of a weight that no setting names. None is float."""
         return usual
 
     def packs_experts(self, key: str) -> bool:
         return True
 
     def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
-        """What a stack of experts gets in place of the scheme `name`. None is float."""
+        """Return the scheme that a stack of experts gets in place of `name`. None is float."""
         return name
 
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
@@ -223,7 +228,7 @@ class Store(Target):
         return 1024 + self.spec.extra_bytes
 
     def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
-        """What `config.json` gains."""
+        """Return the entries that `config.json` gains."""
         return {"hwqat": assignment.record()} if assignment else {}
 
     def write(self, weights: Weights, path: Path) -> dict[str, int]:
@@ -243,16 +248,15 @@ def rewrite(path: Path, change: Callable[[Entries], Entries]) -> None:
 
 
 def differing_keys(expected: Weights, found: Weights) -> list[str]:
-    """Where a code, a scale or a float differs, as it is stored or as the runtime computes with it."""
+    """Return the keys where a code, a scale or a float differs, as stored or as the runtime uses it."""
 
     def agree(key: str, ours: Weight) -> bool:
         if isinstance(ours, Tensor):
             theirs = found.load(key)
             return isinstance(theirs, Tensor) and torch.equal(theirs.to(ours.dtype), ours)
         if key in found.as_run:
-            return torch.equal(
-                found.spec.structure.layout(key).to_rows(found.as_run[key]), ours.dequantize(found.spec.dtype)
-            )
+            rows = found.spec.structure.layout(key).to_rows(found.as_run[key])
+            return torch.equal(rows, ours.dequantize(found.spec.dtype))
         return not isinstance(theirs := found.load(key), Tensor) and ours.equals(theirs)
 
     return [key for key, weight in expected.items() if not agree(key, weight)]

@@ -30,21 +30,13 @@ XNNPACK_BLOCK = 32  # XNN_MIN_BLOCKSIZE
 
 
 class TorchaoFolder(Target):
-    schemes = (
-        "w4a8",
-        "w8a8",
-        *(f"w{bits}a16" for bits in (2, 3, 4, 5, 6, 8)),
-        "q4_0",
-        "q8_0",
-        "fp8",
-        "nvfp4",
-    )
+    schemes = "w4a8", "w8a8", *(f"w{n}a16" for n in (2, 3, 4, 5, 6, 8)), "q4_0", "q8_0", "fp8", "nvfp4"
 
     def holds(self, scheme: Scheme) -> bool:
         return super().holds(scheme) and not _remedy(scheme)
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
-        name = f"{scheme.name} layers" + " in groups" * (_remedy(scheme) == BY_ROWS)
+        name = f"{scheme.name} layers" + (" in groups" if _remedy(scheme) == BY_ROWS else "")
         return f"torchao cannot run {name}. Make the model with {_remedy(scheme) or 'quant.scheme=w4a8'}."
 
     def check(self, assignment: Assignment | None) -> None:
@@ -87,12 +79,12 @@ class TorchaoFolder(Target):
 
 
 def _remedy(scheme: Scheme) -> str | None:
-    """For a scheme that torchao stores, and cannot run."""
+    """Return the setting to use instead, if torchao stores the scheme but cannot run it."""
     return NO_KERNELS.get(scheme.name, BY_ROWS if scheme.name == "w8a8" and scheme.group_size else None)
 
 
 def _converted(weight: QuantizedWeight, scheme: Scheme, dtype: torch.dtype) -> tuple[Any, Any]:
-    """torchao's config for the layer, and its tensor."""
+    """Return torchao's config for the layer, and its tensor."""
     block, rows = [1, weight.codes.shape[1] // weight.scales.shape[1]], ao.PerRow()
     codes, scales, zeros = weight.codes, weight.scales, weight.zero_points
     zeros = torch.zeros_like(scales, dtype=torch.int8) if zeros is None else zeros
@@ -137,7 +129,7 @@ def _same(found: Any, weight: Weight, scheme: Any) -> bool:
 
 
 def _xnnpack_verdict(schemes: set[Scheme], scales: list[Tensor], dtype: torch.dtype) -> str:
-    """Its 4-bit kernels take int8 activations, no zero points, and a positive bf16 scale for each block."""
+    """Say whether XNNPACK's 4-bit kernels apply: int8 inputs, no zero points, positive bf16 scales."""
     kernels = "the 4-bit kernels of ExecuTorch's XNNPACK"
     if others := sorted(scheme.name for scheme in schemes if scheme.name != "w4a8"):
         fault, remedy = f"it has {others[0]} layers", "quant.scheme=w4a8 quant.positive_scales=true"
@@ -146,9 +138,8 @@ def _xnnpack_verdict(schemes: set[Scheme], scales: list[Tensor], dtype: torch.dt
     elif not all((part > 0).all() and torch.equal(part.bfloat16().float(), part.float()) for part in scales):
         fault, remedy = "its scales are not all positive bf16 numbers", "quant.positive_scales=true"
     elif dtype == torch.bfloat16:  # the partitioner takes fp32 and fp16 only
-        return (
-            f"This folder does not qualify for {kernels}: it is in bf16. Use --format executorch, which does."
-        )
+        remedy = "Use --format executorch, which does."
+        return f"This folder does not qualify for {kernels}: it is in bf16. {remedy}"
     else:
         return f"The model qualifies for {kernels}."
     return f"The model does not qualify for {kernels}: {fault}. Make it with {remedy}."

@@ -65,14 +65,14 @@ def translate_data(document: Document) -> None:
     document.replace("validation takes batch_size rows at once", "batch_size_val")
     document.replace("rows are padded on the right", "collate_fn")
     if document.peek("tokenizer.max_seq_len") is None and "data.max_seq_len" not in document.native:
-        document.notes.append("tokenizer.max_seq_len: unset, so data.max_seq_len has its default.")
+        document.note("tokenizer.max_seq_len: unset, so data.max_seq_len has its default.")
     document.honour("tokenizer.max_seq_len", "data.max_seq_len")
     for role, (before, after) in prompt_template(document).items():
         document.native[f"data.templates.{role}"] = f"{before}{{content}}{after}"
 
 
 def prompt_template(document: Document) -> dict[str, tuple[str, str]]:
-    """What the tokenizer's template puts around each role's turns."""
+    """Return what the tokenizer's template puts before and after each role's turns."""
     key = "tokenizer.prompt_template"
     name = str(document.peek(key)).rpartition(".")[2]
     if name in CHAT_TEMPLATES:
@@ -89,9 +89,7 @@ def prompt_template(document: Document) -> dict[str, tuple[str, str]]:
 
 
 def translate_tokenizer(document: Document) -> None:
-    if document.peek("tokenizer.truncation_type") == "right":
-        document.take("tokenizer.truncation_type")
-    document.refuse("rows are always cut on the right", "tokenizer.truncation_type")
+    document.refuse("rows are always cut on the right", "tokenizer.truncation_type", unless="right")
     document.refuse("put the tokens in the folder's own tokenizer", "tokenizer.special_tokens_path")
     sizes = (f"tokenizer.{key}" for key in ("image_size", "tile_size", "patch_size", "max_num_tiles"))
     document.replace("the processor in the model's folder stands in, and data.image_options sets it", *sizes)
@@ -100,10 +98,9 @@ def translate_tokenizer(document: Document) -> None:
 
 
 def _sources(document: Document, section: str) -> list[str]:
-    """A section is one builder, or a list of them, which are concatenated."""
-    members = [
-        key.removesuffix(f".{COMPONENT}") for key in document.under(section) if key.endswith(COMPONENT)
-    ]
+    """Return the sources of a section, which is one builder or a list of them to concatenate."""
+    components = (key for key in document.under(section) if key.endswith(COMPONENT))
+    members = [key.removesuffix(f".{COMPONENT}") for key in components]
     if not members:
         raise UserError(f"{section} needs a {COMPONENT}, such as torchtune.datasets.alpaca_dataset.")
     return [source for member in members for source in _source(document, member)]
@@ -116,12 +113,11 @@ def _source(document: Document, section: str) -> list[str]:
     builder = BUILDERS[name]
 
     def agree(native: str, value: Any, key: str) -> None:
-        """hwqat has one setting for all the sources."""
+        """Set a native key, and refuse a second value: hwqat has one setting for all the sources."""
         if value is not None and document.native.setdefault(native, value) != value:
             raise UserError(f"{section}.{key} differs between the data sets, which must agree on it.")
 
-    same_format = document.native.setdefault("data.format", builder.format) == builder.format
-    if not same_format:
+    if document.native.setdefault("data.format", builder.format) != builder.format:
         document.native["data.format"] = "auto"
     for part, column in _columns(document, section, builder).items():
         agree(f"data.columns.{part}", column, "column_map")
@@ -136,14 +132,11 @@ def _source(document: Document, section: str) -> list[str]:
     agree("data.max_seq_len", document.take(f"{section}.max_seq_len"), "max_seq_len")
     for key in "image_dir", "images_dir":
         agree("data.image_dir", document.take(f"{section}.{key}"), key)
-    if document.peek(f"{section}.image_tag") == "<image>":
-        document.take(f"{section}.image_tag")
-    document.refuse("the tag for an image is <image>", f"{section}.image_tag")
+    document.refuse("the tag for an image is <image>", f"{section}.image_tag", unless="<image>")
     if not document.flag(f"{section}.add_eos", True):
-        document.notes.append(f"{section}.add_eos: a row of text always ends with the end-of-text token.")
-    document.replace(
-        "samples are packed whole, and for training only", f"{section}.split_across_pack", f"{section}.packed"
-    )
+        document.note(f"{section}.add_eos: a row of text always ends with the end-of-text token.")
+    packing = f"{section}.split_across_pack", f"{section}.packed"
+    document.replace("samples are packed whole, and for training only", *packing)
     document.replace("recognised from the rows", f"{section}.conversation_style")
     document.refuse("save the rows that you want to a file", f"{section}.filter_fn", f"{section}.data_dir")
     return _locations(document, section, builder)
@@ -165,18 +158,15 @@ def _columns(document: Document, section: str, builder: Builder) -> dict[str, st
 
 
 def _locations(document: Document, section: str, builder: Builder) -> list[str]:
-    source, split = (
-        document.take(f"{section}.source", builder.source),
-        document.take(f"{section}.split", "train"),
-    )
+    source = document.take(f"{section}.source", builder.source)
+    split = document.take(f"{section}.split", "train")
     if not source:
         raise UserError(f"{section}.source is missing.")
     if source not in LOCAL_LOADERS:
         document.refuse(f"set source to one of {', '.join(LOCAL_LOADERS)}", f"{section}.data_files")
         subset = document.take(f"{section}.name") or document.take(f"{section}.subset", builder.subset)
-        return [
-            f"{source}:{subset}:{split}" if subset else source if split == "train" else f"{source}:{split}"
-        ]
+        name = f"{source}:{subset}" if subset else source
+        return [f"{name}:{split}" if subset or split != "train" else name]
     name, bracket, part = str(split).partition("[")
     files = document.take(f"{section}.data_files") or document.take(f"{section}.data_files.{name}")
     document.replace("only the split that is asked for is read", f"{section}.data_files")
@@ -184,9 +174,7 @@ def _locations(document: Document, section: str, builder: Builder) -> list[str]:
         raise UserError(f"{section}.source={source} needs {section}.data_files.")
     files = files if isinstance(files, list) else [files]
     if bracket and len(files) > 1:
-        document.notes.append(f"{section}.split: each of the files is sliced by itself.")
+        document.note(f"{section}.split: each of the files is sliced by itself.")
     if source == "text":
-        document.notes.append(
-            f"{section}.source=text: the file is one stream cut into blocks, not a row a line."
-        )
+        document.note(f"{section}.source=text: the file is one stream cut into blocks, not a row a line.")
     return [f"{file}:train[{part}" if bracket else str(file) for file in files]

@@ -35,7 +35,7 @@ class Document:
         self.notes: list[str] = []
 
     def interpolate(self) -> None:
-        """Before any key is taken."""
+        """Resolve the `${...}` references. Call it before any key is taken."""
         self._measure(self._tree, 0)
         try:
             self._left = dict(leaves(OmegaConf.to_container(OmegaConf.create(self._tree), resolve=True)))  # type: ignore[arg-type]
@@ -57,17 +57,20 @@ class Document:
             raise UserError(f"{key}={value!r}: should be True or False.") from None
 
     def component(self, section: str) -> str | None:
-        """The last part of a section's dotted name. A section may also be null."""
+        """Take a section's component, and return the last part of its name. A section may also be null."""
         name = self.take(f"{section}.{COMPONENT}") or self.take(section)
         return name and str(name).rpartition(".")[2]
 
     def under(self, *keys: str) -> list[str]:
-        """The keys not yet taken that are one of `keys` or lie within it."""
+        """Return the keys not yet taken that are one of `keys` or lie within it."""
         return [key for key in self._left if any(f"{key}.".startswith(f"{one}.") for one in keys)]
 
     def honour(self, key: str, native: str, default: Any = None) -> None:
         if (value := self.take(key, default)) is not None:
             self.native[native] = value
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
 
     def replace(self, by: str, *keys: str) -> None:
         """Take `keys`, and if any was set, say what happens in their place."""
@@ -75,14 +78,14 @@ class Document:
         if present:
             self.notes.append(f"{', '.join(present)}: {by}.")
 
-    def refuse(self, reason: str, *keys: str) -> None:
-        """Take `keys`, which must not be set."""
+    def refuse(self, reason: str, *keys: str, unless: str | None = None) -> None:
+        """Take `keys`, which must be unset or have the value `unless`."""
         for key in self.under(*keys):
-            if self.take(key) is not None:
+            if self.take(key) not in (None, unless):
                 raise UserError(f"{key.removesuffix('.' + COMPONENT)} cannot be honoured: {reason}.")
 
     def left(self) -> list[str]:
-        """Those that nothing has used, not even as a variable in `${...}`."""
+        """Return the keys that nothing has used, not even as a variable in `${...}`."""
         return [key for key in self._left if key not in self.under(*self._referred)]
 
     def _override(self, override: str) -> None:
@@ -92,8 +95,10 @@ class Document:
         *path, name = key.removeprefix("~").split(".")
         node: Any = self._tree
         for part in path:
-            if not isinstance(node.get(part), dict):
-                node[part] = {} if node.get(part) is None else _refuse_descent(key, part)
+            if node.get(part) is None:
+                node[part] = {}
+            if not isinstance(node[part], dict):
+                raise UserError(f"Cannot override {key}, because {part} is not a section.")
             node = node[part]
         if key.startswith("~"):
             if name not in node:
@@ -127,12 +132,8 @@ class Document:
             self._measure(part, depth + 1)
 
 
-def _refuse_descent(key: str, part: str) -> Any:
-    raise UserError(f"Cannot override {key}, because {part} is not a section.")
-
-
 def _copy(value: Any) -> Any:
-    """Without shared anchors, and with a list of components as a section numbered from 0."""
+    """Return a copy without shared anchors, and with a list of components as a section numbered from 0."""
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
     return {str(key): _copy(item) for key, item in value.items()} if isinstance(value, Mapping) else value

@@ -16,7 +16,7 @@ TO_HUGGING_FACE = (
 
 
 def refuse_other_kinds(document: Document) -> None:
-    """First, so that such a config is refused for what it is and not for one of its keys."""
+    """Refuse a PPO config. Call it first, so that the error names the method and not one of its keys."""
     if document.under("policy_model", "ppo_epochs") or "PPO" in str(document.peek(f"loss.{COMPONENT}")):
         raise UserError(
             "This config is for PPO, which hwqat does not have. Its dpo recipe learns from preferences."
@@ -48,14 +48,10 @@ def checkpoint_folder(document: Document, section: str) -> str:
         )
         raise UserError(f"{section}: {kind} {what}. {TO_HUGGING_FACE}.")
     if re.search(r"\.pth?\b", files):
-        raise UserError(
-            f"{section}.checkpoint_files are in Meta's or torchtune's own format. {TO_HUGGING_FACE}."
-        )
-    document.refuse(
-        "torchtune's training state cannot be resumed. Start from the epoch folder that it saved",
-        f"{section}.recipe_checkpoint",
-        f"{section}.adapter_checkpoint",
-    )
+        what = "are in Meta's or torchtune's own format"
+        raise UserError(f"{section}.checkpoint_files {what}. {TO_HUGGING_FACE}.")
+    reason = "torchtune's training state cannot be resumed. Start from the epoch folder that it saved"
+    document.refuse(reason, f"{section}.recipe_checkpoint", f"{section}.adapter_checkpoint")
     folder = document.take(f"{section}.checkpoint_dir")
     if not folder:
         raise UserError(f"{section}.checkpoint_dir is missing, and the model comes from that folder.")
@@ -79,7 +75,7 @@ def translate_builder(document: Document, trains: bool) -> None:
         if adapters:
             document.native["lora.targets"] = vision.within(parts, document.native["lora.targets"])
         else:
-            document.native["train.targets"] = parts + ["lm_head"] * ("language_model" in parts)
+            document.native["train.targets"] = [*parts, "lm_head"] if "language_model" in parts else parts
     if not builder.startswith("torchtune.models.") or re.search(r"classifier|reward|\.clip\.", builder):
         raise UserError(
             f"model: {builder} is not one of torchtune's language models. The model comes from "
@@ -96,32 +92,28 @@ def _translate_adapters(document: Document) -> None:
     targets = ["o_proj" if name == "output_proj" else name for name in attention]
     if ".phi" in builder and set(targets) - {"o_proj"}:
         targets = ["qkv_proj", *({"o_proj"} & set(targets))]
-        document.notes.append(
-            "model.lora_attn_modules: Phi's query, key and value are one layer, with one adapter."
-        )
-    targets += ["mlp"] * document.flag("model.apply_lora_to_mlp")
+        document.note("model.lora_attn_modules: Phi's query, key and value are one layer, with one adapter.")
+    if document.flag("model.apply_lora_to_mlp"):
+        targets.append("mlp")
     if not targets:
         raise UserError(
             "model.lora_attn_modules is empty and apply_lora_to_mlp is off, so nothing would be trained."
         )
     if document.flag("model.apply_lora_to_output"):
-        document.notes.append("model.apply_lora_to_output: the head stays frozen, with no adapter.")
+        document.note("model.apply_lora_to_output: the head stays frozen, with no adapter.")
     document.native |= {
         "lora.targets": targets,
         "lora.dora": document.flag("model.use_dora"),
         "lora.quantize_base": document.flag("model.quantize_base", ".qlora_" in builder),
     }
     if document.native["lora.quantize_base"]:
-        document.notes.append("model: the frozen base is kept in w4a16 in place of NF4.")
+        document.note("model: the frozen base is kept in w4a16 in place of NF4.")
     document.honour("model.lora_rank", "lora.rank", 8)
     document.honour("model.lora_alpha", "lora.alpha", 16)
-    if document.under("quantizer") and str(document.peek("model.lora_dropout")).strip("0.") not in (
-        "",
-        "None",
-    ):
-        document.replace(
-            "none, because the adapter is merged into the weight before rounding", "model.lora_dropout"
-        )
+    has_dropout = str(document.peek("model.lora_dropout")).strip("0.") not in ("", "None")
+    if has_dropout and document.under("quantizer"):
+        instead = "none, because the adapter is merged into the weight before rounding"
+        document.replace(instead, "model.lora_dropout")
     document.honour("model.lora_dropout", "lora.dropout")
 
 
@@ -131,25 +123,22 @@ def translate_quantizer(document: Document) -> None:
         raise UserError("This recipe needs a quantizer, such as Int8DynActInt4WeightQATQuantizer.")
     name = re.fullmatch(rf"({'|'.join(SCHEMES)})(QAT)?Quantizer(ModuleSwap)?", kind)
     if name is None:
-        raise UserError(
-            f"quantizer: {kind} is not one that hwqat knows. Use one of torchtune's int4 quantizers."
-        )
+        remedy = "Use one of torchtune's int4 quantizers."
+        raise UserError(f"quantizer: {kind} is not one that hwqat knows. {remedy}")
     document.native["quant.scheme"] = SCHEMES[name[1]]
-    document.honour(
-        "quantizer.groupsize", "quant.group_size", 128 if kind == "Int4WeightOnlyQuantizer" else 256
-    )
+    usual_size = 128 if kind == "Int4WeightOnlyQuantizer" else 256
+    document.honour("quantizer.groupsize", "quant.group_size", usual_size)
     if name[1] == "Int4WeightOnly":
-        document.notes.append(
+        document.note(
             "quantizer: symmetric w4a16 in compressed-tensors stands in for the tile-packed format."
         )
-    details = (
-        f"quantizer.{key}" for key in ("precision", "scales_precision", "inner_k_tiles", "padding_allowed")
-    )
-    document.replace("scales have the model's dtype, and nothing is padded", *details)
+    details = "precision", "scales_precision", "inner_k_tiles", "padding_allowed"
+    keys = (f"quantizer.{key}" for key in details)
+    document.replace("scales have the model's dtype, and nothing is padded", *keys)
 
 
 def check_already_quantized(document: Document, folder: str) -> None:
-    """To torchtune's eval and generate, a quantizer says how to read the weights."""
+    """Refuse a quantizer beside a float model. To eval and generate, it says how to read the weights."""
     if any(document.peek(key) for key in document.under("quantizer")):
         config = Path(folder).expanduser() / "config.json"
         if not (config.is_file() and b"quantization_config" in config.read_bytes()):

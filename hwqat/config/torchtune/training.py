@@ -73,9 +73,8 @@ def translate_losses(document: Document, recipe: str) -> None:
         document.honour("loss.label_smoothing", "label_smoothing")
     for section, kinds in expected.items():
         if (kind := document.component(section)) not in (*kinds, None):
-            raise UserError(
-                f"{section}: {kind} is not a loss of hwqat's {recipe} recipe, which has {kinds[0]}."
-            )
+            theirs = f"{section}: {kind}"
+            raise UserError(f"{theirs} is not a loss of hwqat's {recipe} recipe, which has {kinds[0]}.")
         document.replace("chunks are sized by the vocabulary", f"{section}.num_output_chunks")
 
 
@@ -90,16 +89,13 @@ def _translate_optimizer(document: Document) -> None:
         raise UserError(
             f"optimizer: hwqat has no {kind}. It has AdamW, Adam and SGD, and low-bit forms of the first two."
         )
-    paged, family, state = (
-        parts[1],
-        (parts[2] or parts[4]).lower(),
-        (parts[3] or "").lower().replace("32bit", ""),
-    )
+    paged, family = parts[1], (parts[2] or parts[4]).lower()
+    state = (parts[3] or "").lower().replace("32bit", "")
     document.native["optimizer.name"] = name = f"{family}-{state}" if state else family
     if paged and not state:
         document.native["optimizer.cpu_offload"] = True
     if paged:
-        document.notes.append(
+        document.note(
             f"optimizer: {name}{'' if state else ' with optimizer.cpu_offload'} stands in for {kind}."
         )
     document.honour("optimizer.lr", "optimizer.lr", 1e-3)
@@ -107,9 +103,7 @@ def _translate_optimizer(document: Document) -> None:
     if document.flag("optimizer.bf16_stochastic_round"):
         document.native["train.master_weights"] = False
     elif document.native.get("dtype") == "bf16" and "lora.rank" not in document.native:
-        document.notes.append(
-            "dtype: the weights stay fp32; train.master_weights=false keeps them in bf16 alone."
-        )
+        document.note("dtype: the weights stay fp32; train.master_weights=false keeps them in bf16 alone.")
 
 
 def _translate_schedule(document: Document) -> None:
@@ -138,15 +132,9 @@ def _translate_profiler(document: Document) -> None:
     document.component("profiler")
     if document.flag("profiler.enabled"):
         document.native["profiler.enabled"] = True
-        for key, default in {
-            "wait_steps": 5,
-            "warmup_steps": 5,
-            "active_steps": 2,
-            "record_shapes": True,
-        }.items():
-            document.honour(f"profiler.{key}", f"profiler.{key}", default)
-        for key in "profile_memory", "with_stack":
-            document.honour(f"profiler.{key}", f"profiler.{key}")
+        defaults = {"wait_steps": 5, "warmup_steps": 5, "active_steps": 2, "record_shapes": True}
+        for key in *defaults, "profile_memory", "with_stack":
+            document.honour(f"profiler.{key}", f"profiler.{key}", defaults.get(key))
         document.honour("profiler.num_cycles", "profiler.cycles")
         others = (f"profiler.{key}" for key in ("cpu", "cuda", "xpu", "hpu", "with_flops", "output_dir"))
         document.replace("the backend chooses what to trace, into profile/", *others)

@@ -10,17 +10,8 @@ from hwqat.errors import UserError, first_few
 
 # hwqat's own keys, which may be given beside torchtune's, and win.
 NATIVE = (
-    *(
-        "data",
-        "train",
-        "quant",
-        "lora",
-        "sharding",
-        "objective",
-        "loggers",
-        "trust_remote_code",
-        "report_samples",
-    ),
+    *("data", "train", "quant", "lora", "sharding"),
+    *("objective", "loggers", "trust_remote_code", "report_samples"),
     *(f"optimizer.{key}" for key in ("name", "schedule", "warmup_steps", "in_backward", "cpu_offload")),
 )
 
@@ -29,9 +20,9 @@ NATIVE = (
 class Translation:
     recipe: str
     settings: dict[str, Any]
-    """With dotted keys."""
+    """hwqat's settings, by dotted key."""
     notes: list[str] = field(default_factory=list)
-    """One for each key that is replaced, saying by what."""
+    """A note for each key that is replaced, saying by what."""
     device: str | None = None
     resume: bool = False
 
@@ -39,7 +30,7 @@ class Translation:
 def translate(
     settings: Mapping[str, Any], overrides: Sequence[str] = (), recipe: str | None = None
 ) -> Translation:
-    """Without a `recipe`, the config's own keys tell which one it is for."""
+    """Translate a torchtune config. Without a `recipe`, its own keys tell which one it is for."""
     document = Document(settings, overrides)
     model.refuse_other_kinds(document)
     document.interpolate()
@@ -55,9 +46,9 @@ def translate(
     output_dir = document.take("output_dir")
     document.honour("checkpointer.output_dir", "output_dir", output_dir)
     if output_dir not in (None, document.native.get("output_dir")):
-        document.notes.append("output_dir: everything goes to checkpointer.output_dir.")
+        document.note("output_dir: everything goes to checkpointer.output_dir.")
     if document.under("seed") and document.peek("seed") is None:
-        document.notes.append("seed: 0 stands in for a random one, so that the run can be repeated.")
+        document.note("seed: 0 stands in for a random one, so that the run can be repeated.")
     document.honour("seed", "seed")
     document.honour("dtype", "dtype")
     document.replace("progress and notes always go to stderr", "log_level")
@@ -100,7 +91,7 @@ def _translate_training(document: Document, recipe: str) -> None:
         native["objective"] = "labels"
         document.honour("fake_quant_after_n_steps", "quant.start_step")
     if document.flag("save_adapter_weights_only"):
-        document.notes.append("save_adapter_weights_only: adapter/ is written, and the merged model/ too.")
+        document.note("save_adapter_weights_only: adapter/ is written, and the merged model/ too.")
         if recipe == "qat-lora":
             native["quant.init"] = "rtn"
     if recipe == "distill":

@@ -23,14 +23,14 @@ def trained_parts(document: Document, builder: str, adapters: bool) -> list[str]
     for part, own in PARTS[family].items():
         key, is_usual = f"model.{part}_trainable", part in USUAL[family]
         if not adapters:
-            patterns += own * document.flag(key, is_usual)
+            patterns += own if document.flag(key, is_usual) else []
         elif (how := str(document.take(key, "lora" if is_usual else "frozen")).lower()) == "lora":
             patterns += own
         elif how != "frozen":
             raise UserError(f"{key}={how} cannot be honoured: beside adapters, a part is lora or frozen.")
     if not patterns:
         raise UserError("No part of the model is trainable.")
-    document.notes.append(
+    document.note(
         "model: the encoder is all of transformers' vision_model, and the fusion is its "
         "multi_modal_projector with any cross-attention blocks."
     )
@@ -38,7 +38,7 @@ def trained_parts(document: Document, builder: str, adapters: bool) -> list[str]
 
 
 def within(parts: list[str], layers: list[str]) -> list[str]:
-    """Patterns for those layers in those parts. A projector has no such layers, and is taken whole."""
+    """Return patterns for those layers in those parts. A projector has none, and is taken whole."""
     return [
         pattern
         for part in parts

@@ -10,16 +10,17 @@ from hwqat.models.spec import ModelSpec
 
 
 def expansion_cause(spec: ModelSpec, layers: Collection[str]) -> str:
-    """What the model has that forces this, with those layers quantized. Empty if nothing does."""
+    """Return what forces the model to be expanded with these layers quantized, or "" if nothing does."""
     kinds = (spec.structure.linear[name] for name in layers)
     if kind := next((kind for kind in kinds if kind is not nn.Linear), None):
         return f"{kind.__name__} layers"
-    return "layers whose float weights transformers looks for" * _reads_weights(spec, frozenset(layers))
+    is_read = _reads_weights(spec, frozenset(layers))
+    return "layers whose float weights transformers looks for" if is_read else ""
 
 
 @lru_cache(2)
 def _reads_weights(spec: ModelSpec, layers: frozenset[str]) -> bool:
-    """A loaded model's initialization still runs, and some families' reaches for a weight that is packed."""
+    """Return whether the initialization, which runs on a loaded model too, reads a packed weight."""
     model = spec.skeleton()
     for name, module in model.named_modules():
         vars(module).pop("_is_hf_initialized", None)

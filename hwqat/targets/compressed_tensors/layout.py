@@ -30,9 +30,8 @@ LAYOUTS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
 
 
 def layout(scheme: Scheme, role: Role) -> str:
-    return (
-        "naive-quantized" if role == "embedding" else LAYOUTS[plain_name(scheme)][0]
-    )  # no table loads packed
+    # No embedding loads packed.
+    return "naive-quantized" if role == "embedding" else LAYOUTS[plain_name(scheme)][0]
 
 
 def config_group(scheme: Scheme, role: Role, layers: list[str]) -> dict[str, Any]:
@@ -71,7 +70,7 @@ def layer_tensors(weight: QuantizedWeight, scheme: Scheme, role: Role = "linear"
 
 
 def read_tensors(state: Any, name: str, scheme: Scheme) -> QuantizedWeight:
-    """The reverse of `layer_tensors`, for the layer of that name."""
+    """Read the quantized weight of the layer `name`. It is the reverse of `layer_tensors`."""
     key, form = f"{name}.weight", layout(scheme, "linear")
     scales, packed, zero_points = (state.get(f"{key}_{part}") for part in ("scale", "packed", "zero_point"))
     if packed is None:

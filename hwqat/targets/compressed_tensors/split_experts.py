@@ -14,7 +14,7 @@ def is_split(skeleton: Any, key: str) -> bool:
 
 
 def split(key: str, stack: Tensor) -> dict[str, Tensor]:
-    """From (experts, in, out) to each layer's (out, in) weight."""
+    """Split an (experts, in, out) stack into each layer's (out, in) weight."""
     names = _names(key, len(stack))
     parts = stack.mT.flatten(0, 1).chunk(len(names))
     return {name: part.clone() for name, part in zip(names, parts, strict=True)}

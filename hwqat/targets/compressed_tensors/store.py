@@ -17,16 +17,9 @@ from hwqat.models.assignment import Assignment
 from hwqat.models.weights import Weight, Weights
 from hwqat.sources.files import stored_tensors
 from hwqat.sources.source import ModelSource
-from hwqat.targets.compressed_tensors import split_experts
+from hwqat.targets.compressed_tensors import layout, split_experts
 from hwqat.targets.compressed_tensors.conversions import needs_own_names, unloadable
 from hwqat.targets.compressed_tensors.expansion import expansion_cause
-from hwqat.targets.compressed_tensors.layout import (
-    EXPERTS,
-    LAYOUTS,
-    config_group,
-    layer_tensors,
-    read_tensors,
-)
 from hwqat.targets.safetensors_files import WeightFiles
 from hwqat.targets.target import ENTRY_BYTES, Store
 
@@ -36,13 +29,13 @@ FOR_EXPERTS = {"w4a8": "w4a16", "w8a8": "w8a16", "fp8": "w8a16", "nvfp4": "mxfp4
 
 
 class CompressedTensors(Store):
-    schemes = tuple(LAYOUTS)
+    schemes = tuple(layout.LAYOUTS)
 
     def scale_dtype(self, names: Collection[str]) -> torch.dtype:
         return torch.bfloat16 if FP4 & set(names) else self.spec.dtype
 
     def float_dtypes(self, assignment: Assignment | None) -> tuple[torch.dtype, torch.dtype]:
-        """The second is also the dtype that the model loads in, to which transformers casts the scales."""
+        """Return the dtypes of matrices and vectors. The model, scales too, loads in the second."""
         schemes, own = set(assignment.schemes.values() if assignment else ()), self.spec.dtype
         if any(scheme.name in FP4 for scheme in schemes):
             return torch.bfloat16, torch.bfloat16
@@ -52,9 +45,8 @@ class CompressedTensors(Store):
         return not expansion_cause(self.spec, layers)
 
     def bits(self, assignment: Assignment, key: str) -> float:
-        unpacked = (
-            8 - assignment.schemes[key].weight_bits if assignment.structure.role(key) == "embedding" else 0
-        )
+        is_embedding = assignment.structure.role(key) == "embedding"
+        unpacked = 8 - assignment.schemes[key].weight_bits if is_embedding else 0
         return super().bits(assignment, key) + unpacked
 
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
@@ -66,9 +58,8 @@ class CompressedTensors(Store):
             return scales * scheme.scale_dtype.itemsize + entry
         # Rows of codes and columns of zero points fill whole words, and scales may be widened for loading.
         padding = 4 * shape[:-1].numel() * bool(shape[-1] % 32)
-        padding += 4 * scales // shape[-2] * (not scheme.symmetric) + 16 * (
-            1 + (len(shape) > 2) * 2 * shape[0]
-        )
+        padding += 4 * scales // shape[-2] * (not scheme.symmetric)
+        padding += 16 * (1 + 2 * shape[0] if len(shape) > 2 else 1)
         loaded = self.float_dtypes(assignment)[1].itemsize - scheme.scale_dtype.itemsize
         is_widened = key in self.spec.structure.experts or self._may_expand
         return super().weight_bytes(assignment, key) + padding + scales * loaded * bool(is_widened)
@@ -133,7 +124,7 @@ class CompressedTensors(Store):
             return entries
         (main, _, _), *others = assignment.groups()
         # The main scheme comes last, or the loader warns that the other names matched nothing.
-        groups = [config_group(*group) for group in (*others, (main, "linear", ["Linear"]))]
+        groups = [layout.config_group(*group) for group in (*others, (main, "linear", ["Linear"]))]
         layouts = {group["format"] for group in groups}
         linear = [name for name, module in self.spec.outline.named_modules() if isinstance(module, nn.Linear)]
         floats = [name for name in linear if f"{name}.weight" not in assignment.schemes]
@@ -143,7 +134,7 @@ class CompressedTensors(Store):
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": floats + ([EXPERTS] if self._split else []),
+            "ignore": floats + ([layout.EXPERTS] if self._split else []),
             # Without this flag, a Conv1D gets random weights.
             **({"dequantize": True} if expansion_cause(self.spec, assignment.of_role("linear")) else {}),
         }
@@ -151,21 +142,11 @@ class CompressedTensors(Store):
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
         renames = not (weights.assignment and self._needs_own_names(weights.assignment))
-        files, sizes = WeightFiles(self.spec.skeleton(), folder, renames), {}
-        for key, weight in weights.items():
-            if not isinstance(weight, Tensor):
-                tensors = self._stored(key, weight, weights)
-            elif weights.assignment and key in self._split:
-                tensors = split_experts.split(key, weight)
-            else:
-                tensors = {key: weight}
-            files.add({name: tensor.contiguous() for name, tensor in tensors.items()})
-            sizes[key] = sum(tensor.nbytes for tensor in tensors.values())
-        files.close()
-        return sizes
+        with WeightFiles(self.spec.skeleton(), folder, renames) as files:
+            return {key: files.add(self._stored(key, one, weights)) for key, one in weights.items()}
 
     def read(self, source: ModelSource) -> Weights:
-        """Through transformers, which knows each family's names in the files."""
+        """Read the weights through transformers, which knows each family's names in the files."""
         assert source.assignment is not None
         model, structure = source.load_with_transformers(), source.structure
         state, schemes = model.state_dict(), source.assignment.schemes
@@ -179,10 +160,10 @@ class CompressedTensors(Store):
                 return split_experts.joined(key, structure.shapes[key][0], state)
             if key in schemes and key in structure.experts:
                 matrices = self._matrices(key)
-                stack = QuantizedWeight.join([read_tensors(files, name, schemes[key]) for name in matrices])
-                return stack.rows(torch.cat(list(matrices.values())).argsort())
+                parts = [layout.read_tensors(files, name, schemes[key]) for name in matrices]
+                return QuantizedWeight.join(parts).rows(torch.cat(list(matrices.values())).argsort())
             if key in schemes and key not in as_run:
-                return read_tensors(state, key.removesuffix(".weight"), schemes[key])
+                return layout.read_tensors(state, key.removesuffix(".weight"), schemes[key])
             return cast(Tensor, state[key])
 
         return Weights(source, source.assignment, model.generation_config, load, as_run)
@@ -200,11 +181,11 @@ class CompressedTensors(Store):
         return [key for key in self.spec.structure.experts if split_experts.is_split(self.spec.outline, key)]
 
     def _buffers(self, name: str) -> list[str]:
-        """compressed-tensors makes parameters of a layer's buffers, such as Gemma's embedding factor."""
+        """Return the keys of a layer's buffers, which compressed-tensors makes parameters of."""
         return [key for key, _ in self.spec.outline.get_submodule(name).named_buffers(name)]
 
     def _matrices(self, key: str) -> dict[str, Tensor]:
-        """The layers that a checkpoint cuts a stack into, each with its rows of the flattened stack.
+        """Return the layers that a checkpoint cuts a stack into, each with its rows of the flattened stack.
 
         Empty if the family stores its stacks whole or transposed, for then they cannot be loaded packed.
         """
@@ -218,7 +199,10 @@ class CompressedTensors(Store):
             return {}
         return {name.removesuffix(".weight"): part.flatten() for name, part in parts.items()}
 
-    def _stored(self, key: str, weight: QuantizedWeight, weights: Weights) -> dict[str, Tensor]:
+    def _stored(self, key: str, weight: Weight, weights: Weights) -> dict[str, Tensor]:
+        if isinstance(weight, Tensor):
+            is_split = weights.assignment and key in self._split
+            return split_experts.split(key, weight) if is_split else {key: weight}
         assert weights.assignment is not None
         name, structure, assignment = key.removesuffix(".weight"), self.spec.structure, weights.assignment
         scheme, role = assignment.schemes[key], structure.role(key)
@@ -227,7 +211,7 @@ class CompressedTensors(Store):
             weight = replace(weight, scales=weight.scales.to(self.float_dtypes(assignment)[1]))
         tensors: dict[str, Tensor] = {}
         for layer, rows in (self._matrices(key) if role == "experts" else {name: slice(None)}).items():
-            parts = layer_tensors(weight.rows(rows), scheme, role)
+            parts = layout.layer_tensors(weight.rows(rows), scheme, role)
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         if role == "embedding":
             tensors |= {buffer: weights.floats(buffer, torch.float32) for buffer in self._buffers(name)}

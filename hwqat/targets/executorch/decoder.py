@@ -33,18 +33,13 @@ class CachedDecoder(nn.Module):
         body.rotary_emb.forward = MethodType(inspect.unwrap(type(body.rotary_emb).forward), body.rotary_emb)
 
     def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
-        """(1, length) `tokens`, and the (1,) position of the first. Returns (1, vocabulary)."""
+        """Return (1, vocabulary) logits after the (1, length) `tokens`, which begin at (1,) `start`."""
         first, length = start.item(), tokens.shape[1]
         torch._check(first >= 0)
         torch._check(first + length <= self.context)
         positions = (torch.arange(length) + start)[None]
-        logits: Tensor = self.model(
-            input_ids=tokens,
-            position_ids=positions,
-            use_cache=False,
-            logits_to_keep=1,
-            place=(first, positions),
-        ).logits
+        inputs = {"input_ids": tokens, "position_ids": positions, "place": (first, positions)}
+        logits: Tensor = self.model(**inputs, use_cache=False, logits_to_keep=1).logits
         return logits[:, 0]
 
 
@@ -74,14 +69,12 @@ def _attend(
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, size), and returns (1, tokens, heads, size), which is the kernels' order."""
+    """Attend with (1, heads, tokens, size) inputs. Return (1, tokens, heads, size), the kernels' order."""
     (first, positions), context, hidden = place, layer.keys.shape[1], None
     torch.ops.llama.update_cache(key.transpose(1, 2), layer.keys, first)
     torch.ops.llama.update_cache(value.transpose(1, 2), layer.values, first)
     if sliding_window and sliding_window < context:
         distance = positions.view(-1, 1) - torch.arange(context)
         hidden = torch.where((distance >= 0) & (distance < sliding_window), 0.0, -torch.inf)
-    cached = layer.keys, layer.values, first
-    return torch.ops.llama.custom_sdpa(
-        query.transpose(1, 2), *cached, hidden, 0.0, hidden is None, scaling
-    ), None
+    inputs = query.transpose(1, 2), layer.keys, layer.values
+    return torch.ops.llama.custom_sdpa(*inputs, first, hidden, 0.0, hidden is None, scaling), None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwqat.config.schema import Quantization
-from hwqat.errors import UserError, first_few
+from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import make_scheme
 from hwqat.inference.generation import stop_tokens
@@ -34,11 +34,10 @@ class PteFile(Target):
 
     @property
     def context(self) -> int:
-        """In tokens. LongRoPE takes other frequencies past its original length."""
+        """The tokens that the cache holds. LongRoPE takes other frequencies past its original length."""
         rope = self.spec.config.rope_parameters
-        original = (
-            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else CONTEXT
-        )
+        is_long = rope.get("rope_type") == "longrope"
+        original = rope["original_max_position_embeddings"] if is_long else CONTEXT
         return min(CONTEXT, self.spec.context_length or CONTEXT, int(original))
 
     def held_as(self, scheme: Scheme) -> Scheme:
@@ -73,10 +72,7 @@ class PteFile(Target):
             if getattr(config, setting, None):
                 raise UserError(f"ExecuTorch's attention cannot follow this model's {setting}.")
         super().check(assignment)
-        if self.spec.extra_bytes:
-            self.notes = [
-                f"The .pte file leaves out the further heads ({first_few(list(self.spec.extras))})."
-            ]
+        self.notes = self.extra_heads_notes("The .pte file")
         for scheme, _, _ in assignment.groups() if assignment else ():
             if scheme.group_size and (scheme.name not in FOUR_BITS or scheme.group_size % BLOCK):
                 raise UserError(
@@ -95,8 +91,8 @@ class PteFile(Target):
         with quiet(), warnings.catch_warnings(action="ignore"):
             program: bytes | bytearray = lower(weights, self.context, self._constants(weights))
         structure = self.spec.structure
-        if table := structure.ties.get(f"{structure.head}.weight"):
-            program = sharing(bytes(program), _as_stored(weights, table)[0])
+        if tied := structure.ties.get(f"{structure.head}.weight"):
+            program = sharing(bytes(program), _as_stored(weights, tied)[0])
         path.write_bytes(program)
         self.notes.append(
             f"Its KV cache holds {self.context} tokens. The runner also needs the model's tokenizer.json."
@@ -110,7 +106,7 @@ class PteFile(Target):
         return predict(path, ids[: self.context])
 
     def _constants(self, weights: Weights) -> dict[str, Any]:
-        """What the runner asks the file for (extension/llm/runner/constants.h)."""
+        """Return what the runner asks the file for (extension/llm/runner/constants.h)."""
         constants = {
             "get_max_seq_len": self.context,
             "get_max_context_len": self.context,
@@ -125,16 +121,14 @@ class PteFile(Target):
 
 
 def _as_stored(weights: Weights, key: str) -> list[bytes]:
-    """The weight's floats, or its codes and its scales."""
+    """Return the bytes of the weight's floats, or of its codes and its scales."""
     weight = weights.load(key)
     if isinstance(weight, Tensor):
         parts = [weight.float()]
     else:
         assert weights.assignment is not None
-        scheme, is_embedding = (
-            weights.assignment.schemes[key],
-            key == f"{weights.spec.structure.embedding}.weight",
-        )
+        scheme = weights.assignment.schemes[key]
+        is_embedding = key == f"{weights.spec.structure.embedding}.weight"
         dtype = torch.bfloat16 if scheme.name in FOUR_BITS and not is_embedding else torch.float32
         parts = [stored_codes(weight, scheme), weight.scales.to(dtype)]
     return [part.contiguous().view(torch.uint8).numpy().tobytes() for part in parts]

@@ -14,7 +14,7 @@ FOUR_BITS = "w4a8", "w4a16"
 
 
 def stored_codes(weight: QuantizedWeight, scheme: Scheme) -> Tensor:
-    """As XNNPACK stores them. At 4 bits they are raised by 8, and the first of a pair is the low nibble."""
+    """Return the codes as XNNPACK stores them. At 4 bits they are raised by 8, low nibble first."""
     if scheme.name not in FOUR_BITS:
         return weight.codes.contiguous()
     raised = (weight.codes + 8).to(torch.uint8)
@@ -34,7 +34,7 @@ class DelegatedLinear(nn.Module):
         self._scheme = scheme
 
     def forward(self, x: Tensor) -> Tensor:
-        """(1, tokens, in)"""
+        """Apply the layer to a (1, tokens, in) input."""
         if grid_of(self._scheme).rounds_activations:
             return self._product(x, self.bias)
         # XNNPACK always rounds the input to int8. So it gets one that is on its grid already, and in a
@@ -53,14 +53,13 @@ class DelegatedLinear(nn.Module):
         ao = torch.ops.torchao
         grid = ao.choose_qparams_affine(x, "ASYMMETRIC", token, *int8, MIN_SCALE, torch.float32, torch.int8)
         x = ao.dequantize_affine(ao.quantize_affine(x, token, *grid, *int8), token, *grid, *int8)
-        weight = ao.dequantize_affine(
-            self.codes, group, self.scales, self.zero_points, torch.int8, -half, half - 1
-        )
+        stored = self.scales, self.zero_points
+        weight = ao.dequantize_affine(self.codes, group, *stored, torch.int8, -half, half - 1)
         return nn.functional.linear(x, weight, bias)
 
 
 class QuantizedEmbedding(nn.Module):
-    """Its table has the very bytes of a head that is tied to it, so the file needs them only once."""
+    """An embedding with the very bytes of a head that is tied to it, so the file needs them only once."""
 
     def __init__(self, weight: QuantizedWeight, scheme: Scheme, factor: Tensor | None) -> None:
         """`factor` is what the family multiplies its embeddings by."""
@@ -70,7 +69,7 @@ class QuantizedEmbedding(nn.Module):
         self.factor = None if factor is None else float(factor)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """(1, tokens)"""
+        """Look up the (1, tokens) `ids`."""
         operators = torch.ops.quantized_decomposed
         if self.table.dtype == torch.int8:
             rows: Tensor = operators.embedding_byte(self.table, self.scales, None, -128, 127, ids)

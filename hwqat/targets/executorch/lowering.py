@@ -17,7 +17,7 @@ from hwqat.targets.executorch.decoder import CachedDecoder
 
 @torch.no_grad()
 def lower(weights: Weights, context: int, constants: dict[str, Any]) -> bytes:
-    """The program, with the method `forward` and one for each of the `constants`."""
+    """Return the program, with the method `forward` and one for each of the `constants`."""
     example = torch.zeros(1, 3, dtype=torch.long), torch.zeros(1, dtype=torch.long)
     shapes = {1: torch.export.Dim("length", min=1, max=context - 1)}, None
     traced = torch.export.export(CachedDecoder(weights, context), example, dynamic_shapes=shapes)
@@ -40,7 +40,7 @@ def lower(weights: Weights, context: int, constants: dict[str, Any]) -> bytes:
 
 
 def _check_delegated(program: Any) -> None:
-    """A delegate takes its weights with it, so codes that the program still holds were left out."""
+    """Refuse a program that still holds codes: a delegate takes its weights with it."""
     left = [name for name in program.graph_signature.buffers if name.endswith(".codes")]
     if layers := [name.removeprefix("model.").removesuffix(".codes") for name in left]:
         raise RunError(f"XNNPACK did not take {len(layers)} quantized layers ({first_few(layers, 4)}).")

@@ -14,7 +14,7 @@ KERNELS = "executorch.extension.llm.custom_ops.custom_ops", "executorch.kernels.
 
 
 def predict(path: Path, ids: Tensor) -> Predicted:
-    """As the LLM runner goes: a prompt, here the first quarter, and then one token after the other."""
+    """Run the file as the LLM runner does: a prompt, here the first quarter, then token by token."""
     for name in KERNELS:  # each adds its own to the runtime, which has to be loaded before it
         import_module(name)
     program = Runtime.get().load_program(path)

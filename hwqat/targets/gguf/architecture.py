@@ -16,7 +16,7 @@ from hwqat.models.spec import ModelSpec
 from hwqat.targets.gguf.parts import Part, split
 
 Settings = dict[str, Any]
-"""By their keys in the file, less the architecture's name. Ints and floats are stored as what they are."""
+"""Values by their keys in the file, less the architecture's name. Ints and floats keep their type."""
 Names = Mapping[str, str | tuple[str, ...]]
 """llama.cpp's name for a module or for one tensor. Several share out its rows."""
 Required = Mapping[str, tuple[object, ...]]
@@ -45,18 +45,19 @@ ONLY_FP32 = "ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "position_embd"
 class Architecture:
     name: str
     names: ClassVar[Names] = {}
-    """Beside and before the plain decoder's, from within a block or else within the language model."""
+    """Names that add to or replace the plain decoder's, from within a block or the language model."""
     requires: ClassVar[Required] = {"attention_bias": (False,)}
     """The values that llama.cpp takes for granted, where the config has the setting."""
     activations: ClassVar[tuple[str, ...]] = ("silu",)
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
-    """Empty if it has no rotary embedding."""
+    """The kinds of rotary embedding that llama.cpp has for it. Empty if it has none."""
     rope_reads: ClassVar[tuple[str, ...]] = ()
     """The further rotary settings that may have any value."""
     is_tied: ClassVar[bool] = False
     """Whether the head must be the embedding."""
-    norm_epsilon: ClassVar[str] = "rms_norm_eps"
-    """The config's name for it."""
+    norm_epsilon: ClassVar[str] = "rms_norm_eps"  # its name in the config
+    window_ends_context: ClassVar[bool] = True
+    """False if llama.cpp applies the config's sliding window, or transformers ignores it too."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.structure, self.wrapper, self.config = spec.structure, spec.config, spec.config.get_text_config()
@@ -65,7 +66,7 @@ class Architecture:
 
     @property
     def keys(self) -> list[str]:
-        """Of the language model's tensors. All others belong to towers and their projectors."""
+        """The keys of the language model's tensors. All others belong to towers and their projectors."""
         own = self._root, f"{self.structure.head}."
         return [key for key in self.structure.keys if key.startswith(own)]
 
@@ -86,7 +87,7 @@ class Architecture:
     @property
     def window(self) -> int | None:
         """A sliding window that llama.cpp does not apply, and at which the context therefore ends."""
-        window = getattr(self.config, "sliding_window", None)
+        window = getattr(self.config, "sliding_window", None) if self.window_ends_context else None
         return window if window and window < self.config.max_position_embeddings else None
 
     def check(self) -> None:
@@ -121,11 +122,11 @@ class Architecture:
         return int(self.config.intermediate_size)
 
     def key_value_heads(self) -> int | list[int]:
-        """In a hybrid, 0 marks the blocks without attention."""
+        """Return the count of key and value heads. In a hybrid, 0 marks the blocks without attention."""
         return int(self.config.num_key_value_heads)
 
     def constants(self) -> dict[str, Tensor]:
-        """The tensors that stand for settings. Llama 3 stretches each rotary frequency by its own factor."""
+        """Return the tensors that stand for settings, such as Llama 3's factor for each frequency."""
         if not self.ropes or self.rope["rope_type"] != "llama3":
             return {}
         plain = self.rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
@@ -133,16 +134,10 @@ class Architecture:
 
     def parts(self, key: str) -> list[Part]:
         block, inner = self.place(key)
-        owner, _, attribute = inner.rpartition(".")
-        known = {
-            self.structure.head: "output",
-            self.structure.embedding.removeprefix(self._root): "token_embd",
-        }
-        known_names: Names = {**NAMES, **known, **self.names}
-        if not (found := known_names.get(inner) or known_names.get(owner)):
+        embedding = self.structure.embedding.removeprefix(self._root)
+        known: Names = {**NAMES, self.structure.head: "output", embedding: "token_embd", **self.names}
+        if not (names := file_names(known, inner, "" if block is None else f"blk.{block}.")):
             raise UserError(f"llama.cpp's {self.name} architecture has no place for {key}.")
-        start, end = "" if block is None else f"blk.{block}.", "" if inner in known_names else f".{attribute}"
-        names = tuple(f"{start}{name}{end}" for name in ((found,) if isinstance(found, str) else found))
         layout = self.structure.layout(key)
         shape = (*layout.shape[:-2], *layout.features) if layout.inputs_first else tuple(layout.shape)
         is_wide = len(shape) == 1 or inner.endswith("bias") or any(one in names[0] for one in ONLY_FP32)
@@ -150,31 +145,30 @@ class Architecture:
         return self.arranged(whole, names, inner)
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
-        """Where llama.cpp has a tensor in another shape or order. `inner` is its key within its block."""
+        """Return a tensor's parts in llama.cpp's shape and order. `inner` is its key within its block."""
         return split(whole, names)
 
     def unbroken_width(self, key: str) -> int | None:
-        """If the file has that matrix's columns in another order, how many stay together."""
+        """Return how many columns stay together, if the file has that matrix's in another order."""
         return None
 
     def is_spare(self, name: str) -> bool:
-        """Whether another tool's file may have that tensor, though the model computes without it."""
+        """Return whether another tool's file may have that tensor, though the model does not use it."""
         return name.startswith("rope_")
 
     def place(self, key: str) -> tuple[int | None, str]:
-        """The number of its block, and its key within that or else within the language model."""
+        """Return a tensor's block number, and its key within that block or else the language model."""
         for number, block in enumerate(self.structure.blocks):
             if key.startswith(f"{block}."):
                 return number, key.removeprefix(f"{block}.")
         return None, key.removeprefix(self._root)
 
     def require(self, required: Required) -> None:
-        for setting, allowed in required.items():
-            if (value := getattr(self.config, setting, allowed[0])) not in allowed:
-                self.refuse(f"{setting}={value}")
+        if setting := unmet_setting(self.config, required):
+            self.refuse(setting)
 
     def require_period(self, period: int, usual: str = "sliding_attention") -> None:
-        """llama.cpp has full attention in the last of every so many blocks, and no other pattern."""
+        """Refuse any pattern but llama.cpp's: full attention in the last of every `period` blocks."""
         kinds = [usual] * (period - 1) + ["full_attention"]
         self.require({"layer_types": ([kinds[n % period] for n in range(self.depth)],)})
 
@@ -203,6 +197,21 @@ class Architecture:
                 self.refuse(f"the rotary setting {key}={self.rope[key]}")
         if self.config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default") != "default":
             self.refuse("scaled rotary embeddings in its sliding layers")
+
+
+def unmet_setting(config: Any, required: Required) -> str | None:
+    """Return `setting=value` for the first setting that the config has with a value that is not allowed."""
+    for setting, allowed in required.items():
+        if (value := getattr(config, setting, allowed[0])) not in allowed:
+            return f"{setting}={value}"
+    return None
+
+
+def file_names(known: Names, inner: str, prefix: str) -> tuple[str, ...]:
+    """Return llama.cpp's names for the tensor `inner`, or none if it has no place for it."""
+    owner, _, attribute = inner.rpartition(".")
+    found, suffix = known.get(inner) or known.get(owner, ()), "" if inner in known else f".{attribute}"
+    return tuple(f"{prefix}{name}{suffix}" for name in ((found,) if isinstance(found, str) else found))
 
 
 def expert_settings(count: int, used: int, width: int) -> Settings:

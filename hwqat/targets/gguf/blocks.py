@@ -49,7 +49,7 @@ LAYOUTS: dict[str, tuple[Field, ...]] = {
 
 
 def to_blocks(weight: QuantizedWeight, grid: Grid) -> Tensor:
-    """(out, bytes)"""
+    """Return the weight's blocks, as (out, bytes)."""
     return by_rows(lambda rows: _to_blocks(weight.rows(rows), grid), weight.codes)
 
 
@@ -81,10 +81,8 @@ def _from_blocks(stored: Tensor, grid: Grid) -> QuantizedWeight:
     for field, part in zip(fields, stored.reshape(-1, sum(sizes)).split(sizes, 1), strict=True):
         values[field.of] = _unpacked(part, field) | values.get(field.of, 0)
     indexes = values["codes"] ^ _sign_bit(grid)
-    scales, offsets = (
-        values[one].view(torch.float16) if one in values else None for one in ("unit", "offset")
-    )
-    assert scales is not None
+    scales = values["unit"].view(torch.float16)
+    offsets = values["offset"].view(torch.float16) if "offset" in values else None
     if isinstance(grid, OffsetKGrid) and offsets is not None:
         multiples, depths = _unfold(values["multiples"], grid).chunk(2, -1)
         scales, offsets = scales.float() * multiples, -(offsets.float() * depths)
@@ -96,9 +94,8 @@ def _from_blocks(stored: Tensor, grid: Grid) -> QuantizedWeight:
 
 
 def _packed(values: Tensor, field: Field) -> Tensor:
-    runs = (values >> field.shift & (1 << field.bits) - 1).view(
-        len(values), -1, 8 // field.bits, field.stride
-    )
+    bits = values >> field.shift & (1 << field.bits) - 1
+    runs = bits.view(len(values), -1, 8 // field.bits, field.stride)
     return (runs << _places(field)).sum(2, dtype=torch.uint8).flatten(1)
 
 
@@ -112,7 +109,7 @@ def _places(field: Field) -> Tensor:
 
 
 def _count(of: Quantity, grid: Grid) -> int:
-    """In a block."""
+    """Return how many values of that quantity a block has."""
     if of != "multiples":
         return grid.block_size if of == "codes" else 2
     assert isinstance(grid, TwoLevels)
@@ -120,7 +117,7 @@ def _count(of: Quantity, grid: Grid) -> int:
 
 
 def _sign_bit(grid: Grid) -> int:
-    """Codes that fill a byte are stored with their sign, and all others as their rank."""
+    """Return the bit to flip: codes that fill a byte are stored signed, and all others as their rank."""
     return 128 if Field("codes", 8) in LAYOUTS[grid.scheme.name] else 0
 
 
@@ -133,7 +130,7 @@ def _is_folded(grid: TwoLevels) -> bool:
 
 
 def _fold(values: Tensor, grid: TwoLevels) -> Tensor:
-    """Q4_K and Q5_K put 8 + 8 multiples of six bits in 12 bytes: the last four of each go in pieces."""
+    """Pack Q4_K's and Q5_K's 8 + 8 six-bit multiples into 12 bytes. The last four of each go in pieces."""
     if not _is_folded(grid):
         return values
     first, late, depths, late_depths = values.chunk(4, -1)

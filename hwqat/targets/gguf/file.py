@@ -37,13 +37,10 @@ class GgufFile(Target):
             self._check_blocks(key, grid_of(self.held_as(scheme)).block_size)
         self._vocabulary  # noqa: B018  # which refuses a tokenizer
         self.notes = [*self._architecture.notes(), *self._projector.notes]
-        if self.spec.extra_bytes:
-            self.notes.append(
-                f"The GGUF file leaves out the further heads ({first_few(list(self.spec.extras))})."
-            )
+        self.notes += self.extra_heads_notes("The GGUF file")
 
     def held_as(self, scheme: Scheme) -> Scheme:
-        """A symmetric integer scheme goes into the smallest plain type that has room for its codes."""
+        """Return, for a symmetric integer scheme, the smallest plain type with room for its codes."""
         if type(grid_of(scheme)) is not IntegerGrid or (scheme.group_size or 32) % 32:
             return scheme
         top = grid_of(scheme).limits[1]
@@ -91,7 +88,7 @@ class GgufFile(Target):
             self._projector.write(weights, companion)
 
     def reader(self, path: Path) -> Callable[[], dict[str, Tensor]]:
-        """Check that anyone's file is of this model. The result reads its weights, under the model's keys.
+        """Check that any tool's file is of this model, and return a function that reads its weights by key.
 
         The file has no tower, so any is this model's own.
         """
@@ -126,7 +123,7 @@ class GgufFile(Target):
         return found + ([] if same_tokens else ["the vocabulary"])
 
     def write_beside(self, path: Path) -> None:
-        """Ollama takes the chat template and the stop tokens from the file itself."""
+        """Write Ollama's Modelfile. Ollama takes the chat template and stop tokens from the GGUF file."""
         files = "".join(f"FROM ./{one.name}\n" for one in (path, *self.companions(path)))
         path.with_name("Modelfile").write_text(f"# ollama create NAME -f Modelfile\n{files}")
 
@@ -169,9 +166,8 @@ class GgufFile(Target):
             return
         if not self._architecture.unbroken_width(key):
             raise UserError(f"GGUF's blocks of {block} do not divide the width {width} of {key}.")
-        remedy = (
-            "Give it a scheme with blocks of 32 in quant.layers, or leave" if width % 32 == 0 else "Leave"
-        )
+        smaller = "Give it a scheme with blocks of 32 in quant.layers, or leave"
+        remedy = smaller if width % 32 == 0 else "Leave"
         raise UserError(
             f"llama.cpp has the columns of {layer} in another order, in heads of {width}, which would break "
             f"its blocks of {block}. {remedy} it and its like in float with quant.skip."
@@ -180,7 +176,7 @@ class GgufFile(Target):
     def _start(
         self, path: Path, kind: int, stops: int | list[int] | None
     ) -> tuple[gguf.GGUFWriter, list[str]]:
-        """A writer that has all but the weights, and the stop tokens that it has no room for."""
+        """Return a writer that has all but the weights, and the stop tokens that it has no room for."""
         writer = tensors.start(path, self._architecture.name, kind, self._architecture.settings())
         left = self._vocabulary.describe(writer, stops)
         for name, constant in self._architecture.constants().items():
@@ -189,5 +185,5 @@ class GgufFile(Target):
 
 
 def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    """llama.cpp takes a single row for a vector."""
+    """Return the shape without its ones, since llama.cpp takes a single row for a vector."""
     return tuple(size for size in shape if size != 1)

@@ -26,7 +26,7 @@ LEFT_IN_FLOAT = "per_layer_model_projection.weight"
 
 
 def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
-    """Under the mix or the single type `asked`. None is float, for a row that no block divides."""
+    """Return a tensor's type under the mix or type `asked`, or None (float) if no block divides it."""
     structure, name = spec.structure, MIXES.get(asked, asked)
     if structure.role(key) == "embedding":
         head = f"{structure.head}.weight"
@@ -42,16 +42,14 @@ def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
 
 
 def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
-    """None for the mix's base type."""
+    """Return the type that the mix gives a tensor, or None for its base type."""
     structure, config = spec.structure, spec.config.get_text_config()
     kind = _kind(key)
     place = next((n for n, block in enumerate(structure.blocks) if key.startswith(f"{block}.")), None)
     if place is None:
         return None
-    depth, has_8_experts = (
-        len(structure.blocks),
-        any(structure.shapes[one][0] == 8 for one in structure.experts),
-    )
+    depth = len(structure.blocks)
+    has_8_experts = any(structure.shapes[one][0] == 8 for one in structure.experts)
     # Not every block of a hybrid has each kind. Values count among themselves, and so do plain MLPs.
     if kind == "value" or (kind == "down" and not structure.experts):
         alike = [one for one in structure.keys if _kind(one) == kind and structure.is_in_block(one)]
@@ -82,6 +80,5 @@ def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
 
 @cache
 def _kind(key: str) -> str | None:
-    return next(
-        (kind for ending, kind in KINDS.items() if key.removesuffix(".weight").endswith(ending)), None
-    )
+    layer = key.removesuffix(".weight")
+    return next((kind for ending, kind in KINDS.items() if layer.endswith(ending)), None)

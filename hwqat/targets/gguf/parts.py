@@ -28,7 +28,7 @@ class Part:
     key: str
     shape: tuple[int, ...]
     rows: Tensor | None = None
-    """The matrices of a stack count as one below the other."""
+    """The rows that it takes, with the matrices of a stack one below the other."""
     columns: Tensor | None = None
     change: Change | None = None
     inputs_first: bool = False
@@ -40,13 +40,13 @@ class Part:
         values = weights.floats(self.key, torch.float32)
         values = values.mT if self.inputs_first else values
         if self.rows is not None:
-            values = _as_rows(values)[self.rows]
+            values = (values.flatten(0, 1) if values.ndim == 3 else values)[self.rows]
         if self.columns is not None:
             values = values[..., self.columns]
         return (self.change.apply(values.float()) if self.change else values).reshape(self.shape)
 
     def codes(self, weight: QuantizedWeight) -> QuantizedWeight:
-        """Columns move in whole blocks, which take their scales along."""
+        """Return this part of a quantized weight. Columns move in whole blocks, with their scales."""
         weight, columns = weight if self.rows is None else weight.rows(self.rows), self.columns
         if columns is None:
             return weight
@@ -58,7 +58,7 @@ class Part:
         return weight.map(moved)
 
     def put_back(self, values: Tensor, whole: Tensor) -> None:
-        """The reverse of `values`, into the model's tensor."""
+        """Write the part's values into the model's tensor. It is the reverse of `values`."""
         if self.change:
             assert self.change.undo is not None
             values = self.change.undo(values)
@@ -75,7 +75,7 @@ class Part:
 
 
 def split(part: Part, names: tuple[str, ...]) -> list[Part]:
-    """Equal runs of its rows, and in a stack of each matrix's, under these names."""
+    """Split a part into equal runs of its rows, or in a stack of each matrix's, under these names."""
     if len(names) == 1:
         return [replace(part, name=names[0])]
     outer, inner = (part.shape[:-1], part.shape[-1:]) if part.shape[1:] else (part.shape, ())
@@ -87,9 +87,5 @@ def split(part: Part, names: tuple[str, ...]) -> list[Part]:
 
 
 def neighbours_paired(height: int, head_size: int) -> Tensor:
-    """The rows of a query or key, where llama.cpp rotates neighbours and transformers a head's two halves."""
+    """Return a query's or key's row order: llama.cpp rotates neighbours, transformers a head's halves."""
     return torch.arange(height).view(-1, 2, head_size // 2).mT.flatten()
-
-
-def _as_rows(values: Tensor) -> Tensor:
-    return values.flatten(0, 1) if values.ndim == 3 else values

@@ -22,7 +22,7 @@ MOST_ERROR = 0.2  # relative; a tower in bf16 has a few hundredths, and one with
 
 
 def projector_path(model: Path) -> Path:
-    """Several models may share a folder, so any but a run's gives its name to its projector."""
+    """Return the projector's path. It is named after any model but a run's, as models may share a folder."""
     return model.with_name("mmproj.gguf" if model.name == "model.gguf" else f"mmproj-{model.stem}.gguf")
 
 
@@ -46,7 +46,7 @@ class Projector:
         return self.tower.parts(key) if self.tower and key in self._keys else []
 
     def header_bytes(self, scratch: Path) -> int:
-        """At most what the file holds beside the tower's tensors."""
+        """Return at most how many bytes the file holds beside the tower's tensors."""
         if not self.tower:
             return 0
         tensors.finish(self._start(scratch))
@@ -59,7 +59,7 @@ class Projector:
         tensors.finish(writer)
 
     def judge(self, weights: Weights, model: Path, path: Path) -> str:
-        """Raises unless llama.cpp makes of an image what transformers does. Returns a line for the user."""
+        """Raise unless llama.cpp makes of an image what transformers does. Return a line for the user."""
         from PIL import Image  # only a wrapper's processor needs it
 
         if not shutil.which(runtime.IMAGE_PROGRAM):
@@ -84,7 +84,7 @@ class Projector:
         return f"llama.cpp ran {path.name} on an image, at a relative error of {error:.1g}.{warning}"
 
     def _find_tower(self, tokenizer: object) -> tuple[Tower | None, str]:
-        """And why any other part is left out."""
+        """Return the tower, if llama.cpp can run it, and the reason why any other part is left out."""
         spec, config, usual = self._spec, self._spec.config, "hwqat writes no such part for llama.cpp"
         # By the class, since published configs give their towers all kinds of model types.
         inner = getattr(type(getattr(config, "vision_config", None)), "model_type", "")
@@ -98,12 +98,8 @@ class Projector:
                     spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code
                 )
         except UserError as error:
-            return (
-                None,
-                f"mmproj.gguf needs the image processor's settings. {' '.join(str(error).split())}".rstrip(
-                    "."
-                ),
-            )
+            cause = f"mmproj.gguf needs the image processor's settings. {' '.join(str(error).split())}"
+            return None, cause.rstrip(".")
         tower = kind(spec, image_processor, tokenizer)
         if obstacle := tower.obstacle():
             return None, f"llama.cpp cannot run a vision tower that has {obstacle}"
@@ -117,7 +113,7 @@ class Projector:
 
 
 def _test_image(side: int) -> Tensor:
-    """(side, side, 3) bytes: waves that run another way in each colour, so no mix-up of axes passes."""
+    """Return (side, side, 3) bytes: waves that run another way in each colour, to catch swapped axes."""
     rows, columns = torch.arange(side)[:, None, None], torch.arange(side)[None, :, None]
     phases = rows * torch.tensor([0.05, 0.31, -0.13]) + columns * torch.tensor([0.23, 0.02, 0.4])
     return (127.5 + 127 * phases.sin()).to(torch.uint8)

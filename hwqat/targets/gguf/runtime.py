@@ -32,7 +32,7 @@ def missing_program() -> str | None:
 
 
 def predict(path: Path, text: str, length: int) -> Predicted:
-    """llama.cpp tokenizes the text itself, wants twice `length` tokens, and scores the second half."""
+    """Run the file. llama.cpp tokenizes the text, wants twice `length` tokens and scores the second half."""
     with TemporaryDirectory() as folder:
         (given := Path(folder, "text")).write_text(f"{text} {text}", encoding="utf-8")
         saved = Path(folder, "logits")
@@ -53,7 +53,7 @@ def predict(path: Path, text: str, length: int) -> Predicted:
 
 
 def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | None:
-    """The first, then the last, values of the first token that llama.cpp makes of the (side, side, 3) bytes.
+    """Return the first and last values of the first token that llama.cpp makes of (side, side, 3) bytes.
 
     They come from its log, so they are None if a build does not print them, or not in time.
     """
@@ -62,23 +62,13 @@ def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | Non
         (image := Path(folder, "image.ppm")).write_bytes(header + pixels.numpy().tobytes())
         files = "-m", model.absolute(), "--mmproj", projector.absolute(), "--image", image
         sizes = "-c", 4096, "-n", 1, "-t", torch.get_num_threads(), "--image-min-tokens", 1
-        rest = (
-            "-p",
-            "Describe it.",
-            "--chat-template",
-            "chatml",
-            "--no-warmup",
-            "-fit",
-            "off",
-            "-fa",
-            "off",
-            "-v",
-        )
+        prompt = "-p", "Describe it.", "--chat-template", "chatml"
+        switches = "--no-warmup", "-fit", "off", "-fa", "off", "-v"
         # Unasked, a tower gets no BLAS, and conda-forge's build is then several times slower.
         environment = {"MTMD_BACKEND_DEVICE": "BLAS", **os.environ, "MTMD_DEBUG_EMBEDDINGS": "1"}
         log: list[str] = []
         with subprocess.Popen(
-            [IMAGE_PROGRAM, *map(str, (*files, *sizes, *rest))],
+            [IMAGE_PROGRAM, *map(str, (*files, *sizes, *prompt, *switches))],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -23,9 +23,7 @@ TYPE, FILE_TYPE = gguf.GGMLQuantizationType, gguf.LlamaFileType
 BLOCK_TYPES = {name: TYPE[name.upper()] for name in (*LAYOUTS, "mxfp4")}
 FLOAT_TYPES = {torch.float16: TYPE.F16, torch.bfloat16: TYPE.BF16, torch.float32: TYPE.F32}
 FILE_TYPES: dict[object, gguf.LlamaFileType] = {
-    **{
-        name: FILE_TYPE[f"MOSTLY_{name.upper()}"] for name in (*LAYOUTS, *MIXES) if name not in MIXES.values()
-    },
+    **{name: FILE_TYPE[f"MOSTLY_{name.upper()}"] for name in {*LAYOUTS, *MIXES} - {*MIXES.values()}},
     **{name: FILE_TYPE[f"MOSTLY_{name.upper()}_S"] for name in MIXES.values()},  # the nearest to one type
     "mxfp4": FILE_TYPE.MOSTLY_MXFP4_MOE,
     torch.float16: FILE_TYPE.MOSTLY_F16,
@@ -46,7 +44,7 @@ def start(path: Path, architecture: str, file_type: int, settings: Settings) -> 
 
 
 def add_parts(writer: gguf.GGUFWriter, parts: Iterable[Part], weights: Weights, folder: Path) -> None:
-    """The writer holds all until the end, so they wait in files in `folder`."""
+    """Add the parts to the writer. It holds all until the end, so they wait in files in `folder`."""
     for part in host_memory().each(parts):
         data, stored = _encode(part, weights)
         data = Spill(folder)(data.reshape(*part.shape[:-1], -1))
@@ -61,7 +59,7 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 
 def most_bytes(part: Part, scheme: Scheme | None, dtype: torch.dtype) -> int:
-    """What it adds to a file, if the model's floats are of that `dtype`."""
+    """Return at most how many bytes a part adds to a file, if the model's floats are of that `dtype`."""
     block, size = 1, 4 if part.is_wide or part.change else dtype.itemsize
     if scheme and not part.change:
         block, size = gguf.GGML_QUANT_SIZES[BLOCK_TYPES[scheme.name]]
@@ -74,7 +72,7 @@ def differing_parts(reader: gguf.GGUFReader, parts: Iterable[Part], weights: Wei
 
 
 def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:
-    """A few rows at a time. Columns are moved here as floats, so a scale that was left behind shows."""
+    """Compare a stored tensor with its part. Columns move as floats here, so a scale left behind shows."""
     weight, data = weights.load(part.key), stored.data.reshape(-1, stored.data.shape[-1])
     if isinstance(weight, Tensor) or part.change:
         weight = part.values(weights).reshape(len(data), -1)
@@ -94,7 +92,7 @@ def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:
 
 
 def _encode(part: Part, weights: Weights) -> tuple[Tensor, gguf.GGMLQuantizationType]:
-    """Bytes, and their type."""
+    """Return the bytes of a part, and their type."""
     weight, assignment = weights.load(part.key), weights.assignment
     if assignment and isinstance(weight, QuantizedWeight) and not part.change:
         scheme, weight = assignment.schemes[part.key], part.codes(weight)
@@ -109,6 +107,6 @@ def _encode(part: Part, weights: Weights) -> tuple[Tensor, gguf.GGMLQuantization
 
 
 def _mxfp4_blocks(weight: QuantizedWeight) -> Tensor:
-    """A block is an exponent and 32 codes, of which byte n holds code n low and code n + 16 high."""
+    """Return MXFP4 blocks: an exponent and 32 codes, with code n low and code n + 16 high in byte n."""
     pairs, scales = weight.codes.reshape(-1, 2, 16).mT.reshape(-1, 32), weight.scales.reshape(-1, 1)
     return torch.cat([compress_mx_scale(scales.float(), torch.uint8), pack_fp4_to_uint8(pairs)], dim=1)

@@ -15,11 +15,8 @@ STOP_ROLES = "eos", "eot", "eom"
 # llama.cpp has each way of splitting text built in, and a file names one. These are the tokenizers' patterns.
 _SHORTS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = rf"{_SHORTS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|"
-_UPPER, _LOWER, _LEAD = (
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-    r"[^\r\n\p{L}\p{N}]?",
-)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SIGNS, _BLANKS = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 SPLITTERS = {
     ("words",): "gpt-2",
@@ -68,20 +65,15 @@ class Vocabulary:
             is_byte = self._is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
             self._put(number, token, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL)
         for added in spec["added_tokens"]:
-            if added["special"] and added["content"] not in PRINTED:
-                is_unknown = self._is_sentencepiece and added["id"] == tokenizer.unk_token_id
-                self._put(
-                    added["id"],
-                    added["content"],
-                    gguf.TokenType.UNKNOWN if is_unknown else gguf.TokenType.CONTROL,
-                )
-            elif not (
-                self._is_sentencepiece and SPACE in added["content"]
-            ):  # or it would print as it is spelt
-                self._put(added["id"], added["content"], gguf.TokenType.USER_DEFINED)
+            number, token = added["id"], added["content"]
+            if added["special"] and token not in PRINTED:
+                is_unknown = self._is_sentencepiece and number == tokenizer.unk_token_id
+                self._put(number, token, gguf.TokenType.UNKNOWN if is_unknown else gguf.TokenType.CONTROL)
+            elif not (self._is_sentencepiece and SPACE in token):  # or it would print as it is spelt
+                self._put(number, token, gguf.TokenType.USER_DEFINED)
 
     def describe(self, writer: gguf.GGUFWriter, stops: int | list[int] | None) -> list[str]:
-        """`stops` are the tokens at which generation ends. Returns those that the file has no place for."""
+        """Add the tokenizer and the stop tokens `stops` to a file. Return those that it has no place for."""
         tokenizer, merges = self._tokenizer, self._merges
         writer.add_tokenizer_model(self._model)
         writer.add_tokenizer_pre(self._splitter)
@@ -99,11 +91,7 @@ class Vocabulary:
         stops = [stops] if isinstance(stops, int) else stops or []
         ends = list(dict.fromkeys(n for n in (tokenizer.eos_token_id, *stops) if n is not None))
         special = dict(zip(STOP_ROLES, ends, strict=False))
-        special |= {
-            "bos": tokenizer.bos_token_id,
-            "unk": tokenizer.unk_token_id,
-            "pad": tokenizer.pad_token_id,
-        }
+        special |= {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "unk", "pad")}
         if special["bos"] is None:  # llama.cpp would take a token of its own choice
             special["bos"] = special.get("eos")
         for role, number in special.items():

@@ -32,7 +32,7 @@ class Architecture:
         self._check_rope()
 
     def layers(self, key: str) -> list[str]:
-        """Its layers for one of ours. It keeps the gate and up matrices of a stack of experts apart."""
+        """Return mlx-lm's layers for one of ours. It keeps the gate and up matrices of experts apart."""
         owner, _, attribute = key.rpartition(".")
         layers = [owner]
         if owner.endswith(".experts"):
@@ -46,14 +46,14 @@ class Architecture:
         return layers
 
     def attribute(self, key: str) -> str:
-        """Its name for a float tensor within those layers."""
+        """Return mlx-lm's name for a float tensor within those layers."""
         owner, _, attribute = key.rpartition(".")
         if not owner.endswith(".experts"):
             return attribute
         return "bias" if attribute.endswith("_bias") else "weight"
 
     def split(self, key: str, tensor: Tensor) -> Sequence[Tensor]:
-        """A piece for each of its layers."""
+        """Split a tensor into a piece for each of mlx-lm's layers."""
         if (count := len(self.layers(key))) == 1:
             return [tensor]
         if self.family.alternates:
@@ -66,14 +66,12 @@ class Architecture:
         return torch.stack(pieces, 2).flatten(1, 2) if self.family.alternates else torch.cat(pieces, -2)
 
     def entries(self) -> dict[str, Any]:
-        """What it looks for in `config.json`, and transformers may leave out or name otherwise."""
+        """Return what mlx-lm looks for in `config.json`, and transformers may leave out or rename."""
         if not self._is_wrapper:
             return self._text_entries()
         stated = json.loads(self.config.to_json_string(use_diff=False)) | self._text_entries()
-        return {
-            "vocab_size": self.config.vocab_size,
-            "text_config": model_config(stated, type(self.config), None),
-        }
+        text_config = model_config(stated, type(self.config), None)
+        return {"vocab_size": self.config.vocab_size, "text_config": text_config}
 
     def _text_entries(self) -> dict[str, Any]:
         config = self.config
@@ -115,13 +113,11 @@ class Architecture:
         if self._rope["rope_type"] == "longrope":
             notes.append("mlx-lm takes longrope's long factors at any length, so it differs in short texts.")
         if not self._rope.get("truncate", True):
-            notes.append(
+            notes += [
                 "mlx-lm rounds the ends of YaRN's ramp to whole channels, which truncate=False does not."
-            )
+            ]
         if self._is_wrapper:
-            notes.append(
-                "mlx-lm runs only the language model. The towers are in the folder, and it skips them."
-            )
+            notes += ["mlx-lm runs only the language model. The towers are in the folder, and it skips them."]
         return notes
 
     @property
@@ -129,7 +125,7 @@ class Architecture:
         return int(self.config.hidden_size // self.config.num_attention_heads)
 
     def _period(self) -> int:
-        """It has full attention in the last of every so many layers, and needs one such."""
+        """Return the period of full attention, and refuse other patterns. mlx-lm needs one such layer."""
         kinds = self.config.layer_types
         full = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
         if not full or full != list(range(full[0], len(kinds) + 1, full[0])):

@@ -25,7 +25,7 @@ TIED, UNTIED = {"tie_word_embeddings": (True,)}, {"tie_word_embeddings": (False,
 class Family:
     ropes: tuple[str, ...] = SCALED
     reads: tuple[str, ...] = ("head_dim",)
-    """Those it honours of `ASSUMED`, `head_dim`, `sliding_window` and `partial_rotary_factor`."""
+    """The settings it honours, of `ASSUMED`, `head_dim`, `sliding_window` and `partial_rotary_factor`."""
     assumes: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict)
     """Patterns in a layer's name, and what it has in their place."""

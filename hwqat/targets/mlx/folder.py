@@ -37,7 +37,7 @@ class MlxFolder(Store):
     schemes = tuple(name for name, grid in GRIDS.items() if isinstance(grid, MlxGrid))
 
     def held_as(self, scheme: Scheme) -> Scheme:
-        """Evenly spaced codes keep their scales, which repeat where a group is wider than MLX's."""
+        """Return MLX's scheme for evenly spaced codes. Scales repeat where a group is wider than MLX's."""
         widths = [scheme.group_size] if scheme.group_size else self._widths
         sizes = [size for size in MlxGrid.group_sizes if not any(width % size for width in widths)]
         if not (grid_of(scheme).is_evenly_spaced and sizes):
@@ -45,7 +45,7 @@ class MlxFolder(Store):
         return make_scheme(f"mlx{scheme.weight_bits}", max(sizes), scheme.scale_dtype)
 
     def trains(self, scheme: Scheme) -> bool:
-        """Not llama.cpp's fp16 scales, with which MLX computes in fp32, nor zero points, which it rounds."""
+        """Rule out fp16 scales, with which MLX computes in fp32, and zero points, which it rounds."""
         grid = grid_of(scheme)
         return super().trains(scheme) and grid.scale_dtype is None and not grid.has_zero_points
 
@@ -78,16 +78,13 @@ class MlxFolder(Store):
         return entries | {"quantization": _description(main) | others} | super().config_entries(own)
 
     def write_weights(self, weights: Weights, folder: Path) -> dict[str, int]:
-        """A float model keeps transformers' names where mlx-lm reads those too."""
+        """Write the weights. A float model keeps transformers' names where mlx-lm reads those too."""
         is_plain = not weights.assignment and self._architecture.reads_floats
-        files, sizes = WeightFiles(self.spec.skeleton() if is_plain else None, folder), {}
-        for key, weight in weights.items():
-            tensors = (
-                {key: cast(Tensor, weight)} if is_plain else self._stored(key, weight, weights.assignment)
-            )
-            files.add({name: tensor.contiguous() for name, tensor in tensors.items()})
-            sizes[key] = sum(tensor.nbytes for tensor in tensors.values())
-        files.close()
+        sizes = {}
+        with WeightFiles(self.spec.skeleton() if is_plain else None, folder) as files:
+            for key, one in weights.items():
+                tensors = {key: cast(Tensor, one)} if is_plain else self._stored(key, one, weights.assignment)
+                sizes[key] = files.add(tensors)
         return sizes
 
     def read(self, source: ModelSource) -> Weights:
@@ -138,14 +135,12 @@ class MlxFolder(Store):
     @cached_property
     def _widths(self) -> list[int]:
         structure = self.spec.structure
-        layers = [
-            name for name in (*structure.linear, *structure.embeddings) if not structure.is_in_tower(name)
-        ]
-        keys = [*(f"{name}.weight" for name in layers), *structure.experts]
-        return [structure.width(key) for key in keys]
+        layers = [*structure.linear, *structure.embeddings]
+        keys = [f"{name}.weight" for name in layers if not structure.is_in_tower(name)]
+        return [structure.width(key) for key in (*keys, *structure.experts)]
 
     def _names(self, key: str, is_quantized: bool) -> list[list[str]]:
-        """For each part of a weight, the tensors that hold it."""
+        """Return, for each part of a weight, the names of the tensors that hold it."""
         own, layers = self._architecture.attribute(key), self._architecture.layers(key)
         return [[f"{layer}.{part}" for layer in layers] for part in (PARTS if is_quantized else [own])]
 

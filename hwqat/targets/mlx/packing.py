@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """From (out, in) uint8. compressed-tensors makes the same stream, of signed codes that it shifts up."""
+    """Pack (out, in) uint8 codes. compressed-tensors makes the same stream, of signed codes shifted up."""
     words: Tensor = pack_to_int32((codes.short() - (1 << bits - 1)).to(torch.int8), bits)
     return words.view(torch.uint32)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def logits(folder: Path, ids: list[int], trust_remote_code: bool) -> np.ndarray[Any, Any]:
-    """(tokens, vocabulary). The tokenizer is loaded too, as it is for any user."""
+    """Return mlx-lm's (tokens, vocabulary) logits. The tokenizer is loaded too, as it is for any user."""
     import mlx.core as mx
     from mlx_lm import load
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hwqat.grids.tensors import QuantizedWeight
 from hwqat.models.assignment import Assignment
-from hwqat.models.weights import Weights
+from hwqat.models.weights import Weight, Weights
 from hwqat.targets.compressed_tensors.layout import layer_tensors
 from hwqat.targets.compressed_tensors.store import CompressedTensors
 from hwqat.targets.vllm.names import fused_name, stored_names
@@ -15,7 +14,7 @@ from hwqat.targets.vllm.selector import Layer
 
 
 class VllmFiles(CompressedTensors):
-    """For an assignment that leaves the embedding in float."""
+    """The writer of vLLM's folder, for an assignment that leaves the embedding in float."""
 
     def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
         entries = super().config_entries(assignment)
@@ -34,7 +33,7 @@ class VllmFiles(CompressedTensors):
         return entries
 
     def layers(self, assignment: Assignment) -> list[Layer]:
-        """All that vLLM asks its selector about."""
+        """Return every layer that vLLM asks its selector about."""
         structure, schemes = self.spec.structure, assignment.schemes
         kinds = {structure.head: "ParallelLMHead", structure.embedding: "VocabParallelEmbedding"}
         layers = [
@@ -43,9 +42,8 @@ class VllmFiles(CompressedTensors):
         ]
         for key in structure.experts:
             names = self._matrices(key) or [f"{key.rpartition('.')[0]}.0.down_proj"]
-            layers += [
-                Layer(name, "RoutedExperts", schemes.get(key)) for name in names if ".experts.0." in name
-            ]
+            first = [name for name in names if ".experts.0." in name]
+            layers += [Layer(name, "RoutedExperts", schemes.get(key)) for name in first]
         return list(dict.fromkeys(layers))
 
     @cached_property
@@ -60,15 +58,13 @@ class VllmFiles(CompressedTensors):
         return {own: fused_name(name, stored) for own, name in self._in_files.items()}
 
     def _with_its_names(self, layers: list[str]) -> list[str]:
-        """A fused layer is named too: some releases would match it to `Linear` before they try its parts."""
-        others = (
-            names[layer] for names in (self._in_files, self._names) for layer in layers if layer in names
-        )
+        """Add vLLM's names, fused ones too: some releases match those to `Linear` before their parts."""
+        others = (names[one] for names in (self._in_files, self._names) for one in layers if one in names)
         return list(dict.fromkeys([*layers, *others]))
 
-    def _stored(self, key: str, weight: QuantizedWeight, weights: Weights) -> dict[str, Tensor]:
-        assert weights.assignment is not None
-        if self.spec.structure.role(key) != "embedding":
+    def _stored(self, key: str, weight: Weight, weights: Weights) -> dict[str, Tensor]:
+        if isinstance(weight, Tensor) or self.spec.structure.role(key) != "embedding":
             return super()._stored(key, weight, weights)
+        assert weights.assignment is not None
         parts = layer_tensors(weight, weights.assignment.schemes[key])
         return {f"{key.removesuffix('.weight')}.{part}": tensor for part, tensor in parts.items()}

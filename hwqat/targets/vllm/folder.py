@@ -42,11 +42,10 @@ class VllmFolder(Target):
         return super().holds(scheme) and (held.is_fp4 or held.group_size in sizes)
 
     def held_as(self, scheme: Scheme) -> Scheme:
-        """Integer codes run with float activations, but for plain w8a8, and with 16-bit scales."""
+        """Return vLLM's scheme: integer codes get 16-bit scales and, but for plain w8a8, float inputs."""
         grid = grid_of(scheme)
-        if not grid.is_evenly_spaced or isinstance(grid, OffsetGrid):
-            return scheme
-        if scheme.name == "w8a8" and scheme.group_size is None:
+        is_plain_w8a8 = scheme.name == "w8a8" and scheme.group_size is None
+        if is_plain_w8a8 or not grid.is_evenly_spaced or isinstance(grid, OffsetGrid):
             return scheme
         name = f"w{WIDER.get(scheme.weight_bits, scheme.weight_bits)}a16"
         held = make_scheme(name + (ASYMMETRIC if grid.has_zero_points else ""), None, self._served_dtype)
@@ -135,14 +134,10 @@ class VllmFolder(Target):
     def _served_dtype(self) -> torch.dtype:
         return torch.float16 if self.spec.dtype == torch.float16 else torch.bfloat16
 
-    @property
-    def _embedding_keys(self) -> set[str]:
-        key = f"{self.spec.structure.embedding}.weight"
-        return {key, *(other for other, first in self.spec.structure.ties.items() if first == key)}
-
     def _as_stored(self, assignment: Assignment) -> Assignment:
-        """transformers opens no packed embedding, and vLLM no other quantized one, nor any that is tied."""
-        floats = self._embedding_keys
+        """Leave the embedding in float: transformers opens no packed one, and vLLM no other or tied one."""
+        embedding = f"{self.spec.structure.embedding}.weight"
+        floats = {embedding, *(key for key, first in self.spec.structure.ties.items() if first == embedding)}
         schemes = {key: scheme for key, scheme in assignment.schemes.items() if key not in floats}
         return replace(assignment, schemes=schemes, target=DEFAULT_TARGET, asked=None)
 
@@ -160,15 +155,11 @@ class VllmFolder(Target):
 
     def _notes(self, assignment: Assignment) -> list[str]:
         stored = self._as_stored(assignment).schemes
-        notes = [
-            NOTES[name]
-            for name in NOTES
-            if any(self.held_as(one).name == name for one in set(stored.values()))
-        ]
+        held = {self.held_as(scheme).name for scheme in set(stored.values())}
+        notes = [note for name, note in NOTES.items() if name in held]
         for bits in sorted({scheme.weight_bits for scheme in stored.values()} & WIDER.keys()):
-            notes.append(
-                f"The {bits}-bit codes are unchanged, but each takes {WIDER[bits]} bits in this folder."
-            )
+            wider = WIDER[bits]
+            notes.append(f"The {bits}-bit codes are unchanged, but each takes {wider} bits in this folder.")
         if stored.keys() != assignment.schemes.keys():
             notes.append(
                 "The embedding has its quantized values as 16-bit floats, the one form that both vLLM and "

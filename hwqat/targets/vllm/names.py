@@ -19,7 +19,7 @@ FUSED = {
 
 
 def stored_names(skeleton: Any, layers: Collection[str]) -> dict[str, str]:
-    """Each layer's name in the files, which for some families is not that of its module."""
+    """Return each layer's name in the files, which for some families is not that of its module."""
     marks = {f"{layer}.weight": torch.tensor(number) for number, layer in enumerate(layers)}
     ordered, found = list(layers), revert_weight_conversion(skeleton, marks)
     return {ordered[int(mark)]: name.removesuffix(".weight") for name, mark in found.items()}
@@ -36,7 +36,7 @@ def fused_name(layer: str, layers: Collection[str]) -> str:
 
 
 def siblings(layers: Collection[str]) -> list[list[str]]:
-    """The sets of layers that vLLM runs as one. A block's experts are such a set too."""
+    """Return the sets of layers that vLLM runs as one. A block's experts are such a set too."""
     sets: dict[str, list[str]] = {}
     for layer in layers:
         sets.setdefault(re.sub(r"(?<=experts)\.\d+\.\w+$", "", fused_name(layer, layers)), []).append(layer)

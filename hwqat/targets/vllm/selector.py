@@ -23,15 +23,13 @@ CAPABILITIES = 8, 9, 10
 
 @dataclass(frozen=True)
 class Layer:
-    name: str
-    """As vLLM has it."""
-    kind: str
-    """The name of its class in vLLM, which the selector matches too."""
+    name: str  # in vLLM
+    kind: str  # the name of its class in vLLM, which the selector matches too
     scheme: Scheme | None
 
 
 def ask(folder: Path, layers: Sequence[Layer], trust_remote_code: bool) -> set[str]:
-    """Raises unless each layer gets the scheme that it is stored in. Returns the classes that it picked."""
+    """Raise unless each layer gets the scheme that it is stored in. Return the classes that vLLM picked."""
     from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors as theirs
     from vllm.platforms.interface import DeviceCapability
     from vllm.transformers_utils.config import get_config
@@ -63,9 +61,8 @@ def _pick(config: Any, layer: Layer, device: str) -> str:
     except Exception as error:
         raise RunError(f"On {device}, vLLM refuses {layer.name}. {type(error).__name__}: {error}") from error
     if (found and _as_found(found)) != (layer.scheme and _as_stored(layer.scheme)):
-        raise RunError(
-            f"On {device}, vLLM does not take {layer.name} for {layer.scheme or 'float'}, as it is stored."
-        )
+        stored = layer.scheme or "float"
+        raise RunError(f"On {device}, vLLM does not take {layer.name} for {stored}, as it is stored.")
     return type(picked).__name__ if picked else ""
 
 

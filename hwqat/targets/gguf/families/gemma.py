@@ -37,15 +37,13 @@ class _Sliding(Gemma):
         "post_feedforward_layernorm": "post_ffw_norm",
     }
 
-    @property
-    def window(self) -> None:
-        """llama.cpp applies it."""
+    window_ends_context = False
 
     def settings(self) -> Settings:
         return super().settings() | {"attention.sliding_window": self.config.sliding_window}
 
     def require_scaling(self, depth_of_27b: int) -> None:
-        """By its depth llama.cpp knows the model that scales attention by the width over the heads."""
+        """Refuse a scaling of attention other than llama.cpp's, which knows the 27B model by its depth."""
         config, is_27b = self.config, self.depth == depth_of_27b
         width = config.hidden_size // config.num_attention_heads if is_27b else self.head_size
         self.require({"query_pre_attn_scalar": (width,)})
@@ -103,7 +101,7 @@ class Gemma4(_Sliding):
 
     @property
     def head_size(self) -> int:
-        """Under full attention, which the last block always has."""
+        """The size under full attention, which the last block always has."""
         return int(self._blocks[-1].head_dim)
 
     @property
@@ -144,18 +142,18 @@ class Gemma4(_Sliding):
         return [block.num_key_value_heads for block in self._blocks]
 
     def constants(self) -> dict[str, Tensor]:
-        """Under full attention only the fastest pairs turn."""
+        """Return the rotary divisors. Under full attention only the fastest pairs turn."""
         rope = self.rope if self.rope["rope_type"] == "proportional" else {}
         divisors = torch.full((self.head_size // 2,), NEVER_TURNS)
         divisors[: int(rope.get("partial_rotary_factor", 1) * self.head_size // 2)] = rope.get("factor", 1)
         return {"rope_freqs.weight": divisors}
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
-        """Its norms multiply by their weight alone."""
+        """Return the tensor unchanged: this generation's norms multiply by their weight alone."""
         return [whole]
 
     def is_spare(self, name: str) -> bool:
-        """Or the key and value layers of a block that shares another's."""
+        """Allow also the key and value layers of a block that shares another's."""
         shared = range(self.depth - self.config.num_kv_shared_layers, self.depth)
         unused = tuple(f"blk.{number}.attn_{kind}" for number in shared for kind in "kv")
         return super().is_spare(name) or name.startswith(unused)

@@ -50,16 +50,14 @@ class GptOss(Architecture):
         "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
     }
 
-    @property
-    def window(self) -> None:
-        """llama.cpp applies it."""
+    window_ends_context = False
 
     def check(self) -> None:
         super().check()
         self.require_period(2)
 
     def notes(self) -> list[str]:
-        """Every published gpt-oss has this setting, so a refusal would leave nothing of the family."""
+        """Note truncate=False. Every published gpt-oss has it, so a refusal would leave none."""
         if self.rope.get("truncate", True):
             return []
         return ["llama.cpp rounds the ends of YaRN's ramp to whole channels, which truncate=False does not."]
@@ -70,7 +68,7 @@ class GptOss(Architecture):
         return super().settings() | experts | {"attention.sliding_window": config.sliding_window}
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
-        """The outputs of the gate and up matrices alternate."""
+        """Separate the gate and up matrices, whose outputs alternate."""
         if whole.key in self.structure.ties.values():  # here llama.cpp has no tied head
             return [whole, replace(whole, name="output.weight")]
         if len(names) == 1:

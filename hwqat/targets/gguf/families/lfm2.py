@@ -40,7 +40,7 @@ class Lfm2(Architecture):
         return super().settings() | {"shortconv.l_cache": self.config.conv_L_cache}
 
     def feed_forward_lengths(self) -> int:
-        """The config's is only where the model starts its rounding from."""
+        """Return the MLP's real width. The config's is only where the model starts its rounding from."""
         shape = self.structure.shapes.get(f"{self.structure.blocks[0]}.feed_forward.w1.weight")
         return shape[0] if shape else int(self.config.intermediate_size)
 

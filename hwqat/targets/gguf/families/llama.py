@@ -18,9 +18,7 @@ class Mistral(Architecture):
 
 
 class Llama(Mistral):
-    @property
-    def window(self) -> None:
-        """transformers passes over one in the config too."""
+    window_ends_context = False
 
 
 class Mixtral(Mistral):

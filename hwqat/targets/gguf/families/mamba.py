@@ -105,11 +105,10 @@ class NemotronH(Architecture):
         if not self._has_experts:
             return settings
         groups = {"expert_group_count": config.n_group, "expert_group_used_count": config.topk_group}
+        experts = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
         return {
             **settings,
-            **expert_settings(
-                config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
-            ),
+            **expert_settings(*experts),
             **(groups if config.topk_group < config.n_group else {}),
             "expert_shared_count": config.n_shared_experts,
             "expert_shared_feed_forward_length": config.moe_shared_expert_intermediate_size,
@@ -123,9 +122,8 @@ class NemotronH(Architecture):
         return [widths.get(kind, 0) for kind in self.config.layer_types]
 
     def key_value_heads(self) -> list[int]:
-        return [
-            self.config.num_key_value_heads * (one == "full_attention") for one in self.config.layer_types
-        ]
+        heads = self.config.num_key_value_heads
+        return [heads if kind == "full_attention" else 0 for kind in self.config.layer_types]
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
         return [self._mixer.shaped(whole)]
@@ -171,9 +169,8 @@ class GraniteHybrid(Granite):
         settings = super().settings() | (self._mixer.settings() if self._has_mamba else {})
         settings["rope.scaling.finetuned"] = config.position_embedding_type == "rope"  # it is the switch
         if config.num_local_experts:
-            settings |= expert_settings(
-                config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-            )
+            experts = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+            settings |= expert_settings(*experts)
             settings["expert_shared_feed_forward_length"] = config.shared_intermediate_size
         return settings
 

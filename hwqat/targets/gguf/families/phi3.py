@@ -21,10 +21,8 @@ class Phi3(Architecture):
         if not self._is_long:
             return super().notes()
         length = self.rope["original_max_position_embeddings"]
-        return [
-            *super().notes(),
-            f"With a context (-c) over {length}, llama.cpp takes LongRoPE's long factors for any text.",
-        ]
+        note = f"With a context (-c) over {length}, llama.cpp takes LongRoPE's long factors for any text."
+        return [*super().notes(), note]
 
     def settings(self) -> Settings:
         if not self._is_long:
@@ -34,9 +32,8 @@ class Phi3(Architecture):
 
     def constants(self) -> dict[str, Tensor]:
         kinds = ("long", "short") if self._is_long else ()
-        return {
-            f"rope_factors_{one}.weight": torch.tensor(self.rope[f"{one}_factor"]).float() for one in kinds
-        }
+        factors = {kind: self.rope[f"{kind}_factor"] for kind in kinds}
+        return {f"rope_factors_{kind}.weight": torch.tensor(factors[kind]).float() for kind in kinds}
 
     @property
     def _is_long(self) -> bool:

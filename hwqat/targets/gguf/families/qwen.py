@@ -56,10 +56,8 @@ class Qwen3Vl(Qwen3):
         pairs, (time, _, _) = self.rotary_size // 2, self._sections()
         if not (count := time - len(range(0, pairs, 3))):
             return super().notes()
-        return [
-            *super().notes(),
-            f"llama.cpp does not rotate {count} of the slowest of {pairs} rotary pairs.",
-        ]
+        note = f"llama.cpp does not rotate {count} of the slowest of {pairs} rotary pairs."
+        return [*super().notes(), note]
 
     def _sections(self) -> tuple[int, int, int]:
         pairs, stated = self.rotary_size // 2, self.rope.get("mrope_section", self.usual_sections)
@@ -131,7 +129,7 @@ class Qwen35(Qwen3Vl):
         return config.linear_value_head_dim if is_moved and "linear_attn.out_proj" in key else None
 
     def is_spare(self, name: str) -> bool:
-        """Or the block that predicts further tokens."""
+        """Allow also the block that predicts further tokens."""
         return super().is_spare(name) or name.startswith(f"blk.{self.depth}.")
 
     @property
@@ -139,7 +137,7 @@ class Qwen35(Qwen3Vl):
         return int([*self.config.layer_types, "full_attention"].index("full_attention")) + 1
 
     def _tiled(self, size: int) -> Tensor:
-        """Value heads that share a key head are neighbours in transformers. llama.cpp deals them out."""
+        """Return llama.cpp's order of value channels: it interleaves the heads that share a key head."""
         channels = torch.arange(self.config.linear_num_value_heads * size)
         return channels.view(self.config.linear_num_key_heads, -1, size).transpose(0, 1).flatten()
 

@@ -55,6 +55,6 @@ def checked_architecture(spec: ModelSpec) -> Architecture:
 
 
 def unbroken_width(spec: ModelSpec, key: str) -> int:
-    """What the blocks of that matrix's scheme must divide."""
+    """Return the width that the blocks of that matrix's scheme must divide."""
     architecture = find_architecture(spec)
     return (architecture and architecture.unbroken_width(key)) or spec.structure.width(key)

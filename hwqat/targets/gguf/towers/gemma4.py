@@ -41,7 +41,7 @@ class Gemma4(Tower):
 
     @property
     def image_size(self) -> int:
-        """It takes any size, so this is a small one."""
+        """A small side, since the tower takes any."""
         return int(4 * self.config.pooling_kernel_size * self.config.patch_size)
 
     def obstacle(self) -> str | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import itemgetter
 
-from hwqat.targets.gguf.architecture import Settings
+from hwqat.targets.gguf.architecture import Settings, unmet_setting
 from hwqat.targets.gguf.parts import Change, Part, neighbours_paired
 from hwqat.targets.gguf.towers.tower import GELUS, Tower
 
@@ -31,13 +31,13 @@ class Pixtral(Tower):
 
     @property
     def image_size(self) -> int:
-        """It takes any size up to the config's, so this is a small one."""
+        """A small side, since the tower takes any up to the config's."""
         return int(min(4 * self.wrapper.spatial_merge_size * self.config.patch_size, self.config.image_size))
 
     def obstacle(self) -> str | None:
-        for setting, allowed in ("projector_hidden_act", GELUS), ("vision_feature_layer", (-1,)):
-            if (value := getattr(self.wrapper, setting)) not in allowed:
-                return f"{setting}={value}"
+        required = {"projector_hidden_act": GELUS, "vision_feature_layer": (-1,)}
+        if setting := unmet_setting(self.wrapper, required):
+            return setting
         if ROW_END not in self.tokenizer.get_added_vocab():
             return f"no {ROW_END} token"
         return self.other_rope(10_000) or super().obstacle()
@@ -56,7 +56,7 @@ class Pixtral(Tower):
         return [replace(part, rows=neighbours_paired(part.shape[0], head_size))]
 
     def borrowed_parts(self) -> list[Part]:
-        """llama.cpp ends each row of the image with that token's embedding."""
+        """Return the embedding of the token with which llama.cpp ends each row of the image."""
         key, token = f"{self.structure.embedding}.weight", self.tokenizer.get_added_vocab()[ROW_END]
         shape = tuple(self.structure.shapes[key][1:])
         return [Part("v.token_embd.img_break", key, shape, change=Change(itemgetter(token)), is_wide=True)]

@@ -37,7 +37,7 @@ class Qwen2Vl(Tower):
 
     @property
     def image_size(self) -> int:
-        """It takes any size, so this is a small one."""
+        """A small side, since the tower takes any."""
         return int(12 * self.config.patch_size)
 
     @property
@@ -52,12 +52,9 @@ class Qwen2Vl(Tower):
         if part.name != "v.patch_embd.weight":
             return [part]
         shape = *part.shape[:2], *part.shape[3:]
-        return [
-            replace(
-                part, name=name, shape=shape, change=Change(itemgetter((slice(None), slice(None), frame)))
-            )
-            for frame, name in enumerate((part.name, f"{part.name}.1"))
-        ]
+        first, second = (Change(itemgetter((slice(None), slice(None), frame))) for frame in (0, 1))
+        part = replace(part, shape=shape)
+        return [replace(part, change=first), replace(part, name=f"{part.name}.1", change=second)]
 
 
 class Qwen25Vl(Qwen2Vl):
@@ -75,7 +72,7 @@ class Qwen25Vl(Qwen2Vl):
 
     @property
     def _period(self) -> int:
-        """All blocks but the last of every so many attend within windows."""
+        """The period of full attention. The other blocks attend within windows."""
         return int(min([*self.config.fullatt_block_indexes, self.config.depth])) + 1
 
 

@@ -17,7 +17,7 @@ class Idefics3(Tower):
 
     @property
     def test_size(self) -> int:
-        """llama.cpp scales every image to the longest edge, and cuts that into tiles."""
+        """The side of the test image. llama.cpp scales each to the longest edge, and cuts it into tiles."""
         return ceil(int(self.image_processor.size["longest_edge"]) / self.image_size) * self.image_size
 
     def obstacle(self) -> str | None:

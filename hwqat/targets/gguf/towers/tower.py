@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from hwqat.models.spec import ModelSpec
-from hwqat.targets.gguf.architecture import Names, Required, Settings
+from hwqat.targets.gguf.architecture import Names, Required, Settings, file_names, unmet_setting
 from hwqat.targets.gguf.parts import Change, Part, split
 
 IN_BLOCK = re.compile(r"\.(?:layers|blocks)\.(\d+)\.(.*)")
@@ -35,7 +35,7 @@ class Tower:
         "embeddings.position_embedding": "v.position_embd",
         "post_layernorm": "v.post_ln",
     }
-    """Of the other modules and tensors, from within one of the `modules`."""
+    """The names of the other modules and tensors, from within one of the `modules`."""
     requires: ClassVar[Required] = {"hidden_act": GELUS}
     guesses_order: ClassVar[bool] = False
     """Whether llama.cpp tells the MLP's two layers apart by their shapes, for the sake of old files."""
@@ -46,7 +46,7 @@ class Tower:
 
     @property
     def keys(self) -> list[str]:
-        """All but SigLIP's pooling head, which no wrapper uses."""
+        """The keys of all tensors but SigLIP's pooling head, which no wrapper uses."""
         own = (key for key in self.structure.keys if key.startswith(tuple(f"{one}." for one in self.modules)))
         return [key for key in own if not self._inner(key).startswith("head.")]
 
@@ -57,20 +57,19 @@ class Tower:
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of the tower, and of its MLP."""
+        """The widths of the tower and of its MLP."""
         return self.config.hidden_size, self.config.intermediate_size
 
     def obstacle(self) -> str | None:
-        """What llama.cpp would compute in another way."""
-        for setting, allowed in self.requires.items():
-            if (value := getattr(self.config, setting, allowed[0])) not in allowed:
-                return f"{setting}={value}"
+        """Return what llama.cpp would compute in another way, if anything."""
+        if setting := unmet_setting(self.config, self.requires):
+            return setting
         if self.guesses_order and len(set(self.widths)) == 1:
             return "an MLP as wide as the tower"
         return next((key for key in self.keys if not self.parts(key)), None)
 
     def other_rope(self, base: int) -> str | None:
-        """llama.cpp has the base of each tower's rotary embedding built in."""
+        """Return the tower's rotary base as a setting, unless it is the `base` built into llama.cpp."""
         found = (getattr(self.config, "rope_parameters", None) or {}).get("rope_theta", base)
         return None if found == base else f"rope_theta={found}"
 
@@ -96,24 +95,21 @@ class Tower:
         }
 
     def parts(self, key: str) -> list[Part]:
-        """Empty if llama.cpp has no place for it."""
+        """Return a tensor's parts in the file, or none if llama.cpp has no place for it."""
         block = IN_BLOCK.search(key)
         inner, known = (block[2], self.block_names) if block else (self._inner(key), self.names)
-        owner, _, attribute = inner.rpartition(".")
-        if not (found := known.get(inner) or known.get(owner)):
+        if not (names := file_names(known, inner, f"v.blk.{block[1]}." if block else "")):
             return []
-        start, end = f"v.blk.{block[1]}." if block else "", "" if inner in known else f".{attribute}"
-        names = tuple(f"{start}{name}{end}" for name in ((found,) if isinstance(found, str) else found))
         shape = tuple(self.structure.shapes[key]) or (1,)
         whole = Part(names[0], key, shape, is_wide=len(shape) == 1 or names[0].startswith(ONLY_FP32))
         return [one for part in split(whole, names) for one in self.arranged(part)]
 
     def arranged(self, part: Part) -> list[Part]:
-        """Where llama.cpp has a tensor in another shape or order."""
+        """Return a part in llama.cpp's shape and order."""
         return [part]
 
     def borrowed_parts(self) -> list[Part]:
-        """What the file takes from the language model."""
+        """Return the parts that the file takes from the language model."""
         return []
 
     @property
@@ -122,11 +118,11 @@ class Tower:
         return self.image_size
 
     def features(self, model: Any, image: Any) -> Tensor:
-        """(tokens, width), as transformers makes them of an image of the `image_size`."""
+        """Return the (tokens, width) features that transformers makes of an image of the `image_size`."""
         return as_rows(self._outputs(model, image).pooler_output)
 
     def with_known_fault(self, model: Any, image: Any) -> tuple[Tensor, str] | None:
-        """The features as some builds of llama.cpp get them wrong, and what to tell the user."""
+        """Return the features as some builds of llama.cpp get them wrong, and what to tell the user."""
         return None
 
     def _outputs(self, model: Any, image: Any, **options: Any) -> Any:
@@ -135,7 +131,7 @@ class Tower:
         return model.model.get_image_features(**{name: x for name, x in inputs.items() if name in wanted})
 
     def _as_kernel(self, part: Part) -> Part:
-        """A linear layer over flat patches with their colours last, as the convolution that it is."""
+        """Reshape a linear layer over flat patches, colours last, into the convolution that it is."""
         count, side = part.shape[0], self.config.patch_size
         change = Change(lambda x: x.view(count, side, side, 3).permute(0, 3, 1, 2))
         return replace(part, shape=(count, 3, side, side), change=change)
@@ -149,6 +145,6 @@ def _by_channel(values: Any) -> list[float]:
 
 
 def as_rows(features: Any) -> Tensor:
-    """transformers gives one tensor for all images, or one for each."""
+    """Return the first image's features as rows. transformers gives one tensor for all, or one each."""
     found: Tensor = features if isinstance(features, Tensor) else features[0]
     return found.flatten(0, -2)
