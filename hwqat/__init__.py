@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The library's calls import torch, which the command does only once it has to."""
+        """Import the library's calls on first use: they import torch, which the command puts off."""
         if name not in __all__:
             raise AttributeError(f"module 'hwqat' has no attribute {name!r}")
         return getattr(import_module("hwqat.library.calls"), name)

@@ -41,19 +41,19 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_machine_failure(error: BaseException) -> bool:
-    """Code that blames the user's input for a library's error must let these pass."""
+    """Return whether the disk or memory ran out. Code that blames the user's input must let these pass."""
     return is_full_disk(error) or is_out_of_memory(error)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Libraries wrap the system's errors in their own."""
+    """Yield an error and its causes, since libraries wrap the system's errors in their own."""
     while error is not None:
         yield error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `word`, or else all of them."""
+    """Return a sentence that offers the choice nearest to `word`, or else all of them."""
     names = sorted(choices)
     nearest = get_close_matches(word, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."

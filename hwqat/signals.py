@@ -9,7 +9,7 @@ from hwqat.errors import Stopped
 
 
 def stopping_signals() -> list[signal.Signals]:
-    """Under nohup a run outlives its terminal."""
+    """Return the signals that stop a run. Under nohup it outlives its terminal."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
@@ -37,7 +37,7 @@ def stopping_at_once() -> Iterator[None]:
 
 @contextmanager
 def stopping_later() -> Iterator[list[int]]:
-    """Signals only join the list. Schedulers may send SIGTERM twice, but a second Ctrl-C means now."""
+    """Collect signals in a list. Schedulers may send SIGTERM twice, but a second Ctrl-C stops at once."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:

@@ -50,7 +50,7 @@ class IgnoringBrokenPipe:
 
 
 def ignoring_broken_stderr() -> redirect_stderr[Any]:
-    """Inside, no line of progress or warning ends the work, whoever prints it."""
+    """Return a context in which no line of progress or warning ends the work, whoever prints it."""
     return redirect_stderr(IgnoringBrokenPipe(sys.stderr))
 
 
@@ -60,7 +60,7 @@ def say(line: str) -> None:
 
 
 def hush_imports() -> None:
-    """transformers imports torchao, which warns of CUDA libraries and deprecations that hwqat never meets."""
+    """Silence torchao's warnings of CUDA libraries and deprecations, as transformers imports it."""
     noise = {"torchao": "Failed to load", "torch.utils._pytree": "is an Enum subclass"}
     for name, words in noise.items():
         logging.getLogger(name).addFilter(lambda record, words=words: words not in record.getMessage())  # type: ignore[misc]

@@ -8,7 +8,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,9 +43,9 @@ BY_MACHINE = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
 
 
 def compile_kernels(folder: Path, flags: Sequence[str] = ()) -> list[Path]:
-    """Raises OSError or CalledProcessError, and then leaves no library behind.
+    """Build a library for each instruction set that the compiler knows for its machine, and return them.
 
-    It builds those instruction sets of the compiler's machine that the compiler knows.
+    On OSError or CalledProcessError it leaves no library behind.
     """
     cc = shlex.split(os.environ.get("CC", "cc"))
     machine = subprocess.check_output([*cc, "-dumpmachine"], text=True).partition("-")[0]
@@ -53,8 +53,8 @@ def compile_kernels(folder: Path, flags: Sequence[str] = ()) -> list[Path]:
     libraries = {one: folder / f"libkernels-{one.name}.so" for one in known}
     _remove_libraries(folder)
     try:
-        with TemporaryDirectory() as objects, ThreadPoolExecutor(os.cpu_count()) as pool:
-            _build([*cc, *FLAGS, HIDDEN], flags, libraries, Path(objects), pool)
+        with TemporaryDirectory() as objects:
+            _build([*cc, *FLAGS, HIDDEN], flags, libraries, Path(objects))
     except (OSError, subprocess.CalledProcessError):
         _remove_libraries(folder)
         raise
@@ -67,26 +67,20 @@ def _knows(cc: list[str], instruction_set: InstructionSet) -> bool:
 
 
 def _build(
-    command: list[str],
-    flags: Sequence[str],
-    libraries: dict[InstructionSet, Path],
-    objects: Path,
-    pool: ThreadPoolExecutor,
+    command: list[str], flags: Sequence[str], libraries: dict[InstructionSet, Path], objects: Path
 ) -> None:
-    started: dict[str, Future[int]] = {}
+    compiles: dict[str, list[str]] = {}
 
-    def start(source: Path, wanted: InstructionSet) -> str:
+    def object_of(source: Path, wanted: InstructionSet) -> str:
         one = wanted.base if wanted.base and source.name not in WITH_DOT else wanted
-        if (path := str(objects / f"{source.stem}-{one.name}.o")) not in started:
-            started[path] = pool.submit(
-                subprocess.check_call, [*command, *one.flags, *flags, "-c", str(source), "-o", path]
-            )
+        path = str(objects / f"{source.stem}-{one.name}.o")
+        compiles[path] = [*command, *one.flags, *flags, "-c", str(source), "-o", path]
         return path
 
-    parts = {one: [start(source, one) for source in sorted(SOURCES.glob("*.c"))] for one in libraries}
+    parts = {one: [object_of(source, one) for source in sorted(SOURCES.glob("*.c"))] for one in libraries}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(subprocess.check_call, compiles.values()))
     for one, library in libraries.items():
-        for path in parts[one]:
-            started[path].result()
         subprocess.check_call([*command, *flags, "-shared", *parts[one], "-lm", "-o", str(library)])
 
 

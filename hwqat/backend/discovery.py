@@ -50,7 +50,7 @@ def discover(only: str | None = None) -> list[Installed]:
 
 
 def find(name: str) -> Installed:
-    """The backend of this name, whether it works or not."""
+    """Return the backend of this name, whether it works or not."""
     if found := discover(only=name):
         return found[0]
     names = entry_points(group=GROUP).names
@@ -58,7 +58,7 @@ def find(name: str) -> Installed:
 
 
 def simulated() -> str:
-    """The name of the backend that this process simulates, if any."""
+    """Return the name of the backend that this process simulates, if any."""
     return os.environ.get(SIMULATE, "")
 
 
@@ -70,7 +70,7 @@ def simulation(name: str) -> EntryPoint:
 
 
 def select(device: str) -> Backend:
-    """The backend for `auto`, `NAME` or `NAME:INDEX`."""
+    """Return the backend for `auto`, `NAME` or `NAME:INDEX`."""
     if device == "auto":
         installed = discover()
         usable = [one.backend for one in installed if one.backend and one.status == "available"]

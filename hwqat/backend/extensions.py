@@ -15,7 +15,7 @@ from typing import Any
 
 
 def hide() -> None:
-    """Call this before anything imports torch. An extension that is already imported stays."""
+    """Hide the extensions that are not imported yet. Call it before anything imports torch."""
     if "torch" not in sys.modules:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     modules: dict[str, Any] = sys.modules  # None there is Python's mark for a module that is absent
@@ -25,7 +25,7 @@ def hide() -> None:
 
 @contextmanager
 def visible() -> Iterator[None]:
-    """For the time of a probe."""
+    """Let the extensions be imported, for the time of a probe."""
     hide()
     for package in _packages():
         if sys.modules[package] is None:
@@ -42,5 +42,5 @@ def _packages() -> set[str]:
 
 @cache
 def _packages_on(_path: tuple[str, ...]) -> set[str]:
-    """Finding them reads a file of every installed distribution."""
+    """Return the extensions' packages. It is cached, as it reads a file of every installed distribution."""
     return {point.module.partition(".")[0] for point in entry_points(group="torch.backends")}

@@ -10,21 +10,12 @@ import pluggy
 import torch
 
 from hwqat.backend import defaults, hookspecs
-from hwqat.backend.hook_results import (
-    API_VERSION,
-    AdamKernel,
-    BackendInfo,
-    Capabilities,
-    Matmul,
-    MemoryStats,
-    ModelKernels,
-    Probe,
-    QuantKernels,
-)
+from hwqat.backend.hook_results import API_VERSION, BackendInfo, Capabilities, MemoryStats, Probe
 from hwqat.distributed import world
 from hwqat.errors import suggestion
 
 if TYPE_CHECKING:
+    from hwqat.backend.hook_results import AdamKernel, Matmul, ModelKernels, QuantKernels
     from hwqat.grids.scheme import Scheme
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("hwqat_"))
@@ -34,25 +25,24 @@ class Backend:
     """One plugin and the defaults, in a manager of their own so that no other plugin can answer."""
 
     def __init__(self, plugin: object, index: int = 0) -> None:
-        """Raises if `plugin` does not fit the hook specs."""
+        """Register `plugin`, and raise if it does not fit the hook specs."""
         self.plugin = plugin
         self.index = index
         self._manager = pluggy.PluginManager("hwqat")
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(defaults, "defaults")
         self._manager.register(plugin, "backend")
+        self._hooks = self._manager.hook
         self._check_hook_names()
         for required in ("hwqat_backend_info", "hwqat_probe"):
             if not self.implements(required):
                 raise ValueError(f"it does not implement {required}")
-        self.info: BackendInfo = self._manager.hook.hwqat_backend_info()
-        if self.info.api_version != API_VERSION:
-            raise ValueError(
-                f"it is written for plugin API {self.info.api_version}, and this hwqat has API {API_VERSION}"
-            )
+        self.info: BackendInfo = self._hooks.hwqat_backend_info()
+        if (theirs := self.info.api_version) != API_VERSION:
+            raise ValueError(f"it is written for plugin API {theirs}, and this hwqat has API {API_VERSION}")
 
     def _check_hook_names(self) -> None:
-        """A hook that is misspelt or unmarked would never be called, and its default would hide that."""
+        """Refuse a hook that is misspelt or unmarked: it would never be called, and its default would be."""
         for name in dir(self.plugin):
             if name.startswith("hwqat_") and callable(getattr(self.plugin, name)):
                 if name not in HOOKS:
@@ -72,22 +62,22 @@ class Backend:
         return host if self.info.device_type == host.type else torch.device(self.info.device_type, self.index)
 
     def implements(self, hook: str) -> bool:
-        """Whether the plugin itself answers `hook`."""
+        """Return whether the plugin itself answers `hook`."""
         return any(caller.name == hook for caller in self._manager.get_hookcallers(self.plugin) or ())
 
     @cached_property
     def probe(self) -> Probe:
-        return cast(Probe, self._manager.hook.hwqat_probe())
+        return cast(Probe, self._hooks.hwqat_probe())
 
     @cached_property
     def capabilities(self) -> Capabilities:
-        return cast(Capabilities, self._manager.hook.hwqat_capabilities(device=self.device))
+        return cast(Capabilities, self._hooks.hwqat_capabilities(device=self.device))
 
     def raw_memory_stats(self) -> MemoryStats:
-        return cast(MemoryStats, self._manager.hook.hwqat_memory_stats(device=self.device))
+        return cast(MemoryStats, self._hooks.hwqat_memory_stats(device=self.device))
 
     def memory_stats(self) -> MemoryStats:
-        """Memory calls raise on some drivers, which must not end a run."""
+        """Return the memory statistics, or empty ones: some drivers raise, which must not end a run."""
         try:
             return self.raw_memory_stats()
         except Exception:
@@ -101,38 +91,33 @@ class Backend:
         self._act("hwqat_release_memory")
 
     def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
-        hook = self._manager.hook.hwqat_fused_optimizer
-        return bool(hook(optimizer=optimizer, dtype=dtype, device=self.device))
+        return bool(self._hooks.hwqat_fused_optimizer(optimizer=optimizer, dtype=dtype, device=self.device))
 
     def adam_kernel(self, dtype: torch.dtype) -> AdamKernel | None:
-        return cast(
-            "AdamKernel | None", self._manager.hook.hwqat_adam_kernel(dtype=dtype, device=self.device)
-        )
+        return cast("AdamKernel | None", self._hooks.hwqat_adam_kernel(dtype=dtype, device=self.device))
 
     def dist_backend(self, cpu_offload: bool) -> str | None:
-        return cast("str | None", self._manager.hook.hwqat_dist_backend(cpu_offload=cpu_offload))
+        return cast("str | None", self._hooks.hwqat_dist_backend(cpu_offload=cpu_offload))
 
     def quant_kernels(
         self, scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype
     ) -> QuantKernels | None:
-        kernels = self._manager.hook.hwqat_quant_kernels(
+        kernels = self._hooks.hwqat_quant_kernels(
             scheme=scheme, in_features=in_features, out_features=out_features, dtype=dtype, device=self.device
         )
         return cast("QuantKernels | None", kernels)
 
     def model_kernels(self, dtype: torch.dtype) -> ModelKernels | None:
-        return cast(
-            "ModelKernels | None", self._manager.hook.hwqat_model_kernels(dtype=dtype, device=self.device)
-        )
+        return cast("ModelKernels | None", self._hooks.hwqat_model_kernels(dtype=dtype, device=self.device))
 
     def matmul(self, dtype: torch.dtype) -> Matmul | None:
-        return cast("Matmul | None", self._manager.hook.hwqat_matmul(dtype=dtype, device=self.device))
+        return cast("Matmul | None", self._hooks.hwqat_matmul(dtype=dtype, device=self.device))
 
     def profiler_activities(self) -> list[Any]:
-        return list(self._manager.hook.hwqat_profiler_activities())
+        return list(self._hooks.hwqat_profiler_activities())
 
     def profiler(self) -> Any:
-        return self._manager.hook.hwqat_profiler()
+        return self._hooks.hwqat_profiler()
 
     def activate(self) -> None:
         self._act("hwqat_activate", ranks=world.size())
@@ -141,19 +126,19 @@ class Backend:
         self._act("hwqat_synchronize")
 
     def rng_state(self) -> torch.Tensor:
-        return cast(torch.Tensor, self._manager.hook.hwqat_rng_state(device=self.device))
+        return cast(torch.Tensor, self._hooks.hwqat_rng_state(device=self.device))
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         self._act("hwqat_set_rng_state", state=state)
 
     def seed(self, seed: int) -> None:
-        """The host's generator and this device's. `torch.manual_seed` would touch every other device too."""
+        """Seed the host's generator and this device's. `torch.manual_seed` would touch every device."""
         torch.default_generator.manual_seed(seed)
         module = torch.get_device_module(self.device)
         if start := getattr(module, "manual_seed", None) or getattr(module, "manual_seed_all", None):
             start(seed)
 
     def _act(self, hook: str, **arguments: object) -> None:
-        """An action returns None, after which pluggy would go on and run the default as well."""
+        """Call a hook that acts. It returns None, after which pluggy would run the default as well."""
         without = [defaults] if self.implements(hook) else []
         self._manager.subset_hook_caller(hook, without)(device=self.device, **arguments)

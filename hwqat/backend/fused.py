@@ -9,7 +9,7 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "adam": Adam,
 
 
 def fused_step_works(optimizer: str, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether two tiny steps with `fused=True` run, and give what the host's unfused ones give."""
+    """Return whether two tiny steps with `fused=True` run, and give what the host's unfused ones give."""
     try:
         return torch.allclose(step(optimizer, dtype, device, True), step(optimizer, dtype), atol=0.02)
     except Exception:
@@ -19,7 +19,7 @@ def fused_step_works(optimizer: str, dtype: torch.dtype, device: torch.device) -
 def step(
     optimizer: str, dtype: torch.dtype, device: torch.device | str = "cpu", fused: bool = False
 ) -> torch.Tensor:
-    """The weights after two steps, because only the second reads the optimizer's state."""
+    """Return the weights after two steps, because only the second reads the optimizer's state."""
     start = torch.linspace(-0.5, 0.5, 65)  # whole vectors of any width, and one weight more
     weight = start.to(device, dtype, copy=True)
     memory = {"momentum": 0.5} if optimizer == "sgd" else {"betas": (0.5, 0.75)}

@@ -44,11 +44,7 @@ def _report(message: str) -> None:
         report_failure(message)
 
 
-@click.group(
-    cls=_Commands,
-    commands=[backends, chat, compare, export],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="hwqat")
 def main() -> None:
     """Make a language model small without making it worse, on any device.
@@ -61,6 +57,10 @@ def main() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     if isinstance(sys.stdout, io.TextIOWrapper):  # data and models write any character, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+for command in backends, chat, compare, export:
+    main.add_command(command)
 
 
 @main.command()
@@ -137,9 +137,8 @@ def translate(file: str, overrides: tuple[str, ...]) -> None:
 
     request = read_request(None, file, overrides)
     config = load_config(find_recipe(request.recipe).config, request.settings)
-    flags = (f" --device {request.device}" if request.device else "") + (
-        " --resume" if request.resume else ""
-    )
+    flags = f" --device {request.device}" if request.device else ""
+    flags += " --resume" if request.resume else ""
     for line in f"hwqat run {request.recipe} --config FILE{flags}", *request.notes:
         click.echo(f"# {' '.join(line.split())}")
     click.echo(to_yaml(config), nl=False)

@@ -27,7 +27,7 @@ PLAIN_TEMPLATE = (
 
 class ChatTokenizing:
     def __init__(self, tokenizer: Any, most: int, remark: Callable[[str], None]) -> None:
-        """Rows will be cut to `most` tokens. `remark` is told what the template drops or changes in one."""
+        """Tokenize rows that will be cut to `most` tokens. `remark` hears what the template changes."""
         self.turn_ends: set[int] = set()
         self._tokenizer, self._most, self._remark = tokenizer, most, remark
         self._special = set(tokenizer.added_tokens_decoder)

@@ -187,8 +187,7 @@ class Fields:
         return prompt + answer
 
     def _holds_prompt(self, answer: list[Turn]) -> bool:
-        """Return whether `answer` is the whole conversation. A prompt that it does not repeat stays
-        unused."""
+        """Return whether `answer` is the whole conversation. A prompt that it lacks stays unused."""
         name, whole = self._column("prompt"), [turn.message for turn in answer]
         value = self._in_cell(name)
         if not _is_filled(value):

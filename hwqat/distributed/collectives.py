@@ -28,7 +28,7 @@ _host_group: Any = None
 
 
 def join(backend: str) -> None:
-    """`backend` carries weights and gradients. Everything else goes through gloo, on the host."""
+    """Join the ranks. `backend` carries weights and gradients; all else goes through gloo, on the host."""
     global _store, _host_group
     if not dist.is_initialized():
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
@@ -53,12 +53,12 @@ def leave() -> None:
 
 
 def host_group() -> Any:
-    """None on one rank."""
+    """Return the gloo group, or None on one rank."""
     return _host_group
 
 
 def size() -> int:
-    """1 in a program of the user's, whose ranks have not joined."""
+    """Return the number of joined ranks. It is 1 in a user's program, whose ranks have not joined."""
     return 1 if _host_group is None else world.size()
 
 
@@ -84,7 +84,7 @@ def _reduce(numbers: Sequence[float], operation: Any) -> list[float]:
 
 
 def gather(value: Value) -> list[Value]:
-    """Every rank's value, by rank."""
+    """Return every rank's value, by rank."""
     values = [value] * world.size()
     if _host_group is not None:
         dist.all_gather_object(values, value, _host_group)
@@ -92,7 +92,7 @@ def gather(value: Value) -> list[Value]:
 
 
 def shared(work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
-    """`map`, with the ranks taking turns. All get every result, whose tensors may come on the host."""
+    """Map `work` with the ranks taking turns. All get every result, whose tensors may come on the host."""
     if _host_group is None:
         yield from map(work, items)
         return
@@ -105,7 +105,7 @@ def shared(work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Val
 
 
 def on_lead(work: Callable[[], Value]) -> Value:
-    """The lead works while the others wait. All get its result, or its refusal."""
+    """Run `work` on the lead while the others wait. All get its result, or its refusal."""
     result: Any = None
     if world.is_lead():
         try:
@@ -119,19 +119,15 @@ def on_lead(work: Callable[[], Value]) -> Value:
 
 
 def report_failure(message: str) -> None:
-    """Only the first rank to fail prints: the others' errors repeat its error, or follow from it."""
+    """Print the message if this rank failed first: the others' errors repeat it, or follow from it."""
     first = True
     with suppress(dist.DistError):  # the store may have gone down with its host
         first = _store is None or _store.add("failures", 1) == 1
     if first:
         print(message if world.is_lead() else f"[rank {world.rank()}] {message}", file=sys.stderr, flush=True)
     # Without torchrun the store is the lead's, so that stays a moment for the others to ask.
-    deadline = time.monotonic() + 2
-    with suppress(dist.DistError):
-        while (
-            _store
-            and world.is_lead()
-            and _store.add("failures", 0) < world.size()
-            and time.monotonic() < deadline
-        ):
-            time.sleep(0.05)
+    if _store and world.is_lead():
+        deadline = time.monotonic() + 2
+        with suppress(dist.DistError):
+            while _store.add("failures", 0) < world.size() and time.monotonic() < deadline:
+                time.sleep(0.05)

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 @torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, in the same memory."""
+    """Return this rank's rows, in the same memory."""
     return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 
 def local_rows(tensor: Tensor) -> range:
-    """Which rows those are. FSDP cuts as `torch.chunk` does, so the last ranks may get few or none."""
+    """Return which rows this rank has. FSDP cuts as `torch.chunk` does, so the last may get few or none."""
     rows = range(len(torch.atleast_1d(local(tensor))))
     if not isinstance(tensor, DTensor):
         return rows
@@ -28,7 +28,7 @@ def local_rows(tensor: Tensor) -> range:
 
 @torch.no_grad()
 def whole(tensor: Tensor) -> Tensor:
-    """Gathered on the device, also if the shards are offloaded, since that is where training computes."""
+    """Return the whole tensor, gathered on the device even from offloaded shards: training computes there."""
     if not isinstance(tensor, DTensor):
         return tensor
     return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()
@@ -36,7 +36,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def gathered(module: nn.Module, recurse: bool = True) -> Iterator[None]:
-    """Inside, the parameters of `module` are whole on every rank."""
+    """Make the parameters of `module` whole on every rank, for the time of the block."""
     sharded = [
         (owner, name, parameter)
         for owner in (module.modules() if recurse else [module])

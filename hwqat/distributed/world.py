@@ -32,12 +32,12 @@ def started_by_srun() -> bool:
 
 
 def size() -> int:
-    """Ranks on all machines."""
+    """Return the number of ranks on all machines."""
     return _read("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
 
 
 def local_size() -> int:
-    """Ranks on this machine."""
+    """Return the number of ranks on this machine."""
     return _read("LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE", 1)
 
 
@@ -50,5 +50,5 @@ def local_rank() -> int:
 
 
 def is_lead() -> bool:
-    """The lead prints, and writes whatever is not sharded."""
+    """Return whether this is the lead rank, which prints and writes whatever is not sharded."""
     return rank() == 0

@@ -49,7 +49,7 @@ class Reference:
 
     @torch.no_grad()
     def compare(self, name: str, size: int, module: Any = None, note: str | None = None) -> Compared:
-        """Without a `module`, the float model with itself."""
+        """Measure a `module` against the float model, or without one the float model against itself."""
         sums = []
         with progress(f"Measuring {name}", len(self._batches)) as advance:
             for batch, prediction in zip(self._batches, self._predictions, strict=True):
@@ -75,7 +75,7 @@ def _sums(exact: Tensor, theirs: Tensor, targets: Tensor) -> tuple[float, float,
 
 
 def mean_of(sums: Sequence[float], counts: Sequence[int]) -> Mean:
-    """Over tokens, from each row's sum and count. One row gives no error."""
+    """Return the mean over tokens, from each row's sum and count. One row gives no standard error."""
     mean, rows = sum(sums) / sum(counts), len(sums)
     squares = sum((total - mean * count) ** 2 for total, count in zip(sums, counts, strict=True))
     return Mean(value=mean, error=sqrt(squares * rows / (rows - 1)) / sum(counts) if rows > 1 else None)

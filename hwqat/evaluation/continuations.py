@@ -14,7 +14,7 @@ NEW_TOKENS = 32
 
 
 def continuations(model: LanguageModel, source: ModelSource, rows: Corpus, n: int) -> list[tuple[str, str]]:
-    """`n` prompts with what follows. A prompt is what comes before a row's answer, or else its opening."""
+    """Return `n` prompts with what follows. A prompt is what precedes a row's answer, or its opening."""
     found, write, tokenizer = [], TextGenerator(model), source.tokenizer
     for index in range(min(n, len(rows))):
         ids, labels, _ = (row := rows[index].parts()[0]).table

@@ -25,7 +25,7 @@ def scored_tokens(held_out: Corpus) -> int:
 def score_float(
     model: LanguageModel, held_out: Corpus, size: int, first: Prediction | None = None
 ) -> tuple[Score, list[Prediction]]:
-    """Also its predictions before the head, on the host, so that it need not stay loaded for a later KL.
+    """Return the float model's score, and its predictions before the head, on the host, for a later KL.
 
     They share one copy of the head, which is that of `first` if it is given.
     """
@@ -40,7 +40,7 @@ def score_float(
 
 @torch.no_grad()
 def score(model: LanguageModel, held_out: Corpus, size: int, of_float: Sequence[Prediction] = ()) -> Score:
-    """With a KL and top-1 agreement, given the float model's predictions."""
+    """Return the model's score, with a KL and top-1 agreement if given the float model's predictions."""
     loss = kl = agreeing = 0.0
     head = of_float[0].with_head_on(model.context.device) if of_float else None
     for index, batch in enumerate(_batches(model, held_out)):
@@ -53,9 +53,8 @@ def score(model: LanguageModel, held_out: Corpus, size: int, of_float: Sequence[
 
 def _score(loss: float, tokens: int, size: int, kl: float | None = None, top1: float | None = None) -> Score:
     if not math.isfinite(loss):
-        raise RunError(
-            "The loss on the held-out data is not finite: the model's weights hold NaN or overflow."
-        )
+        cause = "the model's weights hold NaN or overflow"
+        raise RunError(f"The loss on the held-out data is not finite: {cause}.")
     return Score(perplexity=math.exp(min(loss / tokens, 700)), kl=kl, bytes=size, top1=top1)
 
 

@@ -14,7 +14,7 @@ from hwqat.plan_log import PlanLog
 
 class LmEvalTasks:
     def __init__(self, tasks: Sequence[str], include_path: str | None, log: PlanLog) -> None:
-        """Finds the tasks, and loads none of their data yet."""
+        """Find the tasks, and load none of their data yet."""
         if find_spec("lm_eval") is None:
             raise UserError("tasks needs the package lm-eval. Install hwqat with its `eval` extra.")
         from lm_eval.tasks import TaskManager
@@ -29,9 +29,8 @@ class LmEvalTasks:
             self._manager = TaskManager(include_path=own)  # indexing its thousands of tasks takes seconds
         for name in named:
             if name not in self._manager.all_tasks and not Path(name).is_file():
-                raise UserError(
-                    f"lm-eval has no task {name}. {suggestion(name, self._manager.all_tasks)[:200]}"
-                )
+                hint = suggestion(name, self._manager.all_tasks)[:200]
+                raise UserError(f"lm-eval has no task {name}. {hint}")
         for folder in folders:
             found = TaskManager(include_path=folder, include_defaults=False).all_subtasks
             if not found:
@@ -75,9 +74,8 @@ class LmEvalTasks:
                     torch_random_seed=None,
                 )
         except OSError as error:  # which a missing file, an unknown data set and a dead network all are
-            raise UserError(
-                f"lm-eval could not load the data of {', '.join(self._tasks)}: {error}"
-            ) from error
+            names = ", ".join(self._tasks)
+            raise UserError(f"lm-eval could not load the data of {names}: {error}") from error
         return {
             task: {
                 name.removesuffix(",none"): float(value)

@@ -1,4 +1,4 @@
-"""Grids whose codes are a table of values, which need not be evenly spaced."""
+"""Grids whose codes are a codebook of values, which need not be evenly spaced."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -13,7 +13,7 @@ class CodebookGrid(Grid):
     """A weight's `codes` hold the values themselves, so that they too are only multiplied by a scale."""
 
     values: ClassVar[Sequence[float]]
-    """In rising order, and each exact in `code_dtype`."""
+    """The codebook, in rising order, with each value exact in `code_dtype`."""
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -28,9 +28,8 @@ class CodebookGrid(Grid):
 
     def to_indexes(self, codes: Tensor) -> Tensor:
         codebook = torch.tensor(self.values, dtype=torch.float32, device=codes.device)
-        return torch.searchsorted((codebook[1:] + codebook[:-1]) / 2, codes.float().contiguous()).to(
-            torch.uint8
-        )
+        borders = (codebook[1:] + codebook[:-1]) / 2
+        return torch.searchsorted(borders, codes.float().contiguous()).to(torch.uint8)
 
     def from_indexes(self, indexes: Tensor) -> Tensor:
         codebook = torch.tensor(self.values, dtype=self.code_dtype, device=indexes.device)

@@ -21,7 +21,7 @@ class SmallFloat:
     greatest: float
 
     def nearest(self, x: Tensor) -> Tensor:
-        """With ties to even."""
+        """Round to the nearest value of this format, with ties to even."""
         x = x.clamp(-self.greatest, self.greatest)
         steps = _power_of_two_below(x).clamp(min=self.least_normal) * 2.0**-self.fraction_bits
         return (x / steps).round_().mul_(steps)

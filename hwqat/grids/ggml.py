@@ -81,7 +81,7 @@ class Iq4Grid(CodebookGrid):
 
     @property
     def search_factors(self) -> Sequence[float]:
-        """The table is lopsided, so the extreme weight may do better at either end."""
+        """Factors of both signs: the codebook is lopsided, so the extreme weight may suit either end."""
         return [*torch.linspace(0.9, 1.25, 8).tolist(), *torch.linspace(-1.02, -1.42, 6).tolist()]
 
     def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -28,7 +28,7 @@ class Grid(ABC):
     is_adjustable: ClassVar[bool] = False
     """Whether users may choose its group size, zero points and positive scales."""
     group_sizes: ClassVar[Sequence[int]] = ()
-    """Those that users may choose among if it is not."""
+    """The group sizes that users may choose among if it is not adjustable."""
     has_zero_points: ClassVar[bool] = False
     """Whether each group stores the code that stands for zero."""
     learns_scales: ClassVar[bool] = True
@@ -51,18 +51,18 @@ class Grid(ABC):
 
     @abstractmethod
     def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
-        """The codes, in fp32, of weights that have been divided by their scales."""
+        """Return the codes, in fp32, of weights that have been divided by their scales."""
 
     @abstractmethod
     def to_indexes(self, codes: Tensor) -> Tensor:
-        """Each code's rank among all codes, as uint8."""
+        """Return each code's rank among all codes, as uint8."""
 
     @abstractmethod
     def from_indexes(self, indexes: Tensor) -> Tensor: ...
 
     @property
     def block_size(self) -> int:
-        """What must divide the width of a weight."""
+        """The size that must divide the width of a weight."""
         return self.scheme.group_size or 1
 
     @property
@@ -90,26 +90,26 @@ class Grid(ABC):
         return self.scheme.activations is not None
 
     def bits_per_weight(self, width: int) -> float:
-        """With its share of the scales."""
+        """Return the bits of each weight, with its share of the scales."""
         return self.scheme.weight_bits + 8 * self.scheme.scale_dtype.itemsize / self._group_size(width)
 
     def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The scales, not yet storable, and any zero points that cover `groups` of (..., group size)."""
+        """Return the scales, not yet storable, and any zero points that cover (..., group size) `groups`."""
         low, high = self.limits
         return divide(groups.abs().amax(-1), (high - low) / 2), None
 
     def storable(self, scales: Tensor) -> Tensor:
-        """The nearest (out, groups) scales that the scheme can save, in fp32. None of them is zero."""
+        """Return the nearest (out, groups) scales that the scheme can save, in fp32. None is zero."""
         return away_from_zero(scales).to(self.scheme.scale_dtype).float()
 
     def params_by_range(self, weight: Tensor) -> QuantParams:
-        """Scales from each group's range, for an (out, in) weight."""
+        """Return quantization parameters from each group's range, for an (out, in) weight."""
         exact, zero_points = self.span(self.groups(weight))
         scales = self.storable(exact)
         return QuantParams(scales, scales, zero_points)
 
     def search(self, weight: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        """For each group, the scale with the least squared error, each input weighted by its `importance`."""
+        """Return each group's parameters of least squared error, each input weighted by its `importance`."""
         at_once = WEIGHTS_IN_CACHE if weight.is_cpu else WEIGHTS_A_LAUNCH
         groups, rows = self.groups(weight), max(1, at_once // weight.shape[1])
         found = [self._search(part, importance.view(groups.shape[1:]), signed) for part in groups.split(rows)]
@@ -123,25 +123,22 @@ class Grid(ABC):
         return self.with_params(codes.to(self.code_dtype).flatten(1), params)
 
     def encode_by_rows(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
-        """The same, with no float copy of the whole weight."""
-        return QuantizedWeight.join(
-            [self.encode(weight[rows], params and params.rows(rows)) for rows in row_slices(weight)]
-        )
+        """Encode a weight as `encode` does, with no float copy of the whole of it."""
+        pieces = [self.encode(weight[rows], params and params.rows(rows)) for rows in row_slices(weight)]
+        return QuantizedWeight.join(pieces)
 
     def with_params(self, codes: Tensor, params: QuantParams) -> QuantizedWeight:
         zero_points = None if params.zero_points is None else params.zero_points.to(torch.int8)
         return QuantizedWeight(codes, params.scales.to(self.scheme.scale_dtype), zero_points)
 
     def scale_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        """From the gradient of the dequantized weight, in fp32: a weight is its code times its scale."""
+        """Return the scales' gradient, in fp32, from that of the weight, which is a code times its scale."""
         shifts = None if weight.offsets is None else weight.offsets.float() / weight.scales.float()
-        units = replace(weight, scales=torch.ones_like(weight.scales), offsets=shifts).dequantize(
-            torch.float32
-        )
-        return units.mul_(grad).view(*weight.scales.shape, -1).sum(-1)
+        units = replace(weight, scales=torch.ones_like(weight.scales), offsets=shifts)
+        return units.dequantize(torch.float32).mul_(grad).view(*weight.scales.shape, -1).sum(-1)
 
     def pack(self, codes: Tensor) -> Tensor:
-        """(out, in) codes as bytes, each with as many whole codes as fit in it."""
+        """Pack (out, in) codes into bytes, each with as many whole codes as fit in it."""
         bits, per_byte = self.scheme.weight_bits, 8 // self.scheme.weight_bits
 
         def packed(rows: slice) -> Tensor:
@@ -161,7 +158,7 @@ class Grid(ABC):
         return by_rows(codes, packed)
 
     def groups(self, weight: Tensor) -> Tensor:
-        """(out, groups, group size), in fp32."""
+        """Return the weight as (out, groups, group size), in fp32."""
         return torch.unflatten(weight.detach().float(), 1, (-1, self._group_size(weight.shape[1])))
 
     def _group_size(self, width: int) -> int:
@@ -200,5 +197,5 @@ def away_from_zero(scales: Tensor) -> Tensor:
 
 
 def extremes(groups: Tensor) -> Tensor:
-    """Each group's weight of the greatest size, with its sign."""
+    """Return each group's weight of the greatest size, with its sign."""
     return groups.gather(-1, groups.abs().argmax(-1, keepdim=True)).squeeze(-1)

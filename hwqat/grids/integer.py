@@ -18,7 +18,7 @@ class IntegerGrid(Grid):
 
     @property
     def search_factors(self) -> Sequence[float]:
-        """The fewer the codes, the more clipping pays."""
+        """The factors to try. The fewer the codes, the more clipping pays."""
         reaches = {6: (0.96, 1.12), 5: (0.92, 1.14), 4: (0.84, 1.16), 3: (0.7, 1.25), 2: (0.5, 1.2)}
         reach = reaches.get(self.scheme.weight_bits)
         return torch.linspace(*reach, 17).tolist() if reach else [1.0, 1.01]
@@ -54,7 +54,7 @@ class ZeroPointGrid(IntegerGrid):
 
 
 def affine_span(x: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """The scale and zero point of each row of x, over a range that always holds zero."""
+    """Return the scale and zero point of each row of x, over a range that always holds zero."""
     least = x.amin(-1).clamp(max=0)
     scales = divide(x.amax(-1).clamp(min=0) - least, high - low).clamp(min=MIN_SCALE)
     return scales, (low - (least / scales).round()).clamp(low, high)

@@ -30,7 +30,7 @@ class Multiples:
     bits: int
     signed: bool
     has_zero: bool = False
-    """A scale has none, since weights are divided by it."""
+    """Whether 0 is a multiple. It is not for a scale, since weights are divided by that."""
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -41,7 +41,7 @@ class Multiples:
         return self.limits[not self.signed]
 
     def split(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The (out, blocks, 1) units and the (out, blocks, count) multiples that come nearest, in fp32."""
+        """Return the nearest (out, blocks, 1) units and (out, blocks, count) multiples, in fp32."""
         blocks = torch.unflatten(values if self.signed else values.abs(), 1, (-1, self.count))
         largest = extremes(blocks).unsqueeze(-1)
         exact = divide(largest, self.extreme)
@@ -58,7 +58,7 @@ class Multiples:
         return (units * multiples).flatten(1)
 
     def around(self, values: Tensor) -> Iterator[Tensor]:
-        """The nearest, and the multiples next to those under the same units."""
+        """Yield the nearest values, and then the multiples next to those under the same units."""
         units, multiples = self.split(values)
         for step in 0, -1, 1:
             moved = (multiples + step).clamp_(*self.limits)
@@ -95,9 +95,8 @@ class SignedTwoLevels(TwoLevels):
     def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
         spanning = self.span(groups)[0]
         exact = fitted_scales(self, groups, importance, (spanning * one for one in self.search_factors))
-        return least_error(
-            self, groups, importance, (QuantParams(x, x) for x in self.multiples.around(exact))
-        )
+        candidates = (QuantParams(scales, scales) for scales in self.multiples.around(exact))
+        return least_error(self, groups, importance, candidates)
 
 
 class SymmetricKGrid(SignedTwoLevels, IntegerGrid):
@@ -115,7 +114,7 @@ class OffsetKGrid(TwoLevels, OffsetGrid):
 
     @property
     def depths(self) -> Multiples:
-        """Of the offsets below zero."""
+        """The format of the offsets' depths below zero."""
         return Multiples(self.multiples.count, self.multiples.bits, signed=False, has_zero=True)
 
     def bits_per_weight(self, width: int) -> float:

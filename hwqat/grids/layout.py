@@ -11,7 +11,7 @@ class WeightLayout:
     """Grids quantize rows, with each group inside a row. Only this class transposes a weight to suit them."""
 
     shape: torch.Size
-    """Of the model's parameter: a matrix, or a stack of experts' matrices."""
+    """The shape of the model's parameter: a matrix, or a stack of experts' matrices."""
     inputs_first: bool = False
     """Whether each matrix is (in, out), as in GPT-2's Conv1D."""
     groups_outputs: bool = False

@@ -25,7 +25,7 @@ class OffsetGrid(Grid):
 
     @property
     def search_factors(self) -> Sequence[float]:
-        """From a little more than the group's range to that less a step and a half."""
+        """Factors from a little more than the group's range to that less a step and a half."""
         return [self.limits[1] / (self.limits[1] + more) for more in torch.linspace(-0.6, 1.5, 8).tolist()]
 
     def bits_per_weight(self, width: int) -> float:
@@ -46,7 +46,7 @@ class OffsetGrid(Grid):
     def params_by_range(self, weight: Tensor) -> QuantParams:
         groups = self.groups(weight)
         offsets = self.storable_offsets(self._least(groups))
-        return _as_fit(self.storable(divide(groups.amax(-1) - offsets, self.limits[1])), offsets)
+        return _as_params(self.storable(divide(groups.amax(-1) - offsets, self.limits[1])), offsets)
 
     def with_params(self, codes: Tensor, params: QuantParams) -> QuantizedWeight:
         assert params.zero_points is not None
@@ -60,14 +60,13 @@ class OffsetGrid(Grid):
         least, top = self._least(groups), self.limits[1]
         whole = (groups.amax(-1) - least) / top
         # What a narrower grid leaves out lies at the upper end, or at the lower one.
-        starts = (
-            (whole * f, least + at * top * whole * (1 - f)) for f in self.search_factors for at in (0, 1)
-        )
+        factors = self.search_factors
+        starts = ((whole * f, least + at * top * whole * (1 - f)) for f in factors for at in (0, 1))
         pairs = self._storable_pairs(*fitted_lines(self, groups, importance, starts))
-        return least_error(self, groups, importance, (_as_fit(*pair) for pair in pairs))
+        return least_error(self, groups, importance, (_as_params(*pair) for pair in pairs))
 
     def _storable_pairs(self, scales: Tensor, offsets: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-        """Any choice among them, group by group, must be storable too."""
+        """Return candidate scales and offsets. Any choice among them, by group, must be storable too."""
         stored = self.storable(scales)
         return [(stored, self.storable_offsets(offsets + (scales - stored) * self.limits[1] / 2))]
 
@@ -79,5 +78,5 @@ class MlxGrid(OffsetGrid):
     embedding_schemes = {"auto": "mlx6", "int4": "mlx4", "int8": "mlx8"}
 
 
-def _as_fit(scales: Tensor, offsets: Tensor) -> QuantParams:
+def _as_params(scales: Tensor, offsets: Tensor) -> QuantParams:
     return QuantParams(scales, scales, -offsets / scales)

@@ -10,7 +10,7 @@ from hwqat.grids.tensors import QuantParams
 
 
 def fitted_scales(grid: Grid, groups: Tensor, importance: Tensor, starts: Iterable[Tensor]) -> Tensor:
-    """Each start gives codes, and those their best scale. Returns the best of these, not yet storable."""
+    """Return the best least-squares scales, not yet storable, for the codes that any of the `starts` give."""
     best, most = torch.full_like(groups[..., 0], MIN_SCALE), torch.zeros_like(groups[..., 0])
     for start in starts:
         codes = grid.nearest(groups * away_from_zero(start).reciprocal().unsqueeze(-1))
@@ -24,7 +24,7 @@ def fitted_scales(grid: Grid, groups: Tensor, importance: Tensor, starts: Iterab
 def fitted_lines(
     grid: Grid, groups: Tensor, importance: Tensor, starts: Iterable[tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """The same for pairs of a scale and an offset."""
+    """Return the best least-squares scales and offsets, for the codes that any of the `starts` give."""
     shares = importance / importance.sum(-1, keepdim=True).clamp(min=1e-30)
     mean = (groups * shares).sum(-1)
     centred = groups - mean.unsqueeze(-1)
@@ -35,10 +35,8 @@ def fitted_lines(
         weighted = codes.sub_(mean_code.unsqueeze(-1)) * shares
         product, square = (weighted * centred).sum(-1), weighted.mul_(codes).sum(-1).clamp_(min=1e-6)
         is_better = (explained := product.square() / square) > most
-        best, middle = (
-            torch.where(is_better, product / square, best),
-            torch.where(is_better, mean_code, middle),
-        )
+        best = torch.where(is_better, product / square, best)
+        middle = torch.where(is_better, mean_code, middle)
         most = torch.maximum(explained, most)
     return best, mean - best * middle
 
@@ -46,7 +44,7 @@ def fitted_lines(
 def least_error(
     grid: Grid, groups: Tensor, importance: Tensor, candidates: Iterable[QuantParams]
 ) -> QuantParams:
-    """Group by group."""
+    """Return, group by group, the candidate with the least weighted squared error."""
     best, least = None, torch.full_like(groups[..., 0], torch.inf)
     for params in candidates:
         zero = None if params.zero_points is None else params.zero_points.unsqueeze(-1)
@@ -54,9 +52,8 @@ def least_error(
         codes = grid.nearest(x, zero)
         error = x.sub_(codes if zero is None else codes - zero).square_().mul_(importance).sum(-1)
         error, so_far = error * params.scales.square(), (best or params).parts()
-        best = QuantParams(
-            **{name: torch.where(error < least, x, so_far[name]) for name, x in params.parts().items()}
-        )
+        better = {name: torch.where(error < least, x, so_far[name]) for name, x in params.parts().items()}
+        best = QuantParams(**better)
         least = torch.minimum(error, least)
     assert best is not None
     return best

@@ -57,7 +57,7 @@ ASYMMETRIC = "-asym"
 
 
 def plain_name(scheme: Scheme) -> str:
-    """Its name in the table."""
+    """Return the scheme's name in `GRIDS`, without the suffix for zero points."""
     return scheme.name.removesuffix(ASYMMETRIC)
 
 
@@ -66,28 +66,24 @@ def grid_of(scheme: Scheme) -> Grid:
 
 
 def make_scheme(name: str, group_size: int | None = None, scale_dtype: torch.dtype = torch.float32) -> Scheme:
-    """`scale_dtype` is the model's. A format that prescribes its scales overrides it."""
+    """Return the scheme of that name. `scale_dtype` is the model's, unless the format prescribes one."""
     grid = GRIDS[name.removesuffix(ASYMMETRIC)]
     scheme = grid.scheme
     if not grid.is_adjustable and group_size not in (None, scheme.group_size, *grid.group_sizes):
-        own = (
-            f"takes groups of {', '.join(map(str, grid.group_sizes))}"
-            if grid.group_sizes
-            else "fixes its own groups"
-        )
+        sizes = ", ".join(map(str, grid.group_sizes))
+        own = f"takes groups of {sizes}" if sizes else "fixes its own groups"
         raise UserError(f"{scheme.name} {own}, so quant.group_size={group_size} cannot apply.")
     if not grid.is_adjustable and name != scheme.name:
         cause = "has no zero points, so its weights cannot be asymmetric"
-        raise UserError(
-            f"{scheme.name} {cause if scheme.symmetric else 'has offsets. Leave quant.symmetric out'}."
-        )
+        cause = cause if scheme.symmetric else "has offsets. Leave quant.symmetric out"
+        raise UserError(f"{scheme.name} {cause}.")
     size, dtype = group_size or scheme.group_size, grid.scale_dtype or scale_dtype
     symmetric = scheme.symmetric and name == scheme.name
     return replace(scheme, name=name, group_size=size, scale_dtype=dtype, symmetric=symmetric)
 
 
 def make_side_scheme(name: str, group_size: int | None, symmetric: bool, scale_dtype: torch.dtype) -> Scheme:
-    """A scheme beside a run's main one, with those of the run's settings that it leaves open."""
+    """Return a scheme beside a run's main one, with those of the run's settings that it leaves open."""
     grid = GRIDS[name]
     if not grid.is_adjustable:
         return make_scheme(name, group_size if group_size in grid.group_sizes else None, scale_dtype)
@@ -96,5 +92,5 @@ def make_side_scheme(name: str, group_size: int | None, symmetric: bool, scale_d
 
 
 def family_of(scheme: Scheme) -> tuple[object, ...]:
-    """Equal for schemes that a budget may swap. Whether inputs are rounded sets the speed, so it stays."""
+    """Return a key shared by schemes that a budget may swap. Input rounding sets the speed, so it stays."""
     return scheme.scales, scheme.codes == "float", scheme.activations is None

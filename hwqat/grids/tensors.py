@@ -11,13 +11,13 @@ WEIGHTS_AT_ONCE = 1 << 21
 
 
 def row_slices(matrix: Tensor) -> list[slice]:
-    """On the host, so few rows that temporaries stay small. On a device all, since each launch has a cost."""
+    """Slice a matrix's rows: on the host a few at a time, to save memory, and on a device all at once."""
     rows = max(1, WEIGHTS_AT_ONCE // max(1, matrix.shape[-1]) if matrix.is_cpu else len(matrix))
     return [slice(start, start + rows) for start in range(0, max(1, len(matrix)), rows)]
 
 
 def by_rows(make: Callable[[slice], Tensor], matrix: Tensor) -> Tensor:
-    """What `make` gives for each of those slices, one below the other."""
+    """Return what `make` gives for each of the matrix's row slices, one below the other."""
     first, *others = row_slices(matrix)
     made = make(first)
     if not others:
@@ -35,7 +35,7 @@ class Tensors:
 
     @classmethod
     def join(cls, pieces: Sequence[Self]) -> Self:
-        """One below the other."""
+        """Concatenate the pieces, one below the other."""
         if len(pieces) == 1:
             return pieces[0]
         return cls(**{name: torch.cat([one.parts()[name] for one in pieces]) for name in pieces[0].parts()})

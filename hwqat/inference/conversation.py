@@ -21,7 +21,7 @@ class Printer:
         self._tokens: list[int] | None = None
 
     def put(self, tokens: Tensor) -> None:
-        """The first call brings the prompt."""
+        """Print the new tokens. The first call brings the prompt, which is not printed."""
         self._tokens = [] if self._tokens is None else self._tokens + tokens.flatten().tolist()
         self._show(self._decoded().rstrip("\N{REPLACEMENT CHARACTER}"))
 
@@ -41,7 +41,7 @@ class Printer:
 
 class Conversation:
     def __init__(self, source: ModelSource, system: str | None, max_new_tokens: int) -> None:
-        """Refuses what it can before any weight is read."""
+        """Start a conversation, and refuse what can be refused before any weight is read."""
         self._tokenizer, self._context, self._most = source.tokenizer, source.context_length, max_new_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
@@ -72,7 +72,7 @@ class Conversation:
             self._turns += [{"role": "user", "content": line}, {"role": "assistant", "content": printer.text}]
 
     def _fitting(self, line: str) -> list[int]:
-        """The prompt, without as many of the oldest turns as leaves room to answer. Empty if none does."""
+        """Return the prompt, less the oldest turns that leave no room to answer. Empty if the line does."""
         if self._room(alone := self._prompt([], line)) < 1:
             say(f"Note: That line is left out: {len(alone)} tokens overfill the context of {self._context}.")
             return []

@@ -32,7 +32,7 @@ FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3
 
 class TextGenerator:
     def __init__(self, model: LanguageModel) -> None:
-        """The model's weights must stay as they are while this lives."""
+        """Wrap a model, whose weights must stay as they are while this lives."""
         self._model = model.module
         self._context = model.context
 
@@ -53,13 +53,13 @@ class TextGenerator:
 
     @property
     def bytes_per_token(self) -> int:
-        """Each token reads every weight, and the backend's decoder may read a narrower head."""
+        """The bytes that a token reads: every weight, but the backend's decoder may read a narrower head."""
         head = self._decoder[1].head.weight if self._decoder else None
         spared = self._model.lm_head.weight.nbytes - head.nbytes if isinstance(head, Tensor) else 0
         return weight_bytes(self._model) - spared
 
     def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
-        """(rows, length) `prompts`, without padding, with what the model adds. `options` are `generate`'s."""
+        """Return unpadded (rows, length) `prompts` with what the model adds. `options` are `generate`'s."""
         model = self._model
         options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
         if takes_cache(model):
@@ -78,7 +78,7 @@ class TextGenerator:
 
     @staticmethod
     def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-        """The conversation in the model's chat template, up to where its answer starts."""
+        """Return the conversation in the model's chat template, up to where its answer starts."""
         with _writing_prompt():
             text = render(tokenizer, messages, add_generation_prompt=True)
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -90,12 +90,11 @@ class TextGenerator:
         images: Sequence[str],
         options: Sequence[str] = (),
     ) -> tuple[list[int], dict[str, Tensor]]:
-        """Likewise with those files at the `<image>` tags, or before the user's words. Also their inputs."""
+        """Return a chat prompt with images at its `<image>` tags or before the user's words, and inputs."""
         tokenizer = source.tokenizer
         if not (hasattr(source.processor, "image_processor") and tokenizer.chat_template):
-            raise UserError(
-                f"{source.name} has no processor for images and chat template, so it takes no image."
-            )
+            lacking = "processor for images and chat template"
+            raise UserError(f"{source.name} has no {lacking}, so it takes no image.")
         processing = ImageProcessing.of(source.processor, tokenizer, options)
         with _writing_prompt():
             turns, given = placed([Turn(dict(message)) for message in messages], images)
@@ -115,7 +114,7 @@ class TextGenerator:
         top_p: float = 1.0,
         images: Mapping[str, Tensor] | None = None,
     ) -> list[int]:
-        """The new tokens, up to the end of the turn. `streamer` is transformers', and has the tokenizer."""
+        """Return the new tokens up to the turn's end. `streamer` is transformers', and has the tokenizer."""
         if max(prompt, default=0) >= (size := self._model.config.get_text_config().vocab_size):
             raise UserError(f"The prompt has the token {max(prompt)}, past the model's vocabulary of {size}.")
         sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p}
@@ -154,20 +153,19 @@ def _writing_prompt() -> Iterator[None]:
 
 
 def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
-    """Those that end a turn."""
+    """Return the tokens that end a turn."""
     own = generation_config.eos_token_id
     return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
 
 
 def describe(model: Any) -> Decoder | None:
-    """None unless it is one of the `FAMILIES`, with linear layers that are float or packed."""
+    """Describe a model for a backend's decoder, if it is of the `FAMILIES` with float or packed layers."""
     kind, config = type(model), model.config
     if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
         return None
     layers = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
-    if config.hidden_act != "silu" or not all(
-        isinstance(layer, PackedLinear) or type(layer) in (nn.Linear, FastLinear) for layer in layers
-    ):
+    is_plain = all(isinstance(one, PackedLinear) or type(one) in (nn.Linear, FastLinear) for one in layers)
+    if config.hidden_act != "silu" or not is_plain:
         return None
     norm = model.model.norm.weight
     if any(x.device != norm.device or x.dtype == torch.float16 for x in model.model.layers.parameters()):
@@ -196,11 +194,10 @@ def _block(block: Any) -> DecoderBlock:
 
 
 def _projection(layer: Any, narrow: bool = False) -> Projection:
-    """`narrow`: take a bf16 copy if that loses nothing. A float head can be most of what a token reads."""
-    bias = layer.bias
+    """Describe a layer. `narrow` takes a lossless bf16 copy, as a head can be most of what a token reads."""
     if isinstance(layer, PackedLinear):
-        return Projection(weight=layer.native or layer.product, bias=bias)
+        return Projection(weight=layer.native or layer.product, bias=layer.bias)
     weight = layer.weight.detach()
     if narrow and weight.dtype == torch.float32 and not weight.view(torch.int16)[:, ::2].any():
         weight = weight.bfloat16()
-    return Projection(weight=weight, bias=bias)
+    return Projection(weight=weight, bias=layer.bias)

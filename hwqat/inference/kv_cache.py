@@ -31,12 +31,9 @@ class ReservedLayer(DynamicLayer):  # type: ignore[misc]
         if self.length > self.capacity:
             self.lazy_initialization(keys, values)
             self.capacity, before = max(self.length, min(self._most, self.length + AHEAD)), self.room
-            empty = (
-                self._spill.empty if keys.is_cpu else lambda shape, dtype: keys.new_empty(shape, dtype=dtype)
-            )
-            self.room = [
-                empty((*x.shape[:2], self.capacity, x.shape[3]), self._dtype) for x in (keys, values)
-            ]
+            shapes = [(*x.shape[:2], self.capacity, x.shape[3]) for x in (keys, values)]
+            empty = self._spill.empty if keys.is_cpu else keys.new_empty
+            self.room = [empty(shape, dtype=self._dtype) for shape in shapes]
             for room, old in zip(self.room, before, strict=False):
                 room[:, :, :start] = old[:, :, :start]
         for room, new in zip(self.room, (keys, values), strict=True):
@@ -49,20 +46,18 @@ class ReservedLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def takes_cache(model: Any) -> bool:
-    """If not, the model has to make its own: for a sliding window, a recurrent state or a beam search."""
+    """Return whether the model can take this cache: not with a sliding window, a recurrent state or beams."""
     settings = model.generation_config
     if settings.cache_implementation or (settings.num_beams or 1) > 1 or settings.prompt_lookup_num_tokens:
         return False
-    if (
-        "cache" not in inspect.signature(model.forward).parameters
-        or not model._supports_default_dynamic_cache()
-    ):
+    has_argument = "cache" in inspect.signature(model.forward).parameters
+    if not (has_argument and model._supports_default_dynamic_cache()):
         return False
     return {type(layer) for layer in DynamicCache(config=model.config).layers} == {DynamicLayer}
 
 
 def reserve(model: Any, most: int, dtype: torch.dtype, spill: Spill = NO_SPILL) -> Any:
-    """A cache for at `most` so many tokens."""
+    """Return a cache for at `most` so many tokens."""
     cache = DynamicCache(config=model.config)
     cache.layers = [ReservedLayer(most, dtype, spill) for _ in cache.layers]
     return cache

@@ -54,9 +54,8 @@ def inference_model(
             model.set_submodule(name, PackedEmbedding(weight, dtype))
             continue
         kind = PackedHead if name == structure.head else PackedLinear
-        activations = (
-            assignment.activations.get(packed[name]) if assignment and kind is PackedLinear else None
-        )
+        is_rounded = kind is PackedLinear
+        activations = assignment.activations.get(packed[name]) if assignment and is_rounded else None
         kernels = context.kernels.for_layer(packed[name], structure.layout(key), "inference", activations)
         layer = kind(weight, model.get_submodule(name).bias, kernels, shardable)
         spill_module(layer, spill)

@@ -100,6 +100,5 @@ def _rows_at_once(float_model: LanguageModel, length: int) -> int:
     heads = getattr(config, "num_attention_heads", 1)
     width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
     per_row = 2 * config.num_hidden_layers * width * length * model.dtype.itemsize
-    return int(
-        min(MAX_ROWS_AT_ONCE, max(1, min(cache_bytes, max(4 * model.num_parameters(), 1e9)) // per_row))
-    )
+    most_bytes = min(cache_bytes, max(4 * model.num_parameters(), 1e9))
+    return int(min(MAX_ROWS_AT_ONCE, max(1, most_bytes // per_row)))

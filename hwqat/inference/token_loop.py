@@ -31,11 +31,11 @@ class NativeSteps:
 
     @property
     def has_room(self) -> bool:
-        """If not, the model's own pass has to make some."""
+        """Whether the cache has room for a token. If not, the model's own pass has to make some."""
         return bool(self._layers[0].length < self._layers[0].capacity)
 
     def __call__(self, token: Tensor) -> Tensor:
-        """(1, 1) to (vocabulary,)"""
+        """Return the (vocabulary,) logits after a (1, 1) token."""
         layers = self._layers
         if self._capacity != layers[0].capacity:
             self._rooms = [room[0] for layer in layers for room in layer.room]
@@ -61,7 +61,7 @@ def takes(model: Any, options: Mapping[str, Any]) -> bool:
 
 
 def token_loop(steps: NativeSteps, cache: Any, streamer: Any) -> Callable[..., Tensor]:
-    """For `generate`'s `custom_generate`."""
+    """Return a loop for `generate`'s `custom_generate`."""
 
     def loop(
         model: Any,
@@ -69,7 +69,7 @@ def token_loop(steps: NativeSteps, cache: Any, streamer: Any) -> Callable[..., T
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        **kwargs: Any,
+        **_: Any,
     ) -> Tensor:
         new, is_done = ids, False
         while not is_done:

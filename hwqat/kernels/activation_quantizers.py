@@ -16,7 +16,7 @@ from hwqat.grids.tensors import QuantizedActivations
 
 @dataclass(frozen=True)
 class ActivationQuantizer(ABC):
-    """Two that are equal give the same codes, so the layers that read one tensor can share them."""
+    """A way to round inputs. Equal ones give the same codes, which layers of one input can share."""
 
     name: ClassVar[str]
 
@@ -35,7 +35,7 @@ class ActivationQuantizer(ABC):
 
 @dataclass(frozen=True)
 class PerToken(ActivationQuantizer):
-    """To 8 bits, over each token's own range. It follows from the scheme, so it is never recorded."""
+    """Rounds to 8 bits over each token's range. It follows from the scheme, so it is never recorded."""
 
     kind: str
     scheme: Scheme = field(compare=False)
@@ -52,7 +52,7 @@ class PerToken(ActivationQuantizer):
 
 @dataclass(frozen=True)
 class Int8Blocks(ActivationQuantizer):
-    """To int8, in blocks of `size` values, as llama.cpp does before each quantized product."""
+    """Rounds to int8 in blocks of `size` values, as llama.cpp does before each quantized product."""
 
     name = "int8-blocks"
     size: int

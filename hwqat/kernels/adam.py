@@ -19,11 +19,8 @@ def adam_step(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step:
     (beta_1, beta_2), weights, grads = step.betas, weight.view(-1), grad.view(-1)
     for start in range(0, len(weights), PIECE):
         piece = slice(start, start + PIECE)
-        w, g, moments = (
-            weights[piece].float(),
-            grads[piece].float(),
-            [_piece(m, piece) for m in (first, second)],
-        )
+        w, g = weights[piece].float(), grads[piece].float()
+        moments = _piece(first, piece), _piece(second, piece)
         if step.decoupled:
             w = w * (1 - step.lr * step.weight_decay)
         elif step.weight_decay:
@@ -38,19 +35,19 @@ def adam_step(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step:
 
 
 def values_of(moment: Moment) -> Tensor:
-    """Flat, in fp32."""
+    """Return a moment's values, flat and in fp32."""
     codes = moment.codes.view(-1)
     if moment.scales is None:
         return codes.float()
     if len(moment.levels) == 16:
         codes = torch.stack([codes >> 4, codes & 15], -1).view(-1)
-    levels = _tables(moment.levels, codes.device)[0].index_select(0, codes.int())
+    levels = _codebook(moment.levels, codes.device)[0].index_select(0, codes.int())
     return (levels.view(len(moment.scales), -1) * moment.scales[:, None]).view(-1)
 
 
 def store(moment: Moment, values: Tensor) -> None:
     if moment.scales is not None:
-        _, borders, by_rank = _tables(moment.levels, values.device)
+        _, borders, by_rank = _codebook(moment.levels, values.device)
         blocks = values.view(len(moment.scales), -1)
         moment.scales.copy_(blocks.abs().amax(1).clamp(min=MIN_SPAN) / max(moment.levels))
         ranks = torch.bucketize(blocks / moment.scales[:, None], borders, out_int32=True, right=True)
@@ -71,14 +68,14 @@ def _piece(moment: Moment, piece: slice) -> Moment:
 
 
 @cache
-def _tables(levels: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels by code, the borders between them as they rise, and their codes in that order."""
+def _codebook(levels: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the levels by code, the borders between them as they rise, and their codes in that order."""
     rising = sorted(set(levels))
     ordered, codes = torch.tensor(rising), torch.tensor([*map(levels.index, rising)], dtype=torch.uint8)
     return torch.tensor(levels).to(device), ((ordered[:-1] + ordered[1:]) / 2).to(device), codes.to(device)
 
 
 def _rounded_at_random(x: Tensor) -> Tensor:
-    """To bf16's values, up or down in proportion, so that steps below their spacing are not lost."""
+    """Round to bf16's values, up or down in proportion, so that updates below their step are not lost."""
     noise = torch.randint(1 << 16, x.shape, dtype=torch.int32, device=x.device)
     return torch.where(x.isnan(), x, ((x.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32))

@@ -53,9 +53,8 @@ class OfferTrial(Trial):
 
     def _try_adam_kernel(self, kernel: AdamKernel) -> None:
         for levels, block, count in MOMENTS:
-            settings = AdamStep(
-                number=3, lr=0.25, betas=(0.5, 0.75), eps=0.01, weight_decay=0.25, decoupled=levels != 16
-            )
+            rates: dict[str, Any] = {"lr": 0.25, "betas": (0.5, 0.75), "eps": 0.01, "weight_decay": 0.25}
+            settings = AdamStep(number=3, decoupled=levels != 16, **rates)
             weight, grad, moments = self._adam_operands(levels, block, count, self.device)
             expected, slope, wanted = self._adam_operands(levels, block, count, torch.device("cpu"))
             expected = expected.float()  # which the definition then does not round
@@ -81,9 +80,9 @@ class OfferTrial(Trial):
             if not levels:
                 return Moment(values.to(device, self.dtype))
             codes = torch.empty(count // 2 if levels == 16 else count, dtype=torch.uint8)
-            table = tuple(torch.linspace(lowest, 1, levels).pow(3).tolist())
-            adam.store(Moment(codes, scales := torch.empty(count // block), table), values)
-            return Moment(codes.to(device), scales.to(device), table)
+            codebook = tuple(torch.linspace(lowest, 1, levels).pow(3).tolist())
+            adam.store(Moment(codes, scales := torch.empty(count // block), codebook), values)
+            return Moment(codes.to(device), scales.to(device), codebook)
 
         moments = moment(mean, -1), moment(spread.square(), 0)
         return weight.to(device, self.dtype), grad.to(device, self.dtype), moments
@@ -103,7 +102,7 @@ class OfferTrial(Trial):
 
 class CheckedBackend(Backend):
     def __init__(self, backend: Backend, native: bool, log: PlanLog) -> None:
-        """Without `native`, it offers no matmul. The others have config keys of their own."""
+        """Wrap a backend. Without `native` it offers no matmul; the others have config keys of their own."""
         vars(self).update(vars(backend))
         self._native, self._log = native, log
         self._faults: dict[object, Faults] = {}
@@ -119,7 +118,7 @@ class CheckedBackend(Backend):
         return self._passing(dtype, adam_kernel=super().adam_kernel(dtype)).adam_kernel
 
     def compiler(self) -> Any:
-        """The `backend` for `torch.compile`, or None. Ask only to compile, for the trial takes seconds."""
+        """Return the `backend` for `torch.compile`, or None. Ask only to compile: the trial takes seconds."""
         return self._passing(torch.float32, compile_backend=self.capabilities.compile_backend).compile_backend
 
     def _passing(self, dtype: torch.dtype, variant: str = "", **offered: Any) -> Offer:

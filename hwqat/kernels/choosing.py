@@ -51,7 +51,7 @@ class KernelChooser:
         return kernels
 
     def decodes(self, scheme: Scheme) -> bool:
-        """Whether the decoder, which `for_model` tried on floats, is right on packed layers too."""
+        """Return whether the decoder, which `for_model` tried on floats, is right on packed layers too."""
         grid = grid_of(scheme)
 
         def plain(weight: QuantizedWeight) -> TensorFunction:
@@ -62,10 +62,8 @@ class KernelChooser:
             return (offer and offer.packed_linear) or plain
 
         if scheme not in self._decodes:
-            size = lcm(grid.block_size, 64)  # so that the heads' outputs are whole groups
-            trial = ModelTrial(
-                self.dtype, self.backend.device, heads=max(4, size // 32), packing=(grid, packer)
-            )
+            heads = max(4, lcm(grid.block_size, 64) // 32)  # so that the heads' outputs are whole groups
+            trial = ModelTrial(self.dtype, self.backend.device, heads=heads, packing=(grid, packer))
             named = replace(self.for_model, name=f"{self.for_model.name}, on {scheme.name} layers,")
             self._decodes[scheme] = bool(passing(named, ["decoder"], trial, {}, self.log).decoder)
         return self._decodes[scheme]
@@ -107,7 +105,7 @@ class KernelChooser:
         return passing(replace(kernels, **unwanted), wanted, trial, self._faults, self.log)
 
     def _with_int8_gradients(self, native: QuantKernels, scheme: Scheme) -> QuantKernels:
-        """They draw their noise from the device's generator, whose state checkpoints hold."""
+        """Add int8 gradients. Their noise comes from the device's generator, which checkpoints hold."""
         if not (native.int8_input_gradient and native.int8_weight_gradient):
             self.log.note("No kernel here speeds up quant.backward=int8; it is imitated in float, slowly.")
         for_input = native.int8_input_gradient or partial(int8_gradients.int8_input_gradient, scheme=scheme)

@@ -19,7 +19,7 @@ TINY = 2.0**-100
 
 
 def split_scales(weight: QuantizedWeight, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """The scales as fp32 (out, 1) times (out, groups), so that codes times the second reach up to 127."""
+    """Factor the scales into fp32 (out, 1) and (out, groups), so that codes times the second reach 127."""
     scales = weight.scales.float()
     reach = scales.abs().amax(1, keepdim=True) * (2 ** (scheme.weight_bits - 1) / LIMIT)
     return reach, scales / reach
@@ -28,7 +28,7 @@ def split_scales(weight: QuantizedWeight, scheme: Scheme) -> tuple[Tensor, Tenso
 def int8_input_gradient(
     grad: Tensor, weight: QuantizedWeight, noise: Tensor, scheme: Scheme, matmul: Matmul | None = None
 ) -> Tensor:
-    """`grad` (tokens, out) times the weight. `noise` has `tokens + 2 * out + in` uniform numbers.
+    """Return `grad` (tokens, out) times the weight. `noise` has `tokens + 2 * out + in` uniform numbers.
 
     `matmul` multiplies two int8 matrices. Without it, fp32 does.
     """
@@ -42,7 +42,7 @@ def int8_input_gradient(
 def int8_weight_gradient(
     grad: Tensor, x: QuantizedActivations, noise: Tensor, matmul: Matmul | None = None
 ) -> Tensor:
-    """The transpose of `grad` (tokens, out) times x, in fp32. `noise` has `tokens + out` uniform numbers."""
+    """Return `grad.T @ x` in fp32, for (tokens, out) `grad`. `noise` has `tokens + out` uniform numbers."""
     by_token, by_output = noise.split(list(grad.shape))
     codes, scales = _round_rows((grad.float() * x.scales).T, by_output, by_token)
     offsets = (codes * x.zero_points.T).sum(1, keepdim=True)

@@ -36,7 +36,7 @@ class LayerTrial(Trial):
         return max(1e-5, torch.finfo(self.dtype).eps)
 
     def _sample(self, seed: int) -> Tensor:
-        """(rows, in) values of very different sizes, ending in rows of one sign and a row of zeros."""
+        """Return (rows, in) values of very different sizes, ending in rows of one sign and of zeros."""
         x = torch.randn(self.rows, self.in_features, generator=torch.Generator().manual_seed(seed))
         x *= torch.logspace(2, -3, self.rows).unsqueeze(1)
         if self.rows > 3:
@@ -44,12 +44,12 @@ class LayerTrial(Trial):
         return x
 
     def _weight(self, outputs: int) -> tuple[QuantizedWeight, Tensor]:
-        """A few distinct rows, and which of them each output has."""
+        """Return a few distinct quantized rows, and which of them each output has."""
         picks = torch.randint(self.rows, (outputs,), generator=torch.Generator().manual_seed(0))
         return self.grid.encode(self._sample(0)), picks
 
     def _small_weight(self) -> QuantizedWeight:
-        """With scales of either sign."""
+        """Return a quantized weight with few outputs, and with scales of either sign."""
         few, picks = self._weight(min(self.out_features, MOST_OUTPUTS + self.out_features % 64))
         weight = few.rows(picks)
         if self.grid.learns_scales:
@@ -60,7 +60,7 @@ class LayerTrial(Trial):
         return quantize_activations(self._sample(1), self.grid.scheme)
 
     def _run(self, kernel: Callable[..., Any], *inputs: Tensor | Tensors) -> Any:
-        """On copies of the inputs, which it must leave alone."""
+        """Run a kernel on copies of the inputs, which it must leave alone."""
 
         def copy(x: Tensor) -> Tensor:
             return x.to(self.device, copy=True)
@@ -72,13 +72,13 @@ class LayerTrial(Trial):
         return result
 
     def _compare_values(self, result: Tensor | Tensors, expected: Tensor | Tensors) -> None:
-        """Codes must be equal."""
+        """Compare a result with the expected one. Codes must be equal."""
         tolerance = self._tolerance if isinstance(expected, Tensor) else 0
         for found, wanted in zip(_parts(result), _parts(expected), strict=True):
             self._expect(found, wanted.float(), tolerance * wanted.float().abs(), wanted.dtype)
 
     def _compare_sums(self, y: Tensor, expected: Tensor, terms: Tensor, dtype: torch.dtype) -> None:
-        """A sum may cancel to nothing, so its error is also measured against the size of its `terms`."""
+        """Compare sums. One may cancel to nothing, so its error is also held against its `terms`."""
         self._expect(y, expected, self._tolerance * (expected.abs() + 2 * terms), dtype)
 
     def _try_rounding(
@@ -123,9 +123,8 @@ class LayerTrial(Trial):
             self._compare_values(self._run(kernel, coded), coded.dequantize(self.dtype))
 
     def _try_scale_gradient(self, kernel: Callable[..., Tensor]) -> None:
-        weight = self.grid.encode(
-            x := self._sample(0), self.grid.params_by_range(x)
-        )  # a learnt scale is never zero
+        x = self._sample(0)
+        weight = self.grid.encode(x, self.grid.params_by_range(x))  # a learnt scale is never zero
         for dtype in dict.fromkeys((torch.float32, self.dtype)):
             grad = self._sample(1).to(dtype)
             sizes = grad.float().view(*weight.scales.shape, -1).norm(dim=-1)
@@ -149,7 +148,7 @@ class LayerTrial(Trial):
         self._compare_sums(self._run(kernel, x, weight), expected, terms, self.dtype)
 
     def _gradient(self, outputs: int, random_numbers: int) -> tuple[Tensor, Tensor]:
-        """With a token and an output that get none, and the noise."""
+        """Return a gradient, with a token and an output that get none, and the noise."""
         generator = torch.Generator().manual_seed(3)
         grad = torch.randn(self.rows, outputs, generator=generator)
         grad *= torch.logspace(-6, -2, self.rows).unsqueeze(1)
@@ -183,7 +182,7 @@ class LayerTrial(Trial):
 
 
 def exact_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """`a @ b`, and the root sum of squares of each sum's terms."""
+    """Return `a @ b` in fp64, and the root sum of squares of each sum's terms."""
     a, b = a.double(), b.double()
     return a @ b, (a.square() @ b.square()).sqrt()
 

@@ -120,7 +120,7 @@ class ModelTrial(Trial):
         self._compare(torch.stack(given), torch.stack(cache).float(), slack)
 
     def _decoders(self) -> tuple[Decoder, Decoder]:
-        """One model twice: on the device, and for the reference. Its second block has every optional part."""
+        """Return one model on the device and for the reference. Its second block has every optional part."""
         unit = self.packing[0].block_size if self.packing else 1
         size, (width, inner) = self.head_size, (ceil(least / unit) * unit for least in (96, 160))
         wide, narrow = self.heads * size, self.kv_heads * size
@@ -141,9 +141,7 @@ class ModelTrial(Trial):
             def block(full: bool) -> DecoderBlock:
                 norms = {"attention_norm": width, "mlp_norm": width}
                 norms |= {"query_norm": size, "key_norm": size} if full else {}
-                parts: dict[str, Any] = {
-                    name: layer((name, full), *shape, full) for name, shape in shapes.items()
-                }
+                parts: dict[str, Any] = {name: layer((name, full), *shapes[name], full) for name in shapes}
                 parts |= {name: tensor((name, full), count).to(device) for name, count in norms.items()}
                 return DecoderBlock(**parts)
 

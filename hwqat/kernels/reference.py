@@ -23,9 +23,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    return functional.scaled_dot_product_attention(
-        query, key, value, is_causal=query.shape[2] > 1, scale=scale, enable_gqa=True
-    )
+    is_causal, attend = query.shape[2] > 1, functional.scaled_dot_product_attention
+    return attend(query, key, value, is_causal=is_causal, scale=scale, enable_gqa=True)
 
 
 def token_kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Trial:
     device: torch.device
 
     def fault(self, kernels: object, name: str) -> str | None:
-        """What is wrong with the kernel of that name, if anything."""
+        """Return what is wrong with the kernel of that name, if anything."""
         try:
             with torch.autocast(self.device.type, enabled=False):
                 getattr(self, f"_try_{name}")(getattr(kernels, name))
@@ -54,7 +54,7 @@ Faults = dict[tuple[Trial, str], str | None]
 
 
 def passing(kernels: Kernels, names: Iterable[str], trial: Trial, known: Faults, log: PlanLog) -> Kernels:
-    """`kernels` without those of the `names` that raise or differ. `known` spares trying any twice."""
+    """Return `kernels` without those of the `names` that raise or differ. `known` spares a second trial."""
     offered, label = [name for name in names if getattr(kernels, name)], kernels.name
     failed: dict[str, Any] = {}
     for name in offered:

@@ -20,7 +20,7 @@ EXTRAS = ("dropout", "position_bias", "softcap", "output_attentions")
 
 
 def with_kernels(kind: type[nn.Module], context: DeviceContext) -> type[nn.Module]:
-    """A subclass of the attention class `kind`, whose `kernel_names` are those that it calls."""
+    """Return a subclass of the attention class `kind`, whose `kernel_names` are those that it calls."""
     own, kernels = inspect.unwrap(kind.forward).__globals__, context.model_kernels
     names: dict[str, Any] = {}
     if kernels.rotary and _is_plain_rotary(own.get(ROTARY)):
@@ -29,15 +29,16 @@ def with_kernels(kind: type[nn.Module], context: DeviceContext) -> type[nn.Modul
         names[IMPLEMENTATIONS] = type(own[IMPLEMENTATIONS])()
         # Under the same name, because models choose their masks by that.
         names[IMPLEMENTATIONS]["sdpa"] = partial(_attend, own[IMPLEMENTATIONS]["sdpa"], context)
-    return type(kind.__name__, (kind,), {"forward": _seeing(kind.forward, names), "kernel_names": set(names)})
+    forward = _with_globals(kind.forward, names)
+    return type(kind.__name__, (kind,), {"forward": forward, "kernel_names": set(names)})
 
 
-def _seeing(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy of `function`, through any decorators, for which `names` hide its module's."""
+def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
+    """Return a copy of `function`, through any decorators, for which `names` hide its module's."""
     inner, cells = getattr(function, "__wrapped__", None), function.__closure__
     if inner and cells:
-        seeing = CellType(_seeing(inner, names))
-        cells = tuple(seeing if cell.cell_contents is inner else cell for cell in cells)
+        changed = CellType(_with_globals(inner, names))
+        cells = tuple(changed if cell.cell_contents is inner else cell for cell in cells)
     copy = FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

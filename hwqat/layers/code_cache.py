@@ -30,8 +30,7 @@ class KeptCodes:
 
     def __init__(self) -> None:
         self.codes: dict[tuple[nn.Module, bool], QuantizedWeight] = {}
-        self.last_pass = False
-        """Then each is let go as soon as its layer is done."""
+        self.last_pass = False  # if so, each is let go as soon as its layer is done
 
 
 class KeepsCodes(nn.Module):

@@ -25,7 +25,7 @@ class _Product(torch.autograd.Function):
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, matmul: Matmul, dtype: torch.dtype) -> Tensor:
-    """`F.linear` in `dtype`, for x of (..., in) and a weight of (out, in)."""
+    """Compute `F.linear` in `dtype`, for x of (..., in) and a weight of (out, in)."""
     if matmul is torch.mm and weight.dtype == dtype:
         return nn.functional.linear(x, weight, bias)
     return finish(_Product.apply(rows(x).to(dtype), weight, matmul), x, bias)

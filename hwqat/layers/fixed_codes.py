@@ -12,7 +12,7 @@ from hwqat.layers.shardable_bytes import as_bytes, as_floats
 
 
 class FixedCodesLinear(QatLinear):
-    """Its `codes` are blank until calibration, or a checkpoint, fills them."""
+    """A linear layer with packed `codes`, which are blank until calibration or a checkpoint fills them."""
 
     codes: nn.Parameter
     _bytes_a_row: int

@@ -23,7 +23,7 @@ MLP_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def use_kernels(model: nn.Module, context: DeviceContext, compiled: bool = False) -> None:
-    """A model that will be `compiled` gets only the matmul, because the compiler fuses the rest itself."""
+    """Put the kernels into a model. If `compiled`, only the matmul: the compiler fuses the rest."""
     kernels = context.model_kernels
     attention_class: Any = cache(lambda kind: with_kernels(kind, context))
     has_matmul = context.matmul is not torch.mm or context.dtype != torch.float32
@@ -43,7 +43,7 @@ def use_kernels(model: nn.Module, context: DeviceContext, compiled: bool = False
 
 class _Fused(nn.Module):
     def __init__(self, original: nn.Module, kernel: Callable[..., Tensor]) -> None:
-        """Takes over the parameters, children and settings of `original`."""
+        """Take over the parameters, children and settings of `original`."""
         super().__init__()
         vars(self).update(vars(original), kernel=kernel)
 
@@ -93,18 +93,14 @@ def _is_swiglu(module: Any) -> bool:
         return False
     x = torch.randn(1, 3, 16, generator=torch.Generator().manual_seed(0))
     x *= torch.tensor([[0.1], [3.0], [1e4]])
-    parts: dict[str, Callable[[Tensor], Tensor]] = {
-        "gate_proj": lambda x: x + 0.5,
-        "up_proj": lambda x: x.flip(-1),
-        "down_proj": lambda x: x * 2,
-    }
-    stand_ins = module._modules | parts
-    return _computes(module, {"_modules": stand_ins}, x, reference.swiglu(x + 0.5, x.flip(-1)) * 2)
+    parts = {"gate_proj": lambda x: x + 0.5, "up_proj": lambda x: x.flip(-1), "down_proj": lambda x: x * 2}
+    expected = reference.swiglu(x + 0.5, x.flip(-1)) * 2
+    return _computes(module, {"_modules": module._modules | parts}, x, expected)
 
 
 @torch.no_grad()
 def _computes(module: nn.Module, changes: dict[str, Any], x: Tensor, expected: Tensor) -> bool:
-    """Whether a copy of `module`, with `changes` to its attributes, gives that for x in training."""
+    """Return whether a copy of `module`, with `changes` to its attributes, gives that for x in training."""
     if len(inspect.signature(module.forward).parameters) != 1:  # other arguments would do something else
         return False
     twin = copy.copy(module)

@@ -16,7 +16,7 @@ class Adapter(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any) -> "Adapter | None":
-        """The adapter that a module applies, if it is a LoRA layer and applies one."""
+        """Return the adapter that a module applies, if it is a LoRA layer and applies one."""
         if not isinstance(layer, lora.Linear) or layer.disable_adapters or layer.merged:
             return None
         name = next((name for name in layer.active_adapters if name in layer.lora_A), None)
@@ -24,7 +24,7 @@ class Adapter(NamedTuple):
 
 
 def base_layer(module: nn.Module) -> Any:
-    """The module itself, unless an adapter wraps it."""
+    """Return the layer that an adapter wraps, or else the module itself."""
     return module.base_layer if isinstance(module, lora.Linear) else module
 
 
@@ -39,15 +39,14 @@ def merge(weight: Tensor, adapter: Adapter | None, inputs_first: bool) -> Tensor
 
 @torch.no_grad()
 def merged_weight(module: Any) -> Tensor:
-    """The weight that a module computes with, its LoRA or DoRA adapter included."""
+    """Return the weight that a module computes with, its LoRA or DoRA adapter included."""
     weight: Tensor = base_layer(module).weight.detach()
     if (adapter := Adapter.of(module)) is None:
         return weight
     if adapter.b.any():  # else no copy of the weight is needed
         weight = merge(weight, adapter, module.fan_in_fan_out)
-    for lengths in (
-        own for name, own in module.lora_magnitude_vector.items() if name in module.active_adapters
-    ):
+    magnitudes = module.lora_magnitude_vector
+    for lengths in (magnitudes[name] for name in magnitudes if name in module.active_adapters):
         inputs, weight = 0 if module.fan_in_fan_out else 1, weight.float()
         norms = weight.square().sum(inputs, keepdim=True).sqrt()
         weight = weight * (lengths.weight.unsqueeze(inputs) / norms)

@@ -47,9 +47,8 @@ class PackedLinear(nn.Module):
         self._device = weight.codes.device
         self._blank = weight.to(torch.device("meta"))
         parts = {} if pack else replace(weight, codes=kernels.grid.pack(weight.codes)).parts()
-        self._bytes = {
-            name: (x.shape[1], x.dtype) for name, x in parts.items() if shardable and x.itemsize == 1
-        }
+        narrow = [name for name, x in parts.items() if shardable and x.itemsize == 1]
+        self._bytes = {name: (parts[name].shape[1], parts[name].dtype) for name in narrow}
         for name, part in parts.items():
             part = as_floats(part) if name in self._bytes else part.contiguous()  # as FSDP needs it
             setattr(self, name, nn.Parameter(part, False) if shardable else nn.Buffer(part, persistent=False))
@@ -64,12 +63,12 @@ class PackedLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For DoRA's norms, for merging, and for the few models whose own code looks at it."""
+        """The float weight, for DoRA's norms, for merging, and for the few models that look at it."""
         return self._from_kernel if self.native else self.matrix(torch.float32)
 
     @cached_property
     def _from_kernel(self) -> Tensor:
-        """The kernel alone knows its layout, and any rounding of activations leaves an identity as it is."""
+        """The weight, as the kernel's product with an identity, which no rounding of inputs changes."""
         return self.product(torch.eye(self.in_features, dtype=self.kernels.dtype, device=self._device)).T
 
     def product(self, x: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ class _PackedVocabulary(nn.Module):
 
     @cached_property
     def weight(self) -> Tensor:
-        """For the few models whose own code looks at it. They do so for every token, so it is kept."""
+        """The float weight, kept because the few models that look at it do so for every token."""
         return self.quantized.dequantize(self.dtype)
 
 

@@ -14,11 +14,11 @@ WINDOWS = ("sliding_window", "attention_chunk_size")
 METADATA = ("__get__", "size", "dim", "numel", "stride", "get_device", "is_floating_point")
 
 Lengths = Sequence[Sequence[int]]
-"""Of the samples in each row."""
+"""The lengths of the samples in each row."""
 
 
 def takes_sample_mask(config: Any, longest: int) -> bool:
-    """Whether the model leaves attention to torch, and each layer sees the whole of a sample this long."""
+    """Return whether the model leaves attention to torch, and each layer sees a whole sample this long."""
     return config._attn_implementation == "sdpa" and all(longest <= size for size in windows(config))
 
 
@@ -27,7 +27,7 @@ def windows(config: Any) -> list[int]:
 
 
 def shorter_rows(lengths: Lengths, width: int) -> tuple[Tensor, Tensor]:
-    """For a model that needs the mask itself: the same samples, in rows that just hold the longest.
+    """Rearrange the samples into rows that just hold the longest, for a model that needs the mask itself.
 
     Returns the old flat index of each position, as (rows, length), and the new one of each old position.
     """
@@ -35,17 +35,15 @@ def shorter_rows(lengths: Lengths, width: int) -> tuple[Tensor, Tensor]:
     sizes = torch.tensor([sum(run) for run in runs])
     was_filled = (torch.arange(width) < torch.tensor([sum(row) for row in lengths])[:, None]).flatten()
     is_filled = torch.arange(int(sizes.max())) < sizes[:, None]
-    sources, places = (
-        torch.zeros_like(is_filled, dtype=torch.long),
-        torch.zeros_like(was_filled, dtype=torch.long),
-    )
+    sources = torch.zeros_like(is_filled, dtype=torch.long)
+    places = torch.zeros_like(was_filled, dtype=torch.long)
     sources[is_filled] = was_filled.nonzero().flatten()
     places[was_filled] = is_filled.flatten().nonzero().flatten()
     return sources, places
 
 
 def _groups(lengths: Sequence[int], most: int) -> list[list[int]]:
-    """Runs of neighbours with at most `most` tokens. A longer sample is alone."""
+    """Return runs of neighbours with at most `most` tokens. A longer sample is alone."""
     runs: list[list[int]] = []
     room = 0
     for length in lengths:
@@ -93,7 +91,7 @@ class SampleMask(Tensor):
         return torch.cat([_dense([size for run in row for size in run], self.place) for row in self.runs])
 
     def attend(self, *heads: Tensor, **options: Any) -> Tensor:
-        """`heads` are the queries, keys and values, each (rows, heads, length, size)."""
+        """Attend within samples. `heads` are the queries, keys and values: (rows, heads, length, size)."""
         sizes = [sum(run) for row in self.runs for run in row]
         masks = [mask for row in self.masks for mask in row]
         # One split, where slices would each fill a gradient of the full size.
@@ -107,6 +105,6 @@ class SampleMask(Tensor):
 
 
 def _dense(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """(1, 1, tokens, tokens)"""
+    """Return the (1, 1, tokens, tokens) causal mask that keeps samples of these lengths apart."""
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device)
     return (sample[:, None] == sample).tril()[None, None]

@@ -32,10 +32,8 @@ class _QuantizedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, a, b, *parts), (layer, kernels, scaling) = ctx.saved_tensors, ctx.given
         for_x, for_weight, for_scales, for_a, for_b = ctx.needs_input_grad[2:7]
-        grad, inputs = (
-            grad.contiguous(),
-            QuantizedActivations(*parts) if parts[1:] else next(iter(parts), None),
-        )
+        grad = grad.contiguous()
+        inputs = QuantizedActivations(*parts) if parts[1:] else next(iter(parts), None)
         grad_x = grad_weight = grad_scales = grad_a = grad_b = None
         if for_x or for_scales:
             adapter = None if a is None else Adapter(a, b, scaling)
@@ -88,9 +86,8 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         """Make the scales trainable, unless the grid's are too coarse. `by_row` learns a gain a row."""
         self._by_row = by_row
         if self.kernels.grid.learns_scales:
-            self.scales = nn.Parameter(
-                self.steps.new_zeros(len(self.steps), 1 if by_row else self.steps.shape[1])
-            )
+            height, groups = self.steps.shape
+            self.scales = nn.Parameter(self.steps.new_zeros(height, 1 if by_row else groups))
 
     def learnt_scales(self) -> Tensor | None:
         """Return the scales as the optimizer left them, before they are rounded to what can be stored."""
@@ -107,9 +104,8 @@ class QatLinear(WeightQuantizer, KeepsCodes):
             return None
         learnt = self.learnt_scales() if learnt is None else learnt
         scales = params.scales if learnt is None else learnt.detach().float()
-        return replace(
-            params, scales=self.kernels.grid.storable(scales.abs() if self.positive_scales else scales)
-        )
+        scales = scales.abs() if self.positive_scales else scales
+        return replace(params, scales=self.kernels.grid.storable(scales))
 
     def encoded(
         self,

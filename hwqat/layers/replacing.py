@@ -10,7 +10,7 @@ Kind = TypeVar("Kind", bound=nn.Module)
 
 
 def as_subclass(module: nn.Module, kind: type[Kind]) -> Kind:
-    """A module of the subclass `kind`, which shares all that `module` holds."""
+    """Return a module of the subclass `kind`, which shares all that `module` holds."""
     twin = kind.__new__(kind)
     vars(twin).update(vars(module))
     return twin
@@ -30,7 +30,7 @@ class _StandIn(nn.Module):
 
 @contextmanager
 def standing_in(model: nn.Module, functions: dict[str, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, the model calls each function in place of the module of that name."""
+    """Make the model call each function in place of the module of that name, for the time of the block."""
     originals = {name: model.get_submodule(name) for name in functions}
     try:
         for name, original in originals.items():
@@ -43,7 +43,7 @@ def standing_in(model: nn.Module, functions: dict[str, Callable[..., Any]]) -> I
 
 @contextmanager
 def holding(module: nn.Module, name: str, value: Tensor | None) -> Iterator[None]:
-    """Inside, that parameter of the module has the value, if one is given."""
+    """Give that parameter of the module the value, if there is one, for the time of the block."""
     original = getattr(module, name)
     try:
         setattr(module, name, original if value is None else nn.Parameter(value.to(original), False))

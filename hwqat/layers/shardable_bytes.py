@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def as_floats(octets: Tensor) -> Tensor:
-    """Of a matrix of int8 or uint8."""
+    """Return a matrix of int8 or uint8 in the bits of fp32 values."""
     return torch.nn.functional.pad(octets, (0, -octets.shape[1] % 4)).contiguous().view(torch.float32)
 
 

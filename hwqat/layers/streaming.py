@@ -20,7 +20,7 @@ def stream_blocks(model: nn.Module, blocks: Sequence[str], device: torch.device,
 
 
 def spill_module(module: nn.Module, spill: Spill) -> None:
-    """Those of its tensors that are on the host."""
+    """Move those of a module's tensors that are on the host to the spill."""
     for _, _, tensor in _slots(module):
         if tensor.is_cpu and tensor.is_contiguous():
             tensor.data = spill(tensor.data)

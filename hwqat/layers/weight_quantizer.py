@@ -18,7 +18,7 @@ class WeightQuantizer(nn.Module):
     """
 
     def __init__(self, by_weight: dict[str, LayerKernels], positive_scales: bool = False) -> None:
-        """`by_weight` has the kernels of each weight, under the name of its parameter."""
+        """Take the kernels of each weight, under the name of its parameter."""
         super().__init__()
         self.by_weight = by_weight
         self.positive_scales = positive_scales

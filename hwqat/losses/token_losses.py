@@ -1,7 +1,7 @@
 """Losses over a prediction, with no more than one chunk of logits alive at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -52,8 +52,8 @@ def _sums(
     grads: _HeadGradients | None,
     see: Callable[[Tensor, Tensor], object] | None = None,
 ) -> Tensor:
-    """The summed label loss and forward KL. The gradient of their mix goes to `grads`, and each chunk of the
-    student's and the teacher's logits to `see`."""
+    """Return the summed label loss and forward KL. The gradient of their mix goes to `grads`, and each chunk
+    of the student's and the teacher's logits to `see`."""
     sums, kernel = torch.zeros(2, device=targets.device), student.kernels and student.kernels.token_losses
     for chunk in student.chunks(2 if kernel else 1):  # a kernel needs no second copy of the logits
         logits, taught = student.logits(chunk, widen=isinstance(teacher, TopK)), None
@@ -91,20 +91,17 @@ class _MixedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        scaled = (
-            None if grad is None else grad.mul_(scale) for grad in (grads.hidden, grads.weight, grads.bias)
-        )
-        return *scaled, None, None, None, None
+        parts = grads.hidden, grads.weight, grads.bias
+        return *(None if grad is None else grad.mul_(scale) for grad in parts), None, None, None, None
 
 
 def token_loss(
     student: Prediction, targets: Tensor, teacher: Prediction | TopK | None = None, kl_share: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Summed over tokens: `(1 - kl_share) * label loss + kl_share * KL from teacher`, and each part."""
+    """Return `(1 - kl_share) * label loss + kl_share * KL from teacher` and each part, summed over tokens."""
     if torch.is_grad_enabled():
-        loss, sums = _MixedLoss.apply(
-            student.hidden, student.weight, student.bias, student, targets, teacher, kl_share
-        )
+        inputs = student.hidden, student.weight, student.bias
+        loss, sums = _MixedLoss.apply(*inputs, student, targets, teacher, kl_share)
     else:
         sums = _sums(student, targets, teacher, kl_share, None)
         loss = torch.lerp(sums[0], sums[1], kl_share)
@@ -114,7 +111,7 @@ def token_loss(
 def token_scores(
     student: Prediction, targets: Tensor, teacher: Prediction | None
 ) -> tuple[float, float, int]:
-    """The summed label loss and KL, and at how many tokens the two find the same one likeliest."""
+    """Return the summed label loss and KL, and at how many tokens the two agree on the likeliest."""
     agreeing: list[Tensor] = []
 
     def see(ours: Tensor, theirs: Tensor) -> None:
@@ -150,8 +147,6 @@ class _LogProbs(torch.autograd.Function):
 
 
 def token_log_probs(prediction: Prediction, targets: Tensor) -> Tensor:
-    """(targets,)"""
-    log_probs: Tensor = _LogProbs.apply(
-        prediction.hidden, prediction.weight, prediction.bias, prediction, targets
-    )
-    return log_probs
+    """Return the log-probability of each target, as (targets,)."""
+    inputs = prediction.hidden, prediction.weight, prediction.bias
+    return cast(Tensor, _LogProbs.apply(*inputs, prediction, targets))

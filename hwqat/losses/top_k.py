@@ -23,7 +23,7 @@ class TopK:
         return cls(tokens, torch.cat([top, rest], 1).clamp_(min=LEAST_LOG_PROB))
 
     def logits_beside(self, student: Tensor, chunk: slice) -> Tensor:
-        """Whole logits, in which the other tokens share their mass as they do in the `student`'s.
+        """Return whole logits, in which the other tokens share their mass as they do in the `student`'s.
 
         The KL from these, and its gradient, are those over the likeliest tokens and the rest as one.
         """

@@ -22,7 +22,7 @@ class Assignment:
     structure: ModelStructure
     main: Scheme
     schemes: Mapping[str, Scheme]
-    """By the weight's key, in the model's order. A tied weight has both of its keys."""
+    """Each scheme by its weight's key, in the model's order. A tied weight has both of its keys."""
     target: str
     """The target in whose form a folder holds these weights."""
     asked: str | None = None
@@ -37,29 +37,28 @@ class Assignment:
     def __str__(self) -> str:
         others = [one for one in self.of_role("linear").values() if self.asked or one != self.main]
         parts = [self.asked or str(self.main)]
-        parts += [f"{count} layer{'s' * (count > 1)} {one}" for one, count in Counter(others).items()]
+        parts += [f"{count} layer{'s' if count > 1 else ''} {one}" for one, count in Counter(others).items()]
         embeddings = list(dict.fromkeys(self.of_role("embedding").values()))
         names = ("embedding", "head") if embeddings[1:] else ("embedding and head",)
         parts += [f"{name} {scheme}" for name, scheme in zip(names, embeddings, strict=False)]
         parts += [f"experts {scheme}" for scheme in set(self.of_role("experts").values())]
-        routers, own = self.structure.routers, self.structure.own_code
-        parts += ["routers in float"] if any(f"{name}.weight" not in self.schemes for name in routers) else []
-        for part, layers in (
-            ("small projections", self.structure.sensitive),
-            ("towers", self.structure.tower_layers),
-        ):
-            parts += [f"{part} in float"] * any(f"{name}.weight" not in self.schemes for name in layers)
-        parts += ["experts in float"] * any(key not in self.schemes for key in self.structure.experts)
+        structure, routers, own = self.structure, self.structure.routers, self.structure.own_code
+        spared = {"routers": routers, "small projections": structure.sensitive}
+        for part, layers in (spared | {"towers": tuple(structure.tower_layers)}).items():
+            if any(f"{name}.weight" not in self.schemes for name in layers):
+                parts.append(f"{part} in float")
+        if any(key not in self.schemes for key in structure.experts):
+            parts.append("experts in float")
         kinds = sorted({kind.__name__ for name, kind in own.items() if name not in routers})
         return "; ".join(parts + [f"{kind} layers in float, for their own code" for kind in kinds])
 
     def of_role(self, role: Role) -> dict[str, Scheme]:
-        """By the name of the layer, or for experts by the key of the stack."""
+        """Return the schemes of one role, by the name of the layer, or for experts by the stack's key."""
         found = {key: scheme for key, scheme in self.schemes.items() if self.structure.role(key) == role}
         return {key.removesuffix(".weight"): scheme for key, scheme in found.items()}
 
     def groups(self) -> list[tuple[Scheme, Role, list[str]]]:
-        """The layers that have a scheme and a role in common. The largest group of linear ones is first."""
+        """Return the layers grouped by scheme and role. The largest group of linear ones is first."""
         names: dict[tuple[Scheme, Role], list[str]] = {}
         for key, scheme in self.schemes.items():
             names.setdefault((scheme, self.structure.role(key)), []).append(key.removesuffix(".weight"))
@@ -67,7 +66,7 @@ class Assignment:
         return [(*kind, names[kind]) for kind in order]
 
     def record(self) -> dict[str, Any]:
-        """The `hwqat` entry of `config.json`. A linear layer that it does not name has the first scheme."""
+        """Return the `hwqat` entry of `config.json`. A linear layer it does not name has the first scheme."""
         (main, _, _), *others = self.groups()
         used = set(self.of_role("linear").values())
         exceptions = [_scheme_record(scheme) | {"layers": names} for scheme, _, names in others]
@@ -82,7 +81,7 @@ class Assignment:
 
     @classmethod
     def read(cls, name: str, config: Any, structure: ModelStructure) -> Self | None:
-        """That of a saved model, or None for one that is read as floats."""
+        """Return a saved model's assignment, or None for one that is read as floats."""
         record, quantization = getattr(config, "hwqat", {}), getattr(config, "quantization_config", None)
         if not record or not (quantization or "target" in record):
             return None

@@ -40,7 +40,7 @@ class LogitTransform:
 
     @classmethod
     def fit(cls, shaped: Tensor) -> "LogitTransform":
-        """From what a model made of `probe`. This spares knowing each family's names for the two."""
+        """Infer the transform from what a model made of `probe`, without knowing the family's names."""
         probe = cls.probe(len(shaped))
         scale, top = float(shaped[0] / probe[0]), float(shaped[1])
         transform = cls(scale, None if math.isclose(top, scale * 2.0**40, rel_tol=1e-3) else top)
@@ -66,7 +66,7 @@ class Prediction:
     kernels: ModelKernels | None = None
 
     def with_own_head(self, spill: Spill) -> "Prediction":
-        """With a copy of the head on the host, which outlives the model's own."""
+        """Return the prediction with a copy of the head on the host, which outlives the model's own."""
         bias = None if self.bias is None else spill.copy(self.bias)
         return replace(self, weight=spill.copy(self.weight), bias=bias)
 
@@ -80,7 +80,7 @@ class Prediction:
 
     @torch.no_grad()
     def logits(self, chunk: slice, widen: bool = True) -> Tensor:
-        """(tokens, vocabulary), in fp32. Without `widen`, as the matmul left them if nothing follows it."""
+        """Return (tokens, vocabulary) fp32 logits. Without `widen`, bare products keep their dtype."""
         z = self.matmul(self.hidden[chunk], self.weight.T)
         if not widen and self.bias is None and self.transform == LogitTransform():
             return z
@@ -99,7 +99,7 @@ class LanguageModel:
             raise UserError("This model's head is not a linear layer, so hwqat cannot take its loss.")
 
     def predict(self, batch: Batch) -> Prediction:
-        """The model's own forward pass runs, with a stand-in for the head that notes what it is given."""
+        """Run the model's own forward pass, with a stand-in for the head that notes what it is given."""
         context, names = self.context, (self.structure.embedding, self.structure.head)
         embedding, head = map(self.module.get_submodule, names)
         inputs: list[Tensor] = []
@@ -118,9 +118,8 @@ class LanguageModel:
         with context.autocast(), standing_in(self.module, stand_ins):
             shaped = self.module(**given, use_cache=False).logits
         if len(inputs) != 1:
-            raise UserError(
-                "This model does not call its head once in a pass, so hwqat cannot take its loss."
-            )
+            cause = "This model does not call its head once in a pass"
+            raise UserError(f"{cause}, so hwqat cannot take its loss.")
         if self.transform is None:
             self.transform = LogitTransform.fit(shaped.detach().flatten().float().cpu())
         if isinstance(head, PackedHead):
@@ -138,18 +137,15 @@ class LanguageModel:
         return {"input_ids": ids} | ({types: torch.zeros_like(ids)} if types else {})
 
     def _inputs(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The model's arguments, and the flat indexes of the supervised positions in them."""
+        """Return the model's arguments, and the flat indexes of the supervised positions in them."""
         if batch.position_ids is None:
             return self._text(batch.input_ids) | dict(batch.images), batch.supervised
         # Given neither a mask nor a cache, transformers makes one from the positions.
         given = self._text(batch.input_ids) | {"position_ids": batch.position_ids}
-        if not batch.lengths or batch.input_ids.shape[1] <= GROUP_TOKENS:
+        width, device = batch.input_ids.shape[1], batch.input_ids.device
+        if not batch.lengths or width <= GROUP_TOKENS:
             return given, batch.supervised
-        longest, device = max(map(max, batch.lengths)), batch.input_ids.device
-        if takes_sample_mask(self.module.config.get_text_config(), longest):
-            mask = SampleMask.of(batch.lengths, batch.input_ids.shape[1], device)
-            return given | {"attention_mask": mask}, batch.supervised
-        sources, places = (
-            index.to(device) for index in shorter_rows(batch.lengths, batch.input_ids.shape[1])
-        )
+        if takes_sample_mask(self.module.config.get_text_config(), max(map(max, batch.lengths))):
+            return given | {"attention_mask": SampleMask.of(batch.lengths, width, device)}, batch.supervised
+        sources, places = (index.to(device) for index in shorter_rows(batch.lengths, width))
         return {name: x.flatten()[sources] for name, x in given.items()}, places[batch.supervised]

@@ -55,9 +55,8 @@ def prepare_model(
         if name not in structure.linear:
             quantizer: QatLinear | WeightRounding = WeightRounding(owner, by_weight, plan.positive_scales)
         elif owner is module:
-            model.set_submodule(
-                inner, quantizer := QatLinear(owner, by_weight["weight"], plan.positive_scales)
-            )
+            quantizer = QatLinear(owner, by_weight["weight"], plan.positive_scales)
+            model.set_submodule(inner, quantizer)
         else:
             module.base_layer = quantizer = QatLinear(owner, by_weight["weight"], plan.positive_scales)
             model.set_submodule(inner, as_subclass(module, QatLora))
@@ -68,12 +67,8 @@ def prepare_model(
 
 def learn_scales(model: nn.Module, by_row: bool = False) -> None:
     """Make the scales trainable in each calibrated linear layer that is trained or has fixed codes."""
-    for layer in model.modules():
-        if (
-            isinstance(layer, QatLinear)
-            and layer.params()
-            and (isinstance(layer, FixedCodesLinear) or layer.weight.requires_grad)
-        ):
+    for layer in (one for one in model.modules() if isinstance(one, QatLinear) and one.params()):
+        if isinstance(layer, FixedCodesLinear) or layer.weight.requires_grad:
             layer.learn_scales(by_row)
 
 

@@ -26,8 +26,7 @@ class ModelSpec:
         self.name = name
         self.config = config
         self.trust_remote_code = trust_remote_code
-        self.revision = revision
-        """Of the hub repository, which may hold the model's code."""
+        self.revision = revision  # of the hub repository, which may hold the model's code
         self.dtype: torch.dtype = config.dtype or torch.float32
         self.context_length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
 
@@ -37,7 +36,7 @@ class ModelSpec:
 
     @cached_property
     def outline(self) -> Any:
-        """A `skeleton` for all who only look at it."""
+        """One shared `skeleton`, for those who only look at it."""
         return self.skeleton()
 
     @property
@@ -51,7 +50,7 @@ class ModelSpec:
 
     @property
     def extra_bytes(self) -> int:
-        """Theirs, as far as that is known without a download."""
+        """The bytes of the `extras`, as far as that is known without a download."""
         return 0
 
     @property
@@ -59,12 +58,12 @@ class ModelSpec:
         return []
 
     def skeleton(self) -> Any:
-        """The float model on the meta device."""
+        """Build the float model on the meta device."""
         with torch.device("meta"):
             return self._build(self.dtype)
 
     def without_weights(self, dtype: torch.dtype) -> Any:
-        """Likewise, but the buffers that no file holds, such as rotary frequencies, have their values."""
+        """Build the model without weights, but with the buffers that no file holds, such as rotary ones."""
         with init_empty_weights(include_buffers=False), torch.random.fork_rng([]), quiet(), _Undrawn():
             return self._build(dtype)
 
@@ -90,7 +89,7 @@ class _Undrawn(TorchFunctionMode):
 
 
 def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
-    """The one that builds the whole model."""
+    """Return the auto class that builds the whole model."""
     own = [auto for auto in AUTO_CLASSES if auto.__name__ in getattr(config, "auto_map", {})]
     known = [auto for auto in AUTO_CLASSES if type(config) in auto._model_mapping]
     return next(iter([*own, *known] if trust_remote_code else [*known, *own]), AutoModelForCausalLM)

@@ -28,7 +28,7 @@ class ModelStructure:
     """Modules go by their names in the plain float model, and tensors by their keys in its state."""
 
     shapes: Mapping[str, torch.Size]
-    """Of every tensor, in the model's order."""
+    """The shape of every tensor, in the model's order."""
     ties: Mapping[str, str]
     """For each key that is a second name of a tensor, its first."""
     buffers: frozenset[str]
@@ -38,16 +38,16 @@ class ModelStructure:
     linear: Mapping[str, type[nn.Module]]
     """Every linear layer but the head, with its class."""
     own_code: Mapping[str, type[nn.Module]]
-    """Those that derive from one but may compute something else. They are never replaced or adapted."""
+    """Layers that derive from a linear one but may compute otherwise. They are never replaced or adapted."""
     embeddings: Mapping[str, type[nn.Module]]
-    """The same for the embedding and the head. A head with code of its own counts as a mere `nn.Module`."""
+    """The embedding and the head, with their classes. A head with its own code is a mere `nn.Module`."""
     embedding: str
     head: str
-    """Empty if there is none."""
+    """The head's name, or empty if there is none."""
     experts: tuple[str, ...]
     """The keys of the mixture-of-experts weights, which are stacks of (experts, out, in)."""
     transposed_experts: frozenset[str]
-    """Those that are stacks of (experts, in, out)."""
+    """The keys of the experts that are stacks of (experts, in, out)."""
     routers: tuple[str, ...]
     """The modules that choose among experts."""
     towers: tuple[str, ...]
@@ -82,6 +82,7 @@ class ModelStructure:
         blocks, mixers = _blocks(model, language), [name for name, one in language.items() if _scans(one)]
         width = state[f"{embedding}.weight"].shape[1] if f"{embedding}.weight" in state else 0
         convolutions = (name for name, one in language.items() if isinstance(one, nn.Conv1d))
+        thin = (name for name in linear if name in language and _is_thin(name, modules, mixers, width))
         return cls(
             shapes={key: tensor.shape for key, tensor in state.items()},
             ties={key: first for key, tensor in state.items() if (first := first_keys[id(tensor)]) != key},
@@ -97,15 +98,13 @@ class ModelStructure:
             transposed_experts=frozenset(key for key in experts if _is_transposed(modules[_owner(key)])),
             routers=tuple(dict.fromkeys(routers)),
             towers=towers,
-            sensitive=tuple(
-                name for name in linear if name in language and _is_thin(name, modules, mixers, width)
-            ),
+            sensitive=tuple(thin),
             is_recurrent=any(_within(name, blocks) for name in (*mixers, *convolutions)),
         )
 
     @property
     def keys(self) -> list[str]:
-        """Of every tensor, and a tied one once."""
+        """The key of every tensor, with a tied one once."""
         return [key for key in self.shapes if key not in self.ties]
 
     @property
@@ -130,7 +129,7 @@ class ModelStructure:
         return [name for name, kind in self.linear.items() if issubclass(kind, Conv1D)]
 
     def role(self, key: str) -> Role:
-        """Of a weight that can be quantized."""
+        """Return the role of a weight that can be quantized."""
         return "experts" if key in self.experts else "linear" if _owner(key) in self.linear else "embedding"
 
     def blocks_of(self, model: nn.Module) -> list[nn.Module]:
@@ -143,12 +142,12 @@ class ModelStructure:
         return _within(f"{name}.", self.towers)
 
     def selects(self, name: str, patterns: Iterable[str]) -> bool:
-        """As `matches`, but a pattern reaches into a tower only if it names that: `q_proj` does not."""
+        """Return whether a pattern matches. It reaches into a tower only if it names that: `q_proj` won't."""
         towers = [one.rpartition(".")[2] for one in self.towers if _within(f"{name}.", [one])]
         return matches(name, (one for one in patterns if all(part in one.split(".") for part in towers)))
 
     def check_patterns(self, key: str, patterns: Sequence[str], names: Sequence[str]) -> None:
-        """Each must match one of the `names`."""
+        """Refuse any pattern that matches none of the `names`."""
         for pattern in patterns:
             if any(matches(name, [pattern]) for name in names):
                 continue
@@ -160,33 +159,30 @@ class ModelStructure:
 
 
 def has_own_code(module: nn.Module) -> bool:
-    """Whether it derives from a linear layer, and has another `forward` or more tensors than one."""
+    """Return whether a module derives from a linear layer, and has another `forward` or more tensors."""
     kind = type(module)
     if not isinstance(module, nn.Linear | Conv1D):
         return False
     is_known = kind.__name__ in PLAIN_SUBCLASSES and kind.__module__.startswith("transformers")
     is_plain = is_known or kind.forward in (nn.Linear.forward, Conv1D.forward)
-    return not is_plain or not {key.partition(".")[0] for key in module.state_dict()} <= {
-        "weight",
-        "bias",
-        "weight_rounding",
-    }
+    tensors = {key.partition(".")[0] for key in module.state_dict()}
+    return not (is_plain and tensors <= {"weight", "bias", "weight_rounding"})
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern, with or without wildcards, covers whole dotted parts of `name`."""
+    """Return whether a pattern, with or without wildcards, covers whole dotted parts of `name`."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
 def _towers(model: Any, modules: dict[str, nn.Module], embedding: str, head: str) -> tuple[str, ...]:
-    """Inner models without the embedding, and in a wrapper all that is outside its language model."""
+    """Return the inner models without the embedding, and in a wrapper all outside its language model."""
     inner = [name for name, one in modules.items() if name and isinstance(one, PreTrainedModel)]
     around = [name for name in inner if _within(embedding, [name])]
     is_wrapper = model.config.get_text_config() is not model.config
     is_multimodal = any(MODALITY.search(key) for key in vars(model.config))
 
     def is_tower(name: str) -> bool:
-        if any(_within(f"{table}.", [name]) for table in (embedding, head)):
+        if any(_within(f"{layer}.", [name]) for layer in (embedding, head)):
             return False
         is_outside = is_wrapper and around and not _within(name, around[:2][-1:])
         is_named = is_multimodal and MODALITY.search(name) and not re.search(r"\.\d", name)
@@ -201,7 +197,7 @@ def _scans(module: nn.Module) -> bool:
 
 
 def _is_thin(name: str, modules: dict[str, nn.Module], mixers: Sequence[str], width: int) -> bool:
-    """It gives one number, is narrower than a group, or gives a scan its step sizes or gates."""
+    """Return whether a layer gives one number, is narrower than a group, or steers a scan."""
     outputs, inputs = modules[name].get_parameter("weight").shape
     is_steering = _within(name, mixers) and bool(STEERING.fullmatch(name.rpartition(".")[2]))
     return is_steering or outputs == 1 or inputs < min(USUAL_GROUP, width)
@@ -212,7 +208,7 @@ def _is_transposed(experts: nn.Module) -> bool:
 
 
 def _blocks(model: Any, modules: dict[str, nn.Module]) -> tuple[str, ...]:
-    """The members of the lists of whole layers: of those as long as the config says, if there are such."""
+    """Return the members of the lists of whole layers, preferring lists as long as the config says."""
     lists = {name: one for name, one in modules.items() if isinstance(one, nn.ModuleList)}
     stacks = _outermost(name for name, one in lists.items() if any(list(member.children()) for member in one))
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
@@ -229,7 +225,7 @@ def _is_expert_list(name: str, module: nn.Module) -> bool:
 
 
 def _routers(modules: dict[str, nn.Module], experts: str, count: int) -> list[str]:
-    """The modules beside the experts that have a matrix with a row for each of them."""
+    """Return the modules beside the experts that have a matrix with a row for each of them."""
     mixture = _owner(experts)
     weights = [(_owner(key), weight) for key, weight in modules[mixture].named_parameters(mixture)]
     found = [name for name, x in weights if x.shape[:-1] == (count,) and not _within(f"{name}.", [experts])]

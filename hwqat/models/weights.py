@@ -30,13 +30,13 @@ class Weights:
     assignment: Assignment | None
     generation_config: Any
     load: Callable[[str], Weight]
-    """By the float model's key. A quantized stack of experts has the rows of its `WeightLayout`."""
+    """Loads a weight by the float model's key. A quantized stack has the rows of its `WeightLayout`."""
     as_run: Mapping[str, Tensor] = field(default_factory=dict)
     """Floats that the runtime computes with in place of what it read, such as experts that it expanded."""
 
     @classmethod
     def of(cls, model: nn.Module, spec: ModelSpec, assignment: Assignment | None = None) -> "Weights":
-        """Those that a live model computes with. If it is sharded, all ranks must load the same keys."""
+        """Return a live model's weights. If it is sharded, all ranks must load the same keys."""
 
         def load(key: str) -> Weight:
             name, _, attribute = key.rpartition(".")
@@ -64,7 +64,7 @@ class Weights:
         return ((key, self.load(key)) for key in host_memory().each(self.spec.structure.keys))
 
     def floats(self, key: str, dtype: torch.dtype) -> Tensor:
-        """A quantized weight's values in `dtype`, or else the tensor itself."""
+        """Return a quantized weight's values in `dtype`, or else the tensor itself."""
         weight, structure = self.load(key), self.spec.structure
         if isinstance(weight, Tensor):
             return weight
@@ -78,8 +78,8 @@ class Weights:
         spill: Spill = NO_SPILL,
         widen_blocks: bool = True,
     ) -> Any:
-        """The float model. Unless it is `writable`, it shares memory with these weights wherever it can, and
-        the rest goes to `spill`. Without `widen_blocks`, what those would have in fp32 stays as stored.
+        """Build the float model. Unless `writable`, it shares memory with these weights wherever it can, and
+        the rest goes to `spill`. Without `widen_blocks`, what the blocks would have in fp32 stays as stored.
         """
         model, structure = self.spec.without_weights(dtype), self.spec.structure
         in_fp32 = model._get_dtype_plan(dtype)  # the patterns of what this family never narrows

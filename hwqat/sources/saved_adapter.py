@@ -49,7 +49,8 @@ class SavedAdapter:
             self._refuse(f"what {kind} learns is no change to the weights.")
         for key in "alora_invocation_tokens", "layer_replication", "arrow_config":
             if getattr(config, key, None):
-                self._refuse(f"with {key}{' (aLoRA)' * key.startswith('alora')}, it is another architecture.")
+                known_as = " (aLoRA)" if key.startswith("alora") else ""
+                self._refuse(f"with {key}{known_as}, it is another architecture.")
         if UNREPEATABLE.fullmatch(start := str(getattr(config, "init_lora_weights", ""))):
             raise UserError(
                 f"{self.name} was trained on a base that init_lora_weights={start} had changed, and that "
@@ -62,8 +63,8 @@ class SavedAdapter:
         """Where the base holds its parts, if the adapter was trained on a wrapper's language model."""
 
     def config_when_merged(self, base: ModelSpec) -> Any:
-        """It may have another vocabulary, biases, and a head of its own. The merge is rehearsed on the meta
-        device, so whatever can be refused without the base's weights is refused here."""
+        """Return the merged model's config, which may have another vocabulary, biases and its own head. The
+        merge is rehearsed on the meta device, to refuse here whatever needs no weights."""
         if are_unwrapped(base.structure, (key.removeprefix(PREFIX) for key in self._tensors)):
             self._follow_into(base)
         config, model = copy.deepcopy(base.config), base.skeleton()
@@ -82,14 +83,13 @@ class SavedAdapter:
         with self._merging(rehearsal=True):
             wrapped = self._load(model, base, ModelSpec(base.name, config, base.trust_remote_code), settings)
             embeddings = map(model.get_submodule, base.structure.embeddings)
-            is_tied = (
-                len({frozenset(id(x) for x in one.parameters() if x.ndim > 1) for one in embeddings}) == 1
-            )
+            matrices = {frozenset(id(x) for x in one.parameters() if x.ndim > 1) for one in embeddings}
+            is_tied = len(matrices) == 1
             wrapped.merge_and_unload()
         return config if is_tied else untied(config)
 
     def merge(self, weights: Weights, base: ModelSpec, result: ModelSpec, dtype: torch.dtype) -> Any:
-        """The float model of the `result`, from the `weights` of its `base`."""
+        """Return the float model of the `result`, from the `weights` of its `base`."""
         model = replace(weights, spec=base).assemble(dtype, writable=True)
         with self._merging():
             wrapped = self._load(model, base, result, copy.deepcopy(self.config))
@@ -128,13 +128,13 @@ class SavedAdapter:
             retarget(self.config, wrapper.structure)
 
     def _embeddings(self, base: ModelSpec) -> dict[str, Tensor]:
-        """The embedding and the head, as far as the adapter holds them whole."""
+        """Return the embedding and the head, as far as the adapter holds them whole."""
         forms = "", "base_layer.", "token_adapter.base_layer."
         keys = {f"{PREFIX}{name}.{form}weight": name for name in base.structure.embeddings for form in forms}
         return {name: self._tensors[key] for key, name in keys.items() if key in self._tensors}
 
     def _vocabulary(self, base: ModelSpec) -> int:
-        """That of the model which the adapter was trained on."""
+        """Return the vocabulary size of the model that the adapter was trained on."""
         config, held, names = self.config, self._embeddings(base), base.structure.embeddings
         tokens = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", [])
         ends = [1 + max(one) for one in (tokens.values() if isinstance(tokens, dict) else [tokens]) if one]
@@ -171,7 +171,7 @@ class SavedAdapter:
             found = wrapped.load_adapter(str(self.folder), "default", **options)
         except KeyError as error:  # peft's way to tell that a saved module is absent
             self._refuse_keys([], [error.args[0]], base)
-        # peft reports no bias as missing, and saves some tables twice.
+        # peft reports no bias as missing, and saves some embeddings twice.
         biases = get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys() - self._tensors.keys()
         stored = [key for key in biases if key.endswith(".bias") and _plain(key) in base.structure.shapes]
         missing = [*found.missing_keys, *(() if renames else stored)]
@@ -181,7 +181,7 @@ class SavedAdapter:
         return wrapped
 
     def _is_spare(self, key: str, unused: list[str]) -> bool:
-        """A second copy of a table, or the noise of MonteCLoRA's training."""
+        """Return whether a tensor is a second copy of an embedding, or MonteCLoRA's training noise."""
         if ".lora_monteclora_sampler." in key:
             return True
         ours = self._tensors.get(key)
@@ -243,7 +243,7 @@ def _untie(model: nn.Module) -> None:
 
 @torch.no_grad()
 def _logits(model: Any, spec: ModelSpec) -> Tensor:
-    """(tokens, vocabulary), for tokens from all over the vocabulary."""
+    """Return (tokens, vocabulary) logits, for tokens from all over the vocabulary."""
     ids = torch.linspace(0, spec.vocabulary - 1, PROBE_TOKENS).long().unsqueeze(0)
     logits: Tensor = model(input_ids=ids, use_cache=False).logits[0]
     return logits.float()

@@ -44,7 +44,7 @@ FINGERPRINT_SAMPLES = 256
 
 
 class ModelSource(ModelSpec):
-    """Its config and structure are those of the model with any adapter merged."""
+    """A model on disk or on the hub. Its config and structure are those with any adapter merged."""
 
     def __init__(
         self,
@@ -55,8 +55,7 @@ class ModelSource(ModelSpec):
         base: str | None = None,
         revision: str | None = None,
     ) -> None:
-        """`base` is for a `name` that is an adapter. A folder's files are checked here, and a hub model's
-        once they are fetched."""
+        """Open a model, or an adapter with its `base`. A hub model's files are checked once fetched."""
         self.named = Location.find(name, revision)
         if self.named.file(CONFIG):
             if adapter and Path(adapter).expanduser() != Path(self.named.name):
@@ -78,7 +77,7 @@ class ModelSource(ModelSpec):
 
     @cached_property
     def assignment(self) -> Assignment | None:
-        """None for a float model."""
+        """The schemes of its weights, or None for a float model."""
         return _read_assignment(self)
 
     def __str__(self) -> str:
@@ -117,7 +116,7 @@ class ModelSource(ModelSpec):
 
     @cached_property
     def processor(self) -> Any:
-        """What turns images into the model's inputs. None if it has none."""
+        """The processor that turns images into the model's inputs, or None if it has none."""
         if not self.processor_files:
             return None
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -142,7 +141,7 @@ class ModelSource(ModelSpec):
 
     @cached_property
     def folders(self) -> list[Path]:
-        """The model's, and any adapter's. A hub name's weights are fetched and checked first."""
+        """The folders of the model and any adapter. A hub model's weights are fetched and checked first."""
         folder = self.location.fetch()
         _check_has_weights(self._stored, folder)
         if not self.location.is_folder and _check_files(self._stored, folder) is not self._stored:
@@ -158,11 +157,11 @@ class ModelSource(ModelSpec):
             _check_has_weights(self._stored, Path(self.name))
 
     def notes(self) -> list[str]:
-        """On how a result will differ from the source. A hub model's are whole once it is fetched."""
+        """Return notes on how a result will differ from the source. A hub model's are whole once fetched."""
         places = dict.fromkeys([self.location, *([self._adapter.location] if self._adapter else [])])
         files = [path for one in places if one.is_folder for path in side_files(Path(one.name))]
         left = [str(path) for path in files if not (self.processor_files and path.name in PROCESSOR_FILES)]
-        notes = [f"Neither read nor copied: {first_few(left, 9)}."] * bool(left)
+        notes = [f"Neither read nor copied: {first_few(left, 9)}."] if left else []
         if self._is_at_hand and self.extras:
             names = f"{len(self.extras)} tensors of further heads ({first_few(list(self.extras))})"
             notes.append(f"{names} are not run. A result's folder keeps them as they are stored.")
@@ -174,15 +173,14 @@ class ModelSource(ModelSpec):
         return notes
 
     def stored_bytes(self) -> int:
-        """Of the weights as they are stored, though a run may compute with wider ones. 0 for a folder that
-        only its target can read."""
+        """Return the bytes of the weights as stored, or 0 for a folder that only its target can read."""
         stored = list(stored_tensors(self.folders[0]).values())
         if self.assignment or self.foreign_method:
             return sum(x.nbytes for x in stored)
         return self.structure.parameters * max(stored, key=torch.numel).itemsize
 
     def fingerprint(self) -> int:
-        """Tells these weights from others wherever they lie, by samples spread over their files."""
+        """Return a checksum that tells these weights from others, from samples spread over their files."""
         crc = 0
         for folder in self.folders:
             for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
@@ -193,7 +191,7 @@ class ModelSource(ModelSpec):
         return crc
 
     def load_with_transformers(self, dtype: torch.dtype | None = None) -> Any:
-        """On the host and without any adapter, exactly as transformers loads it for anyone."""
+        """Load the model on the host and without any adapter, exactly as transformers does for anyone."""
         self.folders  # noqa: B018  # fetched ahead of the quiet load, so that the progress shows
         # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
         with (
@@ -219,7 +217,7 @@ class ModelSource(ModelSpec):
         return model
 
     def float_weights(self) -> Weights:
-        """They stay mapped from their files. One that the config's dtype would round is left as stored."""
+        """Return the weights, mapped from their files. One that the config's dtype would round is kept."""
         stored = {} if self.foreign_method else stored_tensors(self.folders[0])
         odd = {key: x for key, x in stored.items() if x.is_floating_point() and x.dtype != self.dtype}
         # A matrix that transformers renames cannot be put back afterwards, so then nothing is narrowed.
@@ -230,7 +228,7 @@ class ModelSource(ModelSpec):
         return Weights(self._stored, None, model.generation_config, state.__getitem__)
 
     def float_model(self, weights: Weights, dtype: torch.dtype, writable: bool = False) -> Any:
-        """From this model's `weights`, with any adapter merged."""
+        """Assemble the float model from this model's `weights`, with any adapter merged."""
         if self._adapter:
             return self._adapter.merge(weights, self._stored, self, dtype).requires_grad_(True)
         return weights.assemble(dtype, writable).requires_grad_(True)
@@ -256,7 +254,7 @@ def _open(location: Location, trust: bool) -> ModelSpec:
 
 
 def _open_base(adapter: SavedAdapter, base: str | None, trust: bool) -> tuple[Location, ModelSpec]:
-    """The one that the user gave, or else the model beside the adapter, or else the one that it names."""
+    """Open the base that the user gave, or else the model beside the adapter, or else the one it names."""
     here, named = adapter.location, adapter.config.base_model_name_or_path
     if not base and here.is_folder and here.file("config.json") and weight_files(adapter.folder):
         return here, _open(here, trust)
@@ -289,7 +287,7 @@ def _check_has_weights(spec: ModelSpec, folder: Path) -> None:
 
 
 def _check_files(spec: ModelSpec, folder: Path) -> ModelSpec:
-    """`spec`, or if the files hold a head that it ties away, one that keeps that."""
+    """Check the files against `spec`, and return it, untied if they hold a head of their own."""
     record, quantization = getattr(spec.config, "hwqat", {}), getattr(spec.config, "quantization_config", {})
     with reading("weights", spec.name):
         stored = stored_tensors(folder)
@@ -310,7 +308,7 @@ def _extras(spec: ModelSpec, folder: Path, stored: dict[str, Tensor]) -> dict[st
 
 @contextmanager
 def _without_adapter(name: str) -> Iterator[str]:
-    """transformers applies any adapter that lies in a model's folder, and has no option against that."""
+    """Yield the folder without its adapter. transformers would apply that, and has no option against it."""
     if not Path(name, CONFIG).is_file():
         yield name
         return

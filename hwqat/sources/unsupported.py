@@ -28,10 +28,8 @@ def check_config(name: str, config: Any) -> None:
 
 def check_class(name: str, model: Any) -> None:
     arguments = inspect.signature(model.forward).parameters.values()
-    needed = [
-        one.name for one in arguments if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
-    ]
-    if others := [one for one in needed if one != "input_ids"]:
+    named = (one for one in arguments if one.kind is one.POSITIONAL_OR_KEYWORD)
+    if others := [one.name for one in named if one.default is one.empty and one.name != "input_ids"]:
         _refuse(name, model.config, f"it cannot run on text alone, but needs {others[0]}")
 
 

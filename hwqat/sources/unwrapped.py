@@ -13,7 +13,7 @@ from hwqat.models.structure import ModelStructure
 
 
 def wrapper_paths(structure: ModelStructure) -> dict[str, str]:
-    """Where the wrapper holds each part of the causal class."""
+    """Return where the wrapper holds each part of the causal class."""
     parts = {"model.": f"{structure.embedding.rpartition('.')[0]}.", "lm_head.": f"{structure.head}."}
     return parts if structure.towers else {}
 
@@ -43,6 +43,5 @@ def retarget(config: Any, structure: ModelStructure) -> None:
     for field in "rank_pattern", "alpha_pattern":
         if values := getattr(config, field, None):
             keys = {name: get_pattern_key(values, own) for name, own in names.items()}
-            setattr(
-                config, field, {name: values[key] for name, key in keys.items() if key in values} | values
-            )
+            moved = {name: values[key] for name, key in keys.items() if key in values}
+            setattr(config, field, moved | values)

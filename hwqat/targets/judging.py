@@ -64,9 +64,8 @@ def judge(target: Target, source: ModelSource, weights: Weights, held: Weights, 
         lines = [f"{found.runtime} takes it."]
         if changes:
             kl = _kl(*(_logits(source, one, ids, spill) for one in (weights, held))).mean()
-            lines += [
-                f"The runtime {changes}. In hwqat's own arithmetic, the KL between the two is {kl:.2g}."
-            ]
+            measured = f"In hwqat's own arithmetic, the KL between the two is {kl:.2g}."
+            lines.append(f"The runtime {changes}. {measured}")
         return Verdict(found.runtime, lines)
     theirs = found.logits.float()[:, : source.vocabulary]
     expected = ours(held)

@@ -26,10 +26,8 @@ def plan_quantization(
     log.decide("scheme", str(assignment))
     if assignment.asked and assignment.asked not in MIXES and not config.budget_key:
         log.note(f"Layers too uneven for {assignment.asked}'s blocks of 256 get llama-quantize's fallback.")
-    left = [
-        key for key in structure.experts if key not in assignment.schemes and not matches(key, config.skip)
-    ]
-    if left:
+    floats = (key for key in structure.experts if key not in assignment.schemes)
+    if left := [key for key in floats if not matches(key, config.skip)]:
         share = sum(structure.shapes[key].numel() for key in left) / structure.parameters
         log.note(
             f"The experts, {share:.0%} of the model, stay in float: transformers cannot load this family's "

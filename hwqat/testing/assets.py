@@ -37,12 +37,8 @@ class Assets:
         return self._common() | {"data.eval": self.text}
 
     def training(self, data: str) -> dict[str, Any]:
-        return self._common() | {
-            "data.train": data,
-            "train.steps": 3,
-            "optimizer.lr": 1e-3,
-            "report_samples": 0,
-        }
+        short = {"train.steps": 3, "optimizer.lr": 1e-3, "report_samples": 0}
+        return self._common() | {"data.train": data} | short
 
     def _common(self) -> dict[str, Any]:
         return {"model": self.model, "dtype": "fp32", "data.max_seq_len": 48, "data.max_eval_tokens": 96}
@@ -55,15 +51,12 @@ def make_assets(folder: Path) -> Assets:
     def turn(role: str) -> dict[str, str]:
         return {"role": role, "content": sentences(chance, chance.randint(1, 3))}
 
+    def pair() -> dict[str, str]:
+        prompt, chosen = sentences(chance, 1), sentences(chance, 2)
+        return {"prompt": prompt, "chosen": chosen, "rejected": "no " * chance.randint(1, 4)}
+
     chats = [{"messages": [turn("user"), turn("assistant")]} for _ in range(24)]
-    pairs = [
-        {
-            "prompt": sentences(chance, 1),
-            "chosen": sentences(chance, 2),
-            "rejected": "no " * chance.randint(1, 4),
-        }
-        for _ in range(24)
-    ]
+    pairs = [pair() for _ in range(24)]
     Path(assets.text).write_text(sentences(chance, 200), encoding="utf-8")
     for path, rows in (assets.chat, chats), (assets.preferences, pairs):
         Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

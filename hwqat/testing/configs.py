@@ -77,14 +77,11 @@ def _shrunk(kind: Any, usual: Any, changes: Mapping[str, Any], is_text: bool) ->
 
 
 def _with_each_kind_of_block(kind: Any, usual: Any, given: dict[str, Any], changes: dict[str, Any]) -> Any:
-    """The family's own first blocks if they show every kind, and else the first of each kind."""
+    """Return a config with the family's first blocks if they show every kind, or else one of each."""
     depth, entries = getattr(usual, "num_hidden_layers", 0), usual.to_dict()
     accepted = inspect.signature(kind.__init__).parameters
-    lists = {
-        key: value
-        for key, value in entries.items()
-        if isinstance(value, list | tuple) and len(value) == depth and key in accepted
-    }
+    lists = {key: one for key, one in entries.items() if isinstance(one, list | tuple) and key in accepted}
+    lists = {key: one for key, one in lists.items() if len(one) == depth}
     types = [key for key in lists if "type" in key]
 
     def kinds(config: Any) -> list[str]:

@@ -14,7 +14,7 @@ from hwqat.testing.text import make_tokenizer
 def make_model(
     folder: Path, family: str = "llama", dtype: torch.dtype = torch.float32, **changes: Any
 ) -> str:
-    """A seeded model with its tokenizer, and with one block of each kind or two. Returns the folder.
+    """Write a seeded model, of two blocks or one of each kind, with its tokenizer. Return the folder.
 
     `changes` are to its config. Those to a part of it are nested, as in `text_config={"head_dim": 32}`.
     The image-text families of `PROCESSORS` also get a processor.

@@ -19,10 +19,8 @@ TEMPLATE = (
 
 @dataclass(frozen=True)
 class TinyProcessor:
-    settings: dict[str, Any]
-    """Of `processor_config.json`."""
-    images: dict[str, Any]
-    """Of `preprocessor_config.json`."""
+    settings: dict[str, Any]  # of processor_config.json
+    images: dict[str, Any]  # of preprocessor_config.json
     tokens: dict[str, str]
     placeholder: str
     """What the chat template writes for an image."""
@@ -30,7 +28,7 @@ class TinyProcessor:
     """What the model's config must have to match."""
 
     def write(self, folder: Path) -> Any:
-        """Returns its tokenizer."""
+        """Write the processor's files, and return its tokenizer."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "processor_config.json").write_text(json.dumps(self.settings))
         (folder / "preprocessor_config.json").write_text(json.dumps(self.images))

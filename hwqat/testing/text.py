@@ -17,13 +17,12 @@ TEMPLATE = (
 
 
 def sentences(chance: random.Random, count: int) -> str:
-    return " ".join(
-        f"{chance.choice(SUBJECTS)} {chance.choice(VERBS)} {chance.choice(SUBJECTS)}." for _ in range(count)
-    )
+    words = SUBJECTS, VERBS, SUBJECTS
+    return " ".join(" ".join(map(chance.choice, words)) + "." for _ in range(count))
 
 
 def make_tokenizer(special: Mapping[str, str] | None = None, template: str = TEMPLATE) -> Any:
-    """`special` tokens go by their attribute, and take the ids after the `VOCABULARY` in their order."""
+    """Return a tokenizer. `special` tokens go by attribute, and take the ids after the `VOCABULARY`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

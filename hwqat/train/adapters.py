@@ -70,7 +70,7 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
 
 @torch.no_grad()
 def _start_in_fp32(layer: Any) -> None:
-    """peft rounds a new adapter to the frozen weight's dtype, on which the result must not depend."""
+    """Restart a new adapter in fp32: peft rounds it to the frozen weight's dtype, which must not matter."""
     for parameter in layer.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -20,7 +20,7 @@ from hwqat.plan_log import PlanLog
 
 
 class Sharding:
-    """Parameters keep their dtype when gathered, so that QAT layers round the fp32 master itself."""
+    """A plan to shard. Parameters keep their dtype when gathered, so QAT layers round the fp32 master."""
 
     def __init__(self, config: schema.Sharding, context: DeviceContext) -> None:
         self.replicas = config.replicas
@@ -42,13 +42,11 @@ class Sharding:
                 )
             return None
         sharding = cls(config, context)
-        layout = (
-            f"{config.replicas} replicas of " * (config.replicas > 1)
-            + f"{sharding.shards} shard"
-            + "s" * (sharding.shards > 1)
-        )
+        layout = f"{sharding.shards} shard{'s' if sharding.shards > 1 else ''}"
+        layout = f"{config.replicas} replicas of {layout}" if config.replicas > 1 else layout
         carrier = context.backend.dist_backend(config.cpu_offload)
-        log.decide("ranks", f"{count}: {layout}, over {carrier}" + ", kept on the host" * config.cpu_offload)
+        place = ", kept on the host" if config.cpu_offload else ""
+        log.decide("ranks", f"{count}: {layout}, over {carrier}{place}")
         if config.cpu_offload and context.device == HOST:
             log.note("sharding.cpu_offload saves nothing here: this device's memory is the host's.")
         return sharding
@@ -67,12 +65,10 @@ class Sharding:
         """Shard a model whose weights are mapped from their files, casting the parameters in `dtypes`."""
         gc.collect()  # FSDP's hooks make a cycle, so an earlier model may still be on the device
         values = dict(model.named_parameters())
-        blanks = {
-            value: nn.Parameter(
-                torch.empty_like(value, dtype=dtypes.get(name), device="meta"), value.requires_grad
-            )
-            for name, value in values.items()
-        }
+        blanks = {}
+        for name, value in values.items():
+            blank = torch.empty_like(value, dtype=dtypes.get(name), device="meta")
+            blanks[value] = nn.Parameter(blank, value.requires_grad)
         for module in model.modules():
             for name, value in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, blanks[value])
@@ -91,9 +87,8 @@ class Sharding:
         policy = CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy()
         for module in (*structure.blocks_of(model), model):
             # The root stays whole after its forward pass, because the loss then reads the head.
-            unit = fully_shard(
-                module, mesh=self._mesh, reshard_after_forward=module is not model, offload_policy=policy
-            )
+            is_block = module is not model
+            unit = fully_shard(module, mesh=self._mesh, reshard_after_forward=is_block, offload_policy=policy)
             # The loss is already divided by the whole step's weight, so the ranks' gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

@@ -61,11 +61,8 @@ class Identity(Record):
         elif now.steps < self.steps and named(LENGTH):
             found.append(f"{', '.join(named(LENGTH))}, but a run can only grow longer")
         # Settings such as data.max_seq_len change the tokens too, and are then the better name.
-        return found or [
-            f"{key} does not hold what it held"
-            for key in self.inputs
-            if now.inputs.get(key) != self.inputs[key]
-        ]
+        moved = [key for key in self.inputs if now.inputs.get(key) != self.inputs[key]]
+        return found or [f"{key} does not hold what it held" for key in moved]
 
     def consequences(self, now: "Identity", changed: dict[str, tuple[Any, Any]]) -> list[str]:
         """Return notes on how the changes that are allowed will show."""

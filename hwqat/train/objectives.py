@@ -18,7 +18,7 @@ from hwqat.train.stored_teacher import StoredTeacher
 
 
 class Objective(ABC):
-    """Its `str` is what the plan says of it."""
+    """What training minimises. Its `str` is what the plan says of it."""
 
     teacher: ModelSource | None = None
     """A float model that it consults. The run builds it, and passes it back as `frozen`."""
@@ -28,12 +28,12 @@ class Objective(ABC):
     """Whether it learns from preference pairs."""
 
     def weight(self, batch: Batch) -> int:
-        """How many terms the sums have."""
+        """Return how many terms the sums have."""
         return len(batch.targets)
 
     @abstractmethod
     def __call__(self, model: LanguageModel, frozen: LanguageModel | None, batch: Batch) -> dict[str, Tensor]:
-        """`loss`, and any other metrics, as sums."""
+        """Return `loss`, and any other metrics, as sums."""
 
 
 class Labels(Objective):
@@ -64,7 +64,7 @@ class Distill(Objective):
 
 @dataclass
 class StoredDistill(Objective):
-    """The same, from what the teacher predicted before training began."""
+    """The mix of `Distill`, from what the teacher predicted before training began."""
 
     stored: StoredTeacher
     kl_share: float

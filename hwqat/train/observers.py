@@ -23,9 +23,8 @@ Observer = Callable[[Metrics], object]
 def check_observers(config: TrainingConfig, steps: int) -> None:
     for name in config.loggers:
         if find_spec(name) is None:
-            raise UserError(
-                f"loggers={name} needs the package {name}. Install hwqat with its `{name}` extra."
-            )
+            remedy = f"Install hwqat with its `{name}` extra."
+            raise UserError(f"loggers={name} needs the package {name}. {remedy}")
     profiler = config.profiler
     first_trace = profiler.wait_steps + profiler.warmup_steps + profiler.active_steps
     if profiler.enabled and steps < first_trace:
@@ -36,7 +35,7 @@ def check_observers(config: TrainingConfig, steps: int) -> None:
 
 
 def log_files(config: TrainingConfig) -> list[str]:
-    """Patterns for what the observers write in the output folder."""
+    """Return patterns for what the observers write in the output folder."""
     wanted = {
         "metrics.jsonl": True,
         "tensorboard/events.out.tfevents.*": "tensorboard" in config.loggers,
@@ -49,29 +48,27 @@ def log_files(config: TrainingConfig) -> list[str]:
 def observing(
     config: TrainingConfig, steps: range, output: ModelOutput, backend: Backend
 ) -> Iterator[Observer]:
-    """`steps` are those still to run, counted from 0. Only the lead observes."""
+    """Yield an observer for the `steps` still to run, counted from 0. Only the lead observes."""
     if not is_lead():
         yield lambda metrics: None
         return
     with ExitStack() as stack:
         for pattern in log_files(config):
             output.ledger.open_log(pattern)
-        observers = [
-            stack.enter_context(_jsonl(output / "metrics.jsonl", steps.start)),
-            stack.enter_context(_bar(steps)),
-        ]
+        opening = [_jsonl(output / "metrics.jsonl", steps.start), _bar(steps)]
         if "tensorboard" in config.loggers:
-            observers.append(stack.enter_context(_tensorboard(output / "tensorboard", steps.start)))
+            opening.append(_tensorboard(output / "tensorboard", steps.start))
         if "wandb" in config.loggers:
-            observers.append(stack.enter_context(_wandb(config)))
+            opening.append(_wandb(config))
         if config.profiler.enabled:
-            observers.append(stack.enter_context(_profiler(config.profiler, output / "profile", backend)))
+            opening.append(_profiler(config.profiler, output / "profile", backend))
+        observers = [stack.enter_context(one) for one in opening]
         yield lambda metrics: [observe(metrics) for observe in observers]
 
 
 @contextmanager
 def _jsonl(path: Path, done: int) -> Iterator[Observer]:
-    """Rows past the checkpoint are dropped, and so is one that a kill cut short."""
+    """Append each step's row. Rows past the checkpoint are dropped, and so is one that a kill cut short."""
     with path.open("a+b", buffering=0) as file:
         with path.open("rb") as rows:
             kept = takewhile(lambda row: row.endswith(b"\n") and read_row(row).get("step", 0) <= done, rows)
@@ -82,9 +79,7 @@ def _jsonl(path: Path, done: int) -> Iterator[Observer]:
 @contextmanager
 def _bar(steps: range) -> Iterator[Observer]:
     with progress("Training", steps.stop, steps.start) as advance:
-        yield lambda metrics: advance(
-            f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
-        )
+        yield lambda row: advance(f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s")
 
 
 def _scalars(metrics: Metrics) -> Metrics:
@@ -96,14 +91,12 @@ def _tensorboard(folder: Path, done: int) -> Iterator[Observer]:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(folder), purge_step=done + 1) as writer:
-        yield lambda row: [
-            writer.add_scalar(name, value, row["step"]) for name, value in _scalars(row).items()
-        ]
+        yield lambda row: [writer.add_scalar(name, x, row["step"]) for name, x in _scalars(row).items()]
 
 
 @contextmanager
 def _wandb(config: TrainingConfig) -> Iterator[Observer]:
-    """The project, the account and offline mode come from W&B's own environment variables."""
+    """Log to W&B. The project, the account and offline mode come from its own environment variables."""
     import wandb
 
     try:
@@ -118,14 +111,10 @@ def _wandb(config: TrainingConfig) -> Iterator[Observer]:
 def _profiler(config: Profiler, folder: Path, backend: Backend) -> Iterator[Observer]:
     folder.mkdir(exist_ok=True)
     module, numbers = backend.profiler(), count(1)
+    phases = {"wait": config.wait_steps, "warmup": config.warmup_steps, "active": config.active_steps}
     with module.profile(
         activities=backend.profiler_activities(),
-        schedule=module.schedule(
-            wait=config.wait_steps,
-            warmup=config.warmup_steps,
-            active=config.active_steps,
-            repeat=config.cycles,
-        ),
+        schedule=module.schedule(**phases, repeat=config.cycles),
         on_trace_ready=lambda done: done.export_chrome_trace(str(folder / f"trace_{next(numbers)}.json")),
         record_shapes=config.record_shapes,
         profile_memory=config.profile_memory,

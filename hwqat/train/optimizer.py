@@ -26,7 +26,7 @@ class OptimizerPlan:
     def __init__(
         self, config: TrainingConfig, dtype: torch.dtype, context: DeviceContext, log: PlanLog
     ) -> None:
-        """`dtype` is that of the trained parameters."""
+        """Settle the optimizer for trained parameters of that `dtype`."""
         settings, backend = config.optimizer, context.backend
         self.settings = settings
         self.clip = config.train.clip_grad_norm
@@ -61,7 +61,7 @@ class OptimizerPlan:
         self._describe(log)
 
     def _adam_kernel(self, dtype: torch.dtype, context: DeviceContext, log: PlanLog) -> AdamKernel | None:
-        """None for torchao's own step. That names no compile backend, and so gets inductor."""
+        """Return Adam's kernel, or None for torchao's own step, which is always compiled with inductor."""
         name = self.settings.name
         backend = CheckedBackend(host_memory().backend, True, log) if self.on_host else context.backend
         if name.endswith("-fp8") and not _has_fp8(backend.device):
@@ -106,9 +106,8 @@ class Updater:
         self.how = how
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         # What the optimizer updates for each parameter: its own memory, or its copy on the host.
-        self.stepped: dict[Tensor, Tensor] = {
-            p: self._host_copy(p) if how.offload else local(p) for p in trained
-        }
+        stepped_for = self._host_copy if how.offload else local
+        self.stepped: dict[Tensor, Tensor] = {parameter: stepped_for(parameter) for parameter in trained}
         self.optimizer = how.make(list(self.stepped.values()))
         self._norms: list[Tensor] = []
         hooked = trained if how.offload or how.settings.in_backward else []
@@ -128,7 +127,7 @@ class Updater:
             group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
     def finish(self) -> float:
-        """Returns the gradients' norm before clipping."""
+        """Update the weights, and return the gradients' norm before clipping."""
         ready = self._take_gradients(self.stepped)
         own = float(torch.linalg.vector_norm(torch.stack(self._norms)))
         norm = math.sqrt(collectives.totals([own * own])[0] / self.how.replicas)
@@ -139,8 +138,8 @@ class Updater:
         return norm
 
     def _make_state(self) -> None:
-        """Before the first pass. Made after it, the moments would lie scattered in the gaps that the pass
-        left, and the next one would have to take fresh memory."""
+        """Make the moments before the first pass. Made after it, they would lie scattered in the gaps that
+        the pass left, and the next one would have to take fresh memory."""
         for stepped in self.stepped.values():
             if not (state := self.optimizer.state[stepped]):
                 state["step"] = torch.zeros((), device=stepped.device if self.how.fused else HOST)
@@ -159,7 +158,7 @@ class Updater:
             self._update(self._take_gradients([parameter]))
 
     def _take_gradients(self, parameters: Collection[Tensor]) -> list[Tensor]:
-        """Hand the gradients to the optimizer and note their norm. Returns the parameters that had one."""
+        """Hand the gradients to the optimizer and note their norm. Return the parameters that had one."""
         for parameter in parameters:
             if self.stepped[parameter] is not parameter and parameter.grad is not None:
                 self.stepped[parameter].grad, parameter.grad = local(parameter.grad), None

@@ -47,12 +47,8 @@ def write_snapshot(folder: Path, model: Any, updater: Updater, backend: Backend,
     with _calling_dcp():
         # Without copying ahead, the writer needs nothing of a device but `cpu()`.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-        dcp.save(
-            {key: tensor.detach() for key, tensor in tensors.items()},
-            storage_writer=writer,
-            process_group=collectives.host_group(),
-            no_dist=world.size() == 1,
-        )
+        state, group = {key: tensor.detach() for key, tensor in tensors.items()}, collectives.host_group()
+        dcp.save(state, storage_writer=writer, process_group=group, no_dist=world.size() == 1)
 
 
 class Snapshot(dcp.FileSystemReader):
@@ -115,10 +111,8 @@ class Snapshot(dcp.FileSystemReader):
 
     def _read(self, keys: dict[str, str]) -> dict[str, Tensor]:
         """Return the stored tensors that `keys` has as its values, on the host."""
-        tensors = {
-            key: torch.empty(self._stored[key].size, dtype=self._stored[key].properties.dtype)
-            for key in keys.values()
-        }
+        stored = {key: self._stored[key] for key in keys.values()}
+        tensors = {key: torch.empty(one.size, dtype=one.properties.dtype) for key, one in stored.items()}
         self._fill(tensors)
         return {name: tensors[key] for name, key in keys.items()}
 

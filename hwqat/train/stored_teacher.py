@@ -24,7 +24,7 @@ class StoredTeacher:
     """For each row, the likeliest tokens at each of its targets. Memory holds only where they are."""
 
     def __init__(self, count: int, vocabulary: int, folder: Path | None = None) -> None:
-        """`vocabulary` is the student's."""
+        """Store `count` tokens for each target, from within the student's `vocabulary`."""
         self._count, self._vocabulary = count, vocabulary
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -32,7 +32,7 @@ class StoredTeacher:
 
     @torch.no_grad()
     def add(self, teacher: LanguageModel, row: Sample) -> None:
-        """Alone, so that what is stored does not depend on where a run was resumed."""
+        """Store one row's prediction. It runs alone, so that it does not depend on where a run resumed."""
         if (key := _key(row)) in self._starts:
             return
         prediction = teacher.predict(Batch.of([row], teacher.context.device))
@@ -46,10 +46,8 @@ class StoredTeacher:
 
     def recall(self, rows: Sequence[Sample], device: torch.device) -> TopK:
         size, file = bytes_a_token(self._count), self._file.fileno()
-        read = bytearray().join(
-            os.pread(file, size * row.supervised, self._starts[_key(row)]) for row in rows
-        )
-        table = torch.from_numpy(np.frombuffer(read, np.int32).reshape(-1, size // 4))
+        pieces = (os.pread(file, size * row.supervised, self._starts[_key(row)]) for row in rows)
+        table = torch.from_numpy(np.frombuffer(bytearray().join(pieces), np.int32).reshape(-1, size // 4))
         tokens, log_probs = table[:, : self._count].long(), table[:, self._count :].view(torch.float32)
         return TopK(tokens.to(device), log_probs.to(device))
 

@@ -15,7 +15,7 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 def make_adam(
     name: str, parameters: list[Tensor], stochastic_rounding: bool, **settings: Any
 ) -> torch.optim.Optimizer:
-    """`adam` or `adamw`, with `-8bit`, `-4bit` or `-fp8` state, or else in the parameters' dtype.
+    """Return `adam` or `adamw`, with `-8bit`, `-4bit` or `-fp8` state, or else in the parameters' dtype.
 
     torchao quantizes the state of tensors with at least 4,096 elements that fill whole blocks: of 256
     elements, or 128 at 4 bits. Its step always calls `torch.compile`, and its rate must stay a tensor.
@@ -33,16 +33,15 @@ def make_adam(
 
 
 def step_by_kernel(optimizer: Any, kernel: AdamKernel, parameters: Iterable[Tensor]) -> None:
-    """In place of the optimizer's own step, on its own state, so that either resumes the other's run."""
+    """Step with `kernel` on the optimizer's own state, so that either resumes the other's run."""
     (group,) = optimizer.param_groups
     settings = {key: group[key] for key in ("betas", "eps", "weight_decay")}
     for parameter in parameters:
         assert parameter.grad is not None
         state = optimizer.state[parameter]
         state["step"] += 1
-        step = AdamStep(
-            number=int(state["step"]), lr=float(group["lr"]), decoupled=optimizer.is_adamw, **settings
-        )
+        number, lr = int(state["step"]), float(group["lr"])
+        step = AdamStep(number=number, lr=lr, decoupled=optimizer.is_adamw, **settings)
         weight, (first, second) = parameter.detach().contiguous(), (_moment(state, key) for key in MOMENTS)
         kernel(weight, parameter.grad.contiguous(), first, second, step)
         if not parameter.is_contiguous():
@@ -62,25 +61,23 @@ def _levels(kind: Any, signed: bool) -> tuple[float, ...]:
     if "qmap" in kind.tensor_attrs:
         return tuple(kind.zeros((256,), signed).qmap.tolist())
     codes = torch.arange(256, dtype=torch.uint8).view(kind.zeros((256,)).codes.dtype)
-    return tuple(
-        codes.float().nan_to_num().tolist()
-    )  # fp8's NaNs become further zeros, and are never written
+    return tuple(codes.float().nan_to_num().tolist())  # fp8's NaNs become zeros that are never written
 
 
 def blank_state(optimizer: Any, parameter: Tensor, key: str) -> Tensor:
-    """The zeros that any optimizer's first step would make for `parameter`."""
+    """Return the zeros that any optimizer's first step would make for `parameter`."""
     if hasattr(optimizer, "_new_buffer"):
         return optimizer._new_buffer(parameter, key == "exp_avg")  # type: ignore[no-any-return]
     return torch.zeros_like(parameter)
 
 
 def state_parts(state: Any) -> dict[str, Tensor]:
-    """The plain tensors that hold a state, in its own memory."""
+    """Return the plain tensors that hold a state, in its own memory."""
     return {"codes": state.codes, "scale": state.scale} if hasattr(state, "codes") else {"values": state}
 
 
 def state_values(optimizer: Any, key: str, parts: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
-    """The floats that `state_parts` stand for."""
+    """Return the floats that `state_parts` stand for."""
     if "values" in parts:
         return parts["values"]
     state = optimizer._subclass_zeros(torch.empty(shape), key == "exp_avg", optimizer.block_size)

@@ -37,7 +37,7 @@ def keeps_codes(config: TrainingConfig) -> bool:
 
 @dataclass(kw_only=True)
 class Trainer:
-    """Whatever changes from step to step is a function of the step's number, which counts from 0."""
+    """The training loop. All that changes is a function of the step's number, which counts from 0."""
 
     config: TrainingConfig
     steps: int
@@ -68,10 +68,8 @@ class Trainer:
                     folder = checkpoints.save(done, self._write)
                     (stop,) = collectives.largest([max(signals, default=0)])
                 if stop:
-                    raise Stopped(
-                        int(stop),
-                        f"Stopped after step {done.step}, and saved {folder}. Continue with --resume.",
-                    )
+                    message = f"Stopped after step {done.step}, and saved {folder}. Continue with --resume."
+                    raise Stopped(int(stop), message)
         if signals:  # it came too late for the last step to see it
             raise Stopped(signals[0])
         return Speed(
@@ -120,7 +118,7 @@ class Trainer:
         return {f"val_{name}": mean for name, mean in means.items()}
 
     def _pass_over(self, rows: Sequence[Sample]) -> dict[str, float]:
-        """The objective's means over all ranks. The weight is summed first, so gradients are one batch's."""
+        """Return the objective's means over all ranks. Weights are summed first, as for a single batch."""
         dealt = deal(rows, self.config.train.batch_size, world.rank(), world.size())
         # A rank that has run out of rows must still join each pass. It takes any row, and counts it as zero.
         device, pairs = self.model.context.device, self.objective.pairs

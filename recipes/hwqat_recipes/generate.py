@@ -71,9 +71,8 @@ class GenerateJob:
         context.backend.seed(config.seed)
         context.backend.reset_peak_memory()
         started = time.perf_counter()
-        written = write.answer(
-            self._prompt, self._most, streamer, config.temperature, config.top_k, config.top_p, self._images
-        )
+        sampling = config.temperature, config.top_k, config.top_p
+        written = write.answer(self._prompt, self._most, streamer, *sampling, self._images)
         seconds = time.perf_counter() - started
         speed = Speed(
             tokens=len(written),
@@ -87,7 +86,7 @@ class GenerateJob:
 
 
 def _prompt(config: GenerateConfig, source: ModelSource) -> tuple[list[int], dict[str, Any]]:
-    """Its tokens, and what the model takes for its images."""
+    """Return the prompt's tokens, and what the model takes for its images."""
     tokenizer, images = source.tokenizer, [config.images] if isinstance(config.images, str) else config.images
     if not (config.chat and tokenizer.chat_template):
         if config.system is not None or images:

@@ -40,9 +40,8 @@ def prepare(config: QatConfig, run: RunContext, lora: Lora | None = None) -> Job
     rate *= LORA_FACTOR if lora else 1
     if quant.init == "rtn" or quant.start_step:
         rate *= RTN_FACTOR
-    if config.objective == "labels" or (
-        config.objective == "auto" and config.data.train not in (SELF, [SELF])
-    ):
+    has_data = config.data.train not in (SELF, [SELF])
+    if config.objective == "labels" or (config.objective == "auto" and has_data):
         return training_job(config, run, source, Labels(), default_lr=3e-4 if lora else 2e-5, lora=lora)
     steps = DISTILL_STEPS.get(scheme.weight_bits)
     return training_job(

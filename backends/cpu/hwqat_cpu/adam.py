@@ -23,10 +23,8 @@ def adam_step(
     moments = *_fields(first, weight, size), *_fields(second, weight, size)
     seed = int(torch.randint(1 << 32, ())) if dtype == torch.bfloat16 else 0
     decay = (1 - step.lr * step.weight_decay, 0.0) if step.decoupled else (1.0, step.weight_decay)
-    rate, correction = (
-        step.lr / (1 - step.betas[0] ** step.number),
-        (1 - step.betas[1] ** step.number) ** -0.5,
-    )
+    rate = step.lr / (1 - step.betas[0] ** step.number)
+    correction = (1 - step.betas[1] ** step.number) ** -0.5
     numbers = map(float, (*decay, *step.betas, rate, correction, step.eps))
     library.call("adam", weight, grad, *moments, count, size, dtype, seed, *numbers)
 
@@ -40,13 +38,13 @@ def _fields(moment: Moment, weight: Tensor, size: int) -> tuple[Any, ...]:
     bits = 4 if len(moment.levels) == 16 else 8
     require((codes.numel() * 8, codes.dtype) == (count * bits, torch.uint8), "a code for each weight")
     require((scales.numel() * size, scales.dtype) == (count, torch.float32), "an fp32 scale for each block")
-    levels, nearest, top = _tables(moment.levels)
+    levels, nearest, top = _codebook(moment.levels)
     return codes, scales, levels, nearest, bits, top
 
 
 @cache
-def _tables(levels: tuple[float, ...]) -> tuple[Tensor, Tensor, float]:
-    """What each byte stands for, a table that finds a value's code in one look-up, and the largest level.
+def _codebook(levels: tuple[float, ...]) -> tuple[Tensor, Tensor, float]:
+    """Return each byte's values, a table that finds a value's code in one look-up, and the largest level.
 
     The table has an entry for each run of floats that share their upper 16 bits. Such a run is so short that
     at most one border between two levels lies in it.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hwqat_cpu.library import TYPES, Library, require, structure
 
-Heads = structure(data=c_void_p, **dict.fromkeys(("batch_stride", "head_stride", "stride"), c_int64))
+Heads = structure(data=c_void_p, batch_stride=c_int64, head_stride=c_int64, stride=c_int64)
 Shape = structure(
     **dict.fromkeys(("batch", "heads", "kv_heads", "length", "size", "type"), c_int64), scale=c_double
 )
@@ -45,20 +45,16 @@ class _Attention(torch.autograd.Function):
         (library, shape), (query, key, value, log_sums) = ctx.given, ctx.saved_tensors
         grad, grads = _with_whole_rows(grad), [_by_token(query) for _ in range(3)]
         library.call("attention_backward", _heads(query, key, value, grad, *grads), log_sums, shape)
-        shared = (
-            x.transpose(1, 2).unflatten(2, (shape.kv_heads, -1)).sum(3).transpose(1, 2) for x in grads[1:]
-        )
-        return None, None, grads[0], *shared
+        by_kv_head = (x.transpose(1, 2).unflatten(2, (shape.kv_heads, -1)) for x in grads[1:])
+        return None, None, grads[0], *(x.sum(3).transpose(1, 2) for x in by_kv_head)
 
 
 class Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, library: Library, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         batch, _, length, size = x.shape
-        require(
-            cos.shape == sin.shape and cos.shape in ((1, length, size), (batch, length, size)),
-            "an angle a value",
-        )
+        shapes = (1, length, size), (batch, length, size)
+        require(cos.shape == sin.shape and cos.shape in shapes, "an angle a value")
         require(size % 2 == 0, "heads of an even size")
         ctx.library, angles = library, [part.float().contiguous() for part in (cos, sin)]
         ctx.save_for_backward(*angles)
@@ -71,10 +67,8 @@ class Rotary(torch.autograd.Function):
 
 def _rotated(library: Library, x: Tensor, *angles: Tensor, backward: bool) -> Tensor:
     x, out, (batch, heads, length, size) = _with_whole_rows(x), _by_token(x), x.shape
-    shape, stride = (
-        Shape(batch, heads, heads, length, size, TYPES[x.dtype], 1),
-        length * size * (len(angles[0]) > 1),
-    )
+    shape = Shape(batch, heads, heads, length, size, TYPES[x.dtype], 1)
+    stride = length * size if len(angles[0]) > 1 else 0
     library.call("rotate", _heads(x, out), *angles, stride, shape, backward)
     return out
 
@@ -84,15 +78,13 @@ def _with_whole_rows(x: Tensor) -> Tensor:
 
 
 def _by_token(query: Tensor) -> Tensor:
-    """Empty and of the same shape, with a token's heads side by side, as the projections have them."""
+    """Return an empty tensor of the same shape, with a token's heads side by side, as projections have."""
     batch, heads, length, size = query.shape
     strides = length * heads * size, size, heads * size, 1
     return torch.empty_strided((batch, heads, length, size), strides, dtype=query.dtype)
 
 
 def _heads(*tensors: Tensor) -> Any:
-    require(
-        all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in tensors),
-        "fp32 or bf16 on the host",
-    )
+    is_readable = all(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) for x in tensors)
+    require(is_readable, "fp32 or bf16 on the host")
     return (Heads * len(tensors))(*(Heads(x.data_ptr(), *x.stride()[:3]) for x in tensors))

@@ -14,10 +14,7 @@ from hwqat_cpu.packed import PackedLayer
 PROJECTIONS = "query", "key", "value", "output", "gate", "up", "down"
 NORMS = "attention_norm", "mlp_norm", "query_norm", "key_norm"
 
-Linear = structure(
-    **dict.fromkeys(("packed", "weight", "bias"), c_void_p),
-    **dict.fromkeys(("rows", "width", "type"), c_int64),
-)
+Linear = structure(packed=c_void_p, weight=c_void_p, bias=c_void_p, rows=c_int64, width=c_int64, type=c_int64)
 Block = structure(**dict.fromkeys(PROJECTIONS, Linear), **dict.fromkeys(NORMS, c_void_p))
 Model = structure(
     blocks=c_void_p, norm=c_void_p, head=Linear, depth=c_int64, size=c_int64, eps=c_double, scale=c_double
@@ -35,14 +32,10 @@ class Step:
         self._held: list[object] = []  # what the structures point to
         self._blocks = (Block * len(model.blocks))()
         for index, block in enumerate(model.blocks):
-            self._blocks[index] = Block(
-                *(self._linear(getattr(block, name)) for name in PROJECTIONS),
-                *(self._floats(getattr(block, name)) for name in NORMS),
-            )
-        self._model = Model(
-            *(addressof(self._blocks), self._floats(model.norm), self._linear(model.head)),
-            *(len(model.blocks), model.head_size, model.eps, model.head_size**-0.5),
-        )
+            layers = [self._linear(getattr(block, name)) for name in PROJECTIONS]
+            self._blocks[index] = Block(*layers, *(self._floats(getattr(block, name)) for name in NORMS))
+        parts = addressof(self._blocks), self._floats(model.norm), self._linear(model.head)
+        self._model = Model(*parts, len(model.blocks), model.head_size, model.eps, model.head_size**-0.5)
         self._cache: Sequence[Tensor] = ()
         self._addresses: Any = None
 
@@ -51,9 +44,8 @@ class Step:
     ) -> Tensor:
         model, capacity = self._model, cache[0].shape[1]
         if cache is not self._cache:
-            shapes = [
-                (block.key.rows // model.size, capacity, model.size) for block in self._blocks for _ in "kv"
-            ]
+            heads = (block.key.rows // model.size for block in self._blocks)
+            shapes = [(count, capacity, model.size) for count in heads for _ in "kv"]
             require([x.shape for x in cache] == shapes, "keys and values for each block")
             require(all(x.dtype == cache[0].dtype and x.is_contiguous() for x in cache), "a uniform cache")
             self._cache, self._addresses = cache, (c_void_p * len(cache))(*(x.data_ptr() for x in cache))
@@ -61,9 +53,8 @@ class Step:
         require(hidden.numel() == model.head.width and cos.numel() == sin.numel() == model.size, "one token")
         logits = torch.empty(model.head.rows, dtype=torch.float32)
         token = hidden.to(torch.float32, copy=True), cos.float(), sin.float()
-        self._library.call(
-            "decode", model, *token, self._addresses, logits, position, capacity, cache[0].dtype
-        )
+        dtype = cache[0].dtype
+        self._library.call("decode", model, *token, self._addresses, logits, position, capacity, dtype)
         return logits
 
     def _floats(self, x: Tensor | None) -> int | None:

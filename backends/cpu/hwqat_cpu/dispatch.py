@@ -42,9 +42,8 @@ def quant_kernels(scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul
     slower |= dict.fromkeys(() if _multiplies_floats(dtype) else FLOAT_MATMULS)
     # AVX-512's float matmul has been timed only on the gradients.
     weight_only = dtype == torch.float32 and libraries()[-1].instruction_set in AVX2
-    best = kernels(
-        libraries()[-1], always_packed=_multiplies_integers(dtype) if scheme.activations else weight_only
-    )
+    always_packed = _multiplies_integers(dtype) if scheme.activations else weight_only
+    best = kernels(libraries()[-1], always_packed=always_packed)
     return replace(best, **slower, variants=tuple(map(kernels, libraries())))
 
 
@@ -57,7 +56,7 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
 
 
 def amd_matmul() -> Matmul | None:
-    """oneDNN is ahead of MKL only with AVX-512, which MKL leaves unused on AMD."""
+    """Return the best fp32 matmul on AMD. oneDNN beats MKL only with AVX-512, which MKL leaves unused."""
     if libraries() and libraries()[-1].instruction_set in AVX2:
         return partial(native_matmul, libraries()[-1])
     return onednn_matmul if has_feature("avx512_f") and torch.backends.mkldnn.is_available() else None
@@ -112,11 +111,11 @@ def all_model_kernels(library: Library) -> ModelKernels:
 
 
 def _multiplies_integers(dtype: torch.dtype) -> bool:
-    """Whether the C does so faster than torch multiplies floats. Plain C does not, nor AVX-512 beside AMX."""
+    """Return whether the C beats torch's float matmul. Plain C does not, nor AVX-512 beside AMX."""
     has_amx = dtype == torch.bfloat16 and has_feature("amx_bf16")
     return libraries()[-1].instruction_set != "portable" and not has_amx
 
 
 def _multiplies_floats(dtype: torch.dtype) -> bool:
-    """Likewise. On Arm that is left to torch, which on a Mac has Apple's matrix units behind it."""
+    """Return whether the C's float matmul wins. Not on Arm: a Mac's torch has Apple's matrix units."""
     return _multiplies_integers(dtype) and libraries()[-1].instruction_set in X86

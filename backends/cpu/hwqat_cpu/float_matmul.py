@@ -10,7 +10,7 @@ FEW_ROWS = 64  # with more, copying a transposed weight into panels pays
 
 
 def native_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
-    """By `float_product.c`, but for a single row, which would leave its tiles nearly empty."""
+    """Multiply by `float_product.c`, but for a single row, which would leave its tiles nearly empty."""
     if torch.compiler.is_compiling() or not (_is_readable(a) and _is_readable(b)) or len(a) == 1:
         return a @ b
     require(a.shape[1] == len(b), "as many columns on the left as rows on the right")

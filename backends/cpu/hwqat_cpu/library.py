@@ -27,12 +27,12 @@ class Library:
         return self
 
     def call(self, name: str, *arguments: Any) -> None:
-        """The arguments are the fields of the kernel's struct."""
+        """Call a kernel. The arguments are the fields of its struct."""
         if getattr(self._functions, f"hwqat_{name}")(fields(arguments)):
             raise MemoryError
 
     def runnable(self) -> list[str]:
-        """The instruction sets that the CPU has."""
+        """Return the instruction sets that the CPU has."""
         self.call("instruction_sets", found := torch.zeros((), dtype=torch.int32, device="cpu"))
         return [name for bit, name in enumerate(INSTRUCTION_SETS) if int(found) >> bit & 1]
 
@@ -45,13 +45,13 @@ def allowed_instruction_sets() -> tuple[str, ...]:
 
 
 def has_feature(name: str) -> bool:
-    """Whether the CPU has this part of AVX-512 or AMX, by torch's name for it, and may use it."""
+    """Return whether the CPU has this part of AVX-512 or AMX, by torch's name for it, and may use it."""
     return "avx512" in allowed_instruction_sets() and bool(torch.cpu.get_capabilities().get(name))
 
 
 @cache
 def libraries() -> tuple[Library, ...]:
-    """Those that this CPU runs, the best last. None, if they were not built."""
+    """Return the libraries that this CPU runs, the best last. There are none if they were not built."""
     try:
         names = Library("portable").runnable()
     except (OSError, AttributeError):  # the latter, of a library that an older hwqat built
@@ -62,28 +62,28 @@ def libraries() -> tuple[Library, ...]:
 
 
 def structure(**fields: Any) -> Any:
-    """A C struct with these fields, of these ctypes."""
+    """Return a C struct type with these fields, of these ctypes."""
     return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
 def floating(x: Tensor) -> Tensor:
-    """As the C reads it: contiguous, and bf16 or fp32."""
+    """Return a tensor as the C reads it: contiguous, and bf16 or fp32."""
     return (x if x.dtype == torch.bfloat16 else x.float()).contiguous()
 
 
 def require(holds: bool, expected: str) -> None:
-    """The C trusts the sizes that it is given."""
+    """Raise unless a condition holds, since the C trusts the sizes that it is given."""
     if not holds:
         raise ValueError(f"expected {expected}")
 
 
 def fields(arguments: tuple[Any, ...]) -> bytes:
-    """8 bytes for each. Tensors and structures go as their addresses, and dtypes as their numbers."""
+    """Pack 8 bytes for each argument. Tensors and structures go as addresses, and dtypes as numbers."""
     return struct.pack(f"{len(arguments)}q", *map(_field, arguments))
 
 
 def _field(value: Any) -> int:
-    """By exact type, which is quicker to test and keeps out tensor subclasses, whose memory may not exist."""
+    """Encode a value by its exact type, which is quick and keeps out tensor subclasses without memory."""
     kind = type(value)
     if kind is int or kind is bool:
         return int(value)
@@ -98,7 +98,7 @@ def _field(value: Any) -> int:
 
 
 def _torch_threads() -> list[int | None]:
-    """Two functions of torch's stable C interface. They are in a library that its extension module links."""
+    """Return two functions of torch's stable C interface, from a library that its extension module links."""
     linked = ctypes.CDLL(torch._C.__file__)
     functions = linked.torch_parallel_for, linked.torch_get_num_threads
     return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

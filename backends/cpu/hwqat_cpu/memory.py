@@ -19,7 +19,7 @@ _after_release = 0
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc unmaps a large tensor when it is freed, so each step would fault all its pages in again."""
+    """Keep glibc from unmapping large freed tensors, or each step would fault their pages in again."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
@@ -27,14 +27,14 @@ def keep_freed_memory() -> None:
 
 
 def return_large_tensors() -> None:
-    """For ranks. In a kept heap each gathered block leaves a gap, which takes all that sharding saves."""
+    """Make glibc unmap large tensors. On ranks, each gathered block's gap would undo what sharding saves."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, 4_000_000)
         libc.mallopt(M_TRIM_THRESHOLD, 100_000_000)
 
 
 def release() -> None:
-    """Small tensors that live on split the gaps that large ones leave, so a heap that is kept only grows."""
+    """Trim the heap. Small tensors that live on split the gaps that large ones leave, so it only grows."""
     global _after_release
     if (libc := _glibc()) and _status("RssAnon") > _after_release + WORTH_RELEASING:
         libc.malloc_trim(0)
@@ -45,16 +45,13 @@ def release() -> None:
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
-    """None too if the user has set it up."""
-    return (
-        ctypes.CDLL(None)
-        if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ
-        else None
-    )
+    """Return the C library if it is glibc, unless the user has set its allocator up."""
+    is_ours = platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ
+    return ctypes.CDLL(None) if is_ours else None
 
 
 def _addresses_are_free() -> bool:
-    """Whether memory that is reserved but never touched counts against no limit."""
+    """Return whether memory that is reserved but never touched counts against no limit."""
     import resource  # which only Unix has
 
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
@@ -63,8 +60,8 @@ def _addresses_are_free() -> bool:
 
 
 def _use_huge_pages(libc: ctypes.CDLL) -> None:
-    """A matmul's strides miss the TLB on small pages. The advice holds only for addresses that the heap has
-    already, so it is stretched first."""
+    """Ask for huge pages, since a matmul's strides miss the TLB on small ones. The advice holds only for
+    addresses that the heap has already, so it is stretched first."""
     libc.malloc.restype = ctypes.c_void_p
     size = psutil.virtual_memory().total // 2
     if _addresses_are_free() and (start := libc.malloc(ctypes.c_size_t(size))):
@@ -74,7 +71,7 @@ def _use_huge_pages(libc: ctypes.CDLL) -> None:
 
 
 def stats() -> MemoryStats:
-    """Resident memory, whose peak only Linux tells."""
+    """Return the resident memory, whose peak only Linux tells."""
     total = psutil.virtual_memory().total
     if platform.system() != "Linux":
         return MemoryStats(allocated=psutil.Process().memory_info().rss, total=total)

@@ -33,9 +33,8 @@ class PackedLayer(torch.nn.Module):
         super().__init__()
         scheme, (rows, width) = quantizer.scheme, weight.codes.shape
         scales = weight.scales if weight.scales.itemsize == 2 else weight.scales.float()
-        codes, scales = (
-            torch.nn.functional.pad(part, (0, 0, 0, -rows % TILE)) for part in (weight.codes, scales)
-        )
+        padding = 0, 0, 0, -rows % TILE
+        codes, scales = (torch.nn.functional.pad(part, padding) for part in (weight.codes, scales))
         bits = 8 if scheme.weight_bits > 4 or scheme.codes == "table" else 4
         if bits == 8:
             octets = codes.view(torch.uint8) ^ 128
@@ -55,7 +54,7 @@ class PackedLayer(torch.nn.Module):
 
     @property
     def layer(self) -> Any:
-        """It points to the buffers where they lie now."""
+        """The C struct, which points to the buffers where they lie now."""
         return Layer(self.words.data_ptr(), self.scales.data_ptr(), *self._sizes, TYPES[self.scales.dtype])
 
     def forward(self, x: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def hwqat_probe() -> Probe:
     except ValueError as error:
         return Probe(reason=str(error), remedy="Correct or unset the variable.")
     threads = torch.get_num_threads()
-    return Probe(devices=(f"{_cpu_name()} ({threads} thread{'s' * (threads > 1)})",))
+    return Probe(devices=(f"{_cpu_name()} ({threads} thread{'s' if threads > 1 else ''})",))
 
 
 @hookimpl

@@ -20,19 +20,16 @@ class Quantizer:
     def weight(self, weight: Tensor) -> QuantizedWeight:
         rows, width = weight.shape
         scales = torch.empty(rows, width // (self.scheme.group_size or width), dtype=torch.float32)
-        codes = self._weight(weight, found=scales)
-        return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
+        return QuantizedWeight(self._codes(weight, None, None, scales), scales.to(self.scheme.scale_dtype))
 
     def on_grid(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
-        codes = self._weight(weight, steps, scales)
-        return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
+        return QuantizedWeight(self._codes(weight, steps, scales, None), scales.to(self.scheme.scale_dtype))
 
     def on_codebook(self, weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
         weight, codebook = floating(weight), torch.tensor(IQ4_VALUES, dtype=torch.int8)
         codes = torch.empty_like(weight, dtype=torch.int8)
-        self.library.call(
-            "round_to_table", weight, codes, steps, codebook, *_wide_groups(codes, steps), weight.dtype
-        )
+        sizes = _wide_groups(codes, steps)
+        self.library.call("round_to_table", weight, codes, steps, codebook, *sizes, weight.dtype)
         return QuantizedWeight(codes, scales.to(self.scheme.scale_dtype))
 
     def with_offsets(self, weight: Tensor, steps: Tensor, zeros: Tensor) -> Tensor:
@@ -53,9 +50,8 @@ class Quantizer:
 
     def activations(self, x: Tensor) -> QuantizedActivations:
         scales, zero_points = (torch.empty(len(x), 1, dtype=torch.float32) for _ in range(2))
-        return QuantizedActivations(
-            self._activations(x, torch.int8, scales, zero_points), scales, zero_points
-        )
+        codes = self._activations(x, torch.int8, scales, zero_points)
+        return QuantizedActivations(codes, scales, zero_points)
 
     def dequantize(self, coded: QuantizedWeight | QuantizedActivations) -> Tensor:
         codes, scales = coded.codes, coded.scales.float()
@@ -73,22 +69,17 @@ class Quantizer:
         grad, out = floating(grad), torch.empty(weight.scales.shape, dtype=torch.float32)
         if weight.offsets is not None:
             parts = weight.codes, weight.scales.float(), weight.offsets.float()
-            self.library.call(
-                "scale_gradient_with_offsets", grad, *parts, out, *_wide_groups(*parts), grad.dtype
-            )
+            sizes = _wide_groups(*parts)
+            self.library.call("scale_gradient_with_offsets", grad, *parts, out, *sizes, grad.dtype)
         else:
-            self.library.call(
-                "scale_gradient", grad, weight.codes, out, *_groups(weight.codes, out), grad.dtype
-            )
+            sizes = _groups(weight.codes, out)
+            self.library.call("scale_gradient", grad, weight.codes, out, *sizes, grad.dtype)
         return out
 
-    def _weight(
-        self,
-        weight: Tensor,
-        steps: Tensor | None = None,
-        scales: Tensor | None = None,
-        found: Tensor | None = None,
+    def _codes(
+        self, weight: Tensor, steps: Tensor | None, scales: Tensor | None, found: Tensor | None
     ) -> Tensor:
+        """Return the codes under `steps` and `scales`, or else by range, with the scales put in `found`."""
         weight, scheme = floating(weight), self.scheme
         size = scheme.group_size or weight.shape[-1]
         require(weight.shape[-1] % size == 0, f"a width that groups of {size} divide")
@@ -106,14 +97,13 @@ class Quantizer:
         x = floating(x)
         out = torch.empty_like(x, dtype=dtype)
         form = x.dtype, dtype, torch.float32, 8, self.scheme.activations == "asymmetric"
-        self.library.call(
-            "quantize", x, out, None, None, scales, zeros, x.shape[:-1].numel(), x.shape[-1], *form
-        )
+        sizes = x.shape[:-1].numel(), x.shape[-1]
+        self.library.call("quantize", x, out, None, None, scales, zeros, *sizes, *form)
         return out
 
 
 def _wide_groups(codes: Tensor, *by_group: Tensor) -> tuple[int, int]:
-    """As `_groups`, for the kernels of `grids.c`."""
+    """Return the number of groups and their size, checked for the kernels of `grids.c`."""
     count = by_group[0].numel()
     fits = all((part.dtype, part.numel()) == (torch.float32, count) for part in by_group)
     require(fits and codes.itemsize == 1 and codes.numel() % (16 * count) == 0, "groups that 16 divides")
@@ -121,6 +111,6 @@ def _wide_groups(codes: Tensor, *by_group: Tensor) -> tuple[int, int]:
 
 
 def _groups(codes: Tensor, scales: Tensor) -> tuple[int, int]:
-    """How many there are, and their size."""
+    """Return the number of groups, and their size."""
     require(codes.dtype == torch.int8, "int8 codes")
     return scales.numel(), codes.numel() // max(1, scales.numel())

@@ -78,13 +78,12 @@ def hwqat_dist_backend(cpu_offload: bool) -> str | None:
 def hwqat_quant_kernels(
     scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype, device: torch.device
 ) -> QuantKernels | None:
-    packer = None
-    if _is_ampere_or_later(device):
-        if int4.fits(scheme, dtype):
-            packer = int4.pack
-        elif int8.fits(scheme, in_features, out_features):
-            packer = int8.pack
-    return offer(scheme, in_features, dtype, packer, has_int8=_is_ampere_or_later(device))
+    packer, is_recent = None, _is_ampere_or_later(device)
+    if is_recent and int4.fits(scheme, dtype):
+        packer = int4.pack
+    elif is_recent and int8.fits(scheme, in_features, out_features):
+        packer = int8.pack
+    return offer(scheme, in_features, dtype, packer, has_int8=is_recent)
 
 
 @hookimpl
@@ -93,5 +92,5 @@ def hwqat_profiler_activities() -> list[ProfilerActivity]:
 
 
 def _is_ampere_or_later(device: torch.device) -> bool:
-    """Older cards only emulate bf16, and lack the int4 kernel. AMD cards report 9 or more."""
+    """Return whether the card has real bf16 and the int4 kernel. AMD cards report 9 or more."""
     return bool(cuda.get_device_properties(device).major >= 8)

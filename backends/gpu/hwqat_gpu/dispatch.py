@@ -31,7 +31,7 @@ Packer = Callable[[QuantizedWeight, InputRounding], Callable[[Tensor], Tensor]]
 def offer(
     scheme: Scheme, in_features: int, dtype: torch.dtype, packer: Packer | None, has_int8: bool = False
 ) -> QuantKernels | None:
-    """`has_int8`: the device multiplies int8 matrices, through Triton and through torch."""
+    """Return a GPU's kernels. With `has_int8` it multiplies int8 matrices, through Triton and torch."""
     if scheme.name not in SCHEMES:
         return None
     names, note, has_int8 = [], "", has_int8 and scheme.activations is not None
@@ -55,20 +55,15 @@ def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_in
     from hwqat_gpu import triton_codes, triton_kernel
 
     asymmetric = scheme.activations == "asymmetric"
-    weights: dict[str, Any] = {
-        "bits": scheme.weight_bits,
-        "group_size": scheme.group_size,
-        "scale_dtype": scheme.scale_dtype,
-    }
+    bits, scale_dtype = scheme.weight_bits, scheme.scale_dtype
 
     def quantize_weight(weight: Tensor) -> QuantizedWeight:
-        codes, scales, _ = triton_kernel.quantize(weight, **weights)
-        return QuantizedWeight(codes, scales.to(scheme.scale_dtype))
+        form = {"bits": bits, "group_size": scheme.group_size, "scale_dtype": scale_dtype}
+        codes, scales, _ = triton_kernel.quantize(weight, **form)
+        return QuantizedWeight(codes, scales.to(scale_dtype))
 
     def on_grid(weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(
-            triton_codes.on_grid(weight, steps, scheme.weight_bits), scales.to(scheme.scale_dtype)
-        )
+        return QuantizedWeight(triton_codes.on_grid(weight, steps, bits), scales.to(scale_dtype))
 
     def product(x: QuantizedActivations, weight: QuantizedWeight) -> Tensor:
         operands = x.codes, x.scales, x.zero_points, weight.codes, weight.scales.float()

@@ -14,7 +14,7 @@ MAX_DEPTH = 1 << 16  # so that a sum fits in 32 bits
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Of two int8 matrices of any size, in fp32."""
+    """Multiply two int8 matrices of any size, and return the product in fp32."""
     (rows, depth), columns = a.shape, b.shape[1]
     if depth > MAX_DEPTH:
         return matmul(a[:, :MAX_DEPTH], b[:MAX_DEPTH]) + matmul(a[:, MAX_DEPTH:], b[MAX_DEPTH:])

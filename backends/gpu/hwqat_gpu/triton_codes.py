@@ -38,7 +38,7 @@ def expand_codes(
 
 @triton.jit
 def sum_groups(grad, codes, target, groups, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """For ROWS of the `groups` runs of SIZE elements, the sum of gradient times code."""
+    """Sum gradient times code, for ROWS of the `groups` runs of SIZE elements."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     offsets, inside = rows * SIZE + columns, (rows < groups) & (columns < SIZE)
@@ -64,7 +64,7 @@ def multiply_codes(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """A tile of x (tokens, GROUPS * SIZE) times the transposed weight, DEPTH inputs at a time."""
+    """Multiply a tile of x (tokens, GROUPS * SIZE) by the transposed weight, DEPTH inputs at a time."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
     zero = tl.load(x_zeros + token, mask=token < tokens, other=0.0).to(tl.int32)
@@ -89,16 +89,9 @@ def multiply_codes(
 
 
 def product_constants(size: int, groups: int, shifted: bool) -> dict[str, int]:
-    """The compile-time arguments of `multiply_codes`. An int8 `tl.dot` is at least 32 deep."""
-    depth = min(128, max(32, 1 << (size - 1).bit_length()))
-    return {
-        "SIZE": size,
-        "GROUPS": groups,
-        "SHIFTED": shifted,
-        "DEPTH": depth,
-        "TOKENS": TOKENS,
-        "ROWS": ROWS,
-    }
+    """Return the compile-time arguments of `multiply_codes`. An int8 `tl.dot` is at least 32 deep."""
+    tile = {"DEPTH": min(128, max(32, 1 << (size - 1).bit_length())), "TOKENS": TOKENS, "ROWS": ROWS}
+    return {"SIZE": size, "GROUPS": groups, "SHIFTED": shifted} | tile
 
 
 def on_grid(weight: Tensor, steps: Tensor, bits: int) -> Tensor:
@@ -118,9 +111,8 @@ def expand(codes: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dty
 def group_sums(grad: Tensor, codes: Tensor, groups: int) -> Tensor:
     out, size = grad.new_empty(len(grad), groups, dtype=torch.float32), grad.shape[1] // groups
     fixed = group_tile(size)
-    sum_groups[(triton.cdiv(out.numel(), fixed["ROWS"]),)](
-        grad, codes, out, out.numel(), **fixed, **options(size)
-    )
+    launch = sum_groups[(triton.cdiv(out.numel(), fixed["ROWS"]),)]
+    launch(grad, codes, out, out.numel(), **fixed, **options(size))
     return out
 
 
@@ -137,7 +129,6 @@ def product(
     out = x.new_empty(tokens, rows, dtype=dtype)
     launch = multiply_codes[(triton.cdiv(tokens, TOKENS), triton.cdiv(rows, ROWS))]
     fixed = product_constants(width // groups, groups, shifted)
-    launch(
-        x, x_scales, x_zeros, weight, scales, out, tokens, rows, **fixed, num_warps=8, enable_fp_fusion=True
-    )
+    operands = x, x_scales, x_zeros, weight, scales
+    launch(*operands, out, tokens, rows, **fixed, num_warps=8, enable_fp_fusion=True)
     return out

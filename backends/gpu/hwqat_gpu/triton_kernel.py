@@ -91,19 +91,15 @@ def quantize_groups(
 
 
 def group_tile(size: int) -> dict[str, int]:
-    """How one program covers groups of that size."""
+    """Return how one program covers groups of that size."""
     columns = 1 << (size - 1).bit_length()
     return {"SIZE": size, "ROWS": max(1, TILE // columns), "COLUMNS": columns}
 
 
 def constants(size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype) -> dict[str, float | str]:
-    """The compile-time arguments of `quantize_groups`."""
-    return {
-        **group_tile(size),
-        "HALF_RANGE": 2.0 ** (bits - 1),
-        "ASYMMETRIC": asymmetric,
-        "SCALE_TYPE": SCALE_TYPES[scale_dtype],
-    }
+    """Return the compile-time arguments of `quantize_groups`."""
+    form: dict[str, float | str] = {"HALF_RANGE": 2.0 ** (bits - 1), "ASYMMETRIC": asymmetric}
+    return {**group_tile(size), **form, "SCALE_TYPE": SCALE_TYPES[scale_dtype]}
 
 
 def options(size: int) -> dict[str, int]:
@@ -118,7 +114,7 @@ def fake_quantize(x: Tensor, *, dtype: torch.dtype, **form: Any) -> Tensor:
 
 
 def quantize(x: Tensor, **form: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, and in fp32 the (rows, groups) scales and zero points."""
+    """Return the codes, and in fp32 the (rows, groups) scales and zero points."""
     groups = x.shape[1] // (form.get("group_size") or x.shape[1])
     codes = x.new_empty(x.shape, dtype=torch.int8)
     scales, zeros = (x.new_empty(len(x), groups, dtype=torch.float32) for _ in range(2))
@@ -136,6 +132,5 @@ def _launch(
 ) -> None:
     size = group_size or x.shape[-1]
     groups, fixed = x.numel() // size, constants(size, bits, asymmetric, scale_dtype)
-    quantize_groups[(triton.cdiv(groups, int(fixed["ROWS"])),)](
-        x.contiguous(), *outputs, groups, **fixed, **options(size)
-    )
+    launch = quantize_groups[(triton.cdiv(groups, int(fixed["ROWS"])),)]
+    launch(x.contiguous(), *outputs, groups, **fixed, **options(size))

@@ -14,7 +14,7 @@ SCHEMES = "w4a8", "w4a16", "q4_0"
 
 
 def fits(scheme: Scheme, dtype: torch.dtype) -> bool:
-    """The kernel takes its scales in the input's dtype, and q4_0's fp16 ones would lose bits as bf16."""
+    """Return whether the kernel fits. It takes scales in the input's dtype, and bf16 can't hold q4_0's."""
     holds_scales = dtype == torch.float32 or scheme.name != "q4_0"
     return scheme.name in SCHEMES and scheme.group_size in (32, 64, 128, 256) and holds_scales
 

@@ -38,7 +38,8 @@ def hwqat_backend_info() -> BackendInfo:
 def hwqat_probe() -> Probe:
     if metal.is_available():
         note = f"{FALLBACK} is set, so any operator that the GPU lacks runs on the CPU, slowly."
-        return Probe(devices=(metal.get_name(),), notes=(note,) * (os.environ.get(FALLBACK, "0") != "0"))
+        notes = () if os.environ.get(FALLBACK, "0") == "0" else (note,)
+        return Probe(devices=(metal.get_name(),), notes=notes)
     if sys.platform != "darwin":
         return Probe(reason="this is not a Mac")
     if not metal.is_built():
@@ -56,7 +57,7 @@ def hwqat_capabilities() -> Capabilities:
 
 @hookimpl
 def hwqat_activate() -> None:
-    """`torch.mps` has no `set_device`."""
+    """Do nothing, since `torch.mps` has no `set_device`."""
 
 
 @hookimpl
@@ -66,7 +67,7 @@ def hwqat_synchronize() -> None:
 
 @hookimpl
 def hwqat_memory_stats() -> MemoryStats:
-    """The memory is the host's too, so what other programs hold is not free."""
+    """Return the statistics. The memory is the host's too, so what other programs hold is not free."""
     total, reserved = mps.recommended_max_memory(), mps.driver_allocated_memory()
     return MemoryStats(
         allocated=mps.current_allocated_memory(),
@@ -102,7 +103,7 @@ def hwqat_quant_kernels(scheme: Scheme, dtype: torch.dtype) -> QuantKernels | No
 
 
 def _peak() -> int | None:
-    """None where torch's allocator keeps no statistics."""
+    """Return the peak allocation, or None where torch's allocator keeps no statistics."""
     try:
         peak: int | None = accelerator.memory_stats(0).get("allocated_bytes.all.peak")
     except RuntimeError:

@@ -15,7 +15,7 @@ CANN = "Install CANN, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
 
 @cache  # an import that failed halfway gives another error the second time
 def fault() -> Probe | None:
-    """None once torch_npu is imported."""
+    """Import torch_npu, and return why that fails, or None if it works."""
     release = _release(torch.__version__)
     install = f"pip install 'torch-npu=={release}.*'"
     # A build for another torch has another ABI, and importing it may crash.
@@ -38,5 +38,5 @@ def fault() -> Probe | None:
 
 
 def _release(version: str) -> str:
-    """2.13.0 of 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post1."""
+    """Return 2.13.0 for 2.13.0+cpu, 2.13.0rc1 and 2.13.0.post1."""
     return ".".join(re.findall(r"\d+", version)[:3])

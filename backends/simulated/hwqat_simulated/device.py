@@ -169,7 +169,7 @@ class _HostCall:
 
 
 def _in_fp32(step: Any, /, *lists: list[Tensor], **settings: Any) -> None:
-    """The host's fused SGD leaves most bf16 weights as they were, which is no fault of the device's."""
+    """Step in fp32. The host's fused SGD leaves most bf16 weights alone, which is not the device's fault."""
     wide = [[tensor.float() for tensor in tensors] for tensors in lists]
     step(*wide, **settings)
     for tensors, results in zip(lists, wide, strict=True):
@@ -178,7 +178,7 @@ def _in_fp32(step: Any, /, *lists: list[Tensor], **settings: Any) -> None:
 
 
 def _counting(histc: Any, values: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Unlike the accelerators, the host has no histogram of integers."""
+    """Count integers as floats. Unlike the accelerators, the host has no histogram of them."""
     return histc(values.float(), *args, **kwargs).to(values.dtype)
 
 
@@ -195,12 +195,9 @@ def _operator(name: str) -> Any:
 
 
 def _takes_a_number_for_a_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
-    """In `x % 2`, C++ wraps the 2 in a tensor, and unwraps it on the way to Python."""
-    return any(
-        isinstance(value, int | float)
-        and isinstance(operator._schema.arguments[index].type, torch.TensorType)
-        for index, value in enumerate(args)
-    )
+    """Return whether a number stands for a tensor, as in `x % 2`, where C++ unwraps it for Python."""
+    given = zip(args, operator._schema.arguments, strict=False)
+    return any(isinstance(x, int | float) and isinstance(one.type, torch.TensorType) for x, one in given)
 
 
 def _are_plain(*tensors: Tensor) -> bool:

@@ -44,13 +44,13 @@ class DeviceModule(ModuleType):
         return nullcontext()
 
     def set_device(self, device: object) -> None:
-        """There is only one."""
+        """Do nothing: there is only one."""
 
     def synchronize(self, device: object = None) -> None:
-        """No work is ever queued."""
+        """Do nothing: no work is ever queued."""
 
     def empty_cache(self) -> None:
-        """No memory is ever cached."""
+        """Do nothing: no memory is ever cached."""
 
     def manual_seed_all(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hwqat_simulated.device import SimulatedDevice
-from hwqat_simulated.limits import nibbles, require
+from hwqat_simulated.limits import nibbles, require, require_byte_matrix, tiled_int4_mm, tiled_int4pack
 from hwqat_simulated.overlay import simulate
 
 
@@ -55,33 +55,14 @@ def _interpret_triton(device: SimulatedDevice) -> None:
             vars(module).update({name: device.kernel(getattr(module, name)) for name in names})
 
 
-def _require_byte_matrix(pairs: Tensor, inner_tiles: int) -> None:
-    require(pairs.dim() == 2 and pairs.dtype == torch.uint8, "the weight is 2-D uint8")
-    require(inner_tiles in (2, 4, 8), "innerKTiles is 2, 4 or 8")
-
-
 def _cuda_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
-    """The real shape. The order within it is the kernel's secret, and is not reproduced."""
-    _require_byte_matrix(pairs, inner_tiles)
-    rows, width = len(pairs), pairs.shape[1] * 2
     require(pairs.is_contiguous(), "the weight is contiguous")
-    require(rows % 8 == width % (16 * inner_tiles) == 0, "the weight is made of whole tiles")
-    even_column_low = pairs >> 4 | pairs << 4
-    return even_column_low.view(torch.int32).reshape(rows // 8, -1, 32, inner_tiles // 2)
+    return tiled_int4pack(pairs, inner_tiles)
 
 
 def _cuda_int4_mm(x: Tensor, words: Tensor, group_size: int, scales_and_zeros: Tensor) -> Tensor:
-    require(x.dim() == 2 and x.dtype == torch.bfloat16 and x.is_contiguous(), "x is contiguous 2-D bf16")
-    require(words.dim() == 4 and words.dtype == torch.int32, "the weight is 4-D int32")
-    require(group_size in (32, 64, 128, 256), "the group size is 32, 64, 128 or 256")
-    rows, groups = len(words) * 8, x.shape[1] // group_size
-    require(scales_and_zeros.shape == (groups, rows, 2), "scales and zeros are (K / g, N, 2)")
-    require(
-        scales_and_zeros.dtype == x.dtype and scales_and_zeros.is_contiguous(), "they are contiguous bf16"
-    )
-    scales, zeros = scales_and_zeros.permute(2, 1, 0).unsqueeze(-1)
-    weight = (nibbles(words.reshape(rows, -1)).reshape(rows, groups, group_size) - 8) * scales + zeros
-    return torch.mm(x.float(), weight.flatten(1).float().T).to(x.dtype)
+    require(x.dtype == torch.bfloat16, "x is bf16")
+    return tiled_int4_mm(x, words, group_size, scales_and_zeros, torch.bfloat16)
 
 
 def _cuda_int8_mm(a: Tensor, b: Tensor) -> Tensor:
@@ -91,7 +72,7 @@ def _cuda_int8_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _xpu_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
-    _require_byte_matrix(pairs, inner_tiles)
+    require_byte_matrix(pairs, inner_tiles)
     require(pairs.shape[1] % 4 == 0, "K is a multiple of 8")
     return pairs.contiguous().view(torch.int32).clone()
 

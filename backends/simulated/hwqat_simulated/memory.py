@@ -29,7 +29,7 @@ class Memory:
         self.allocated -= size
 
     def to_device(self, host: Tensor) -> Tensor:
-        """A device tensor that takes over the bytes of `host`."""
+        """Return a device tensor that takes over the bytes of `host`."""
         tensor: Tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
         self.repoint(tensor, host)
         return tensor
@@ -47,7 +47,7 @@ class Memory:
         return view.set_(storage.host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def patch_storage_copies(self) -> None:
-        """The device has no C++ allocator, and torch would crash on asking it in deepcopy and torch.save."""
+        """Copy storages on the host. torch would crash asking for a C++ allocator in deepcopy and save."""
         storages: Any = UntypedStorage
         clone, cpu = storages.clone, storages.cpu
         storages.clone = lambda s: self.adopt(s.host.clone()) if s.device == self.device else clone(s)

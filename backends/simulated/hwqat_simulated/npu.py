@@ -40,7 +40,7 @@ def npu() -> object:
 
 
 def _fusion_attention(*args: object, **kwargs: object) -> None:
-    """transformers imports this name wherever it finds an NPU, and calls it only for flash attention."""
+    """Refuse to run. transformers imports this wherever it finds an NPU, but only for flash attention."""
     raise NotImplementedError("The stand-in for torch_npu does not simulate flash attention")
 
 

@@ -33,12 +33,11 @@ def npu_weight_quant_batchmatmul(
     inner_precise: int = 0,
     weight_dtype: int | None = None,
 ) -> Tensor:
-    """x @ ((weight + offset) * scale), for a (K, N) weight of int8, or of int4 packed in int32."""
+    """Return x @ ((weight + offset) * scale), for a (K, N) weight of int8, or of int4 packed in int32."""
     _not_simulated(quant_scale, quant_offset, bias, weight_dtype)
     require(x.dim() == 2 and x.dtype in HALF and x.numel(), "x is 2-D fp16 or bf16, and not empty")
-    require(
-        weight.dim() == 2 and weight.dtype in (torch.int8, torch.int32), "the weight is 2-D int8 or int32"
-    )
+    is_integer = weight.dtype in (torch.int8, torch.int32)
+    require(weight.dim() == 2 and is_integer, "the weight is 2-D int8 or int32")
     if weight.dtype == torch.int32:
         unsigned = nibbles(weight) if weight.is_contiguous() else nibbles(weight.T).T
         weight = (unsigned ^ 8) - 8
@@ -71,7 +70,7 @@ def npu_quant_matmul(
     group_sizes: list[int] | None = None,
     y_scale: Tensor | None = None,
 ) -> Tensor:
-    """(x1 @ x2) * scale * pertoken_scale, for 2-D int8 operands and a float result."""
+    """Return (x1 @ x2) * scale * pertoken_scale, for 2-D int8 operands and a float result."""
     _not_simulated(offset, bias, x1_dtype, x2_dtype, pertoken_scale_dtype, scale_dtype, group_sizes, y_scale)
     require(output_dtype in HALF, "output_dtype is fp16 or bf16; the real default is int8")
     require(x1.dim() == x2.dim() == 2 and x1.dtype == x2.dtype == torch.int8, "both operands are 2-D int8")

@@ -13,7 +13,7 @@ NOTE = "This device is simulated on the CPU. Its speed says nothing about the ha
 
 
 def simulate(plugin: object, device: SimulatedDevice) -> object:
-    """`plugin` on `device`, labelled as simulated, with no compiler, pinning, streams or collectives."""
+    """Return `plugin` on `device`, labelled as simulated, without compiler, pinning, streams or ranks."""
     changes: dict[str, Callable[[Any], Any]] = {
         "hwqat_backend_info": lambda info: replace(info, device_type=device.device.type),
         "hwqat_probe": _labelled,

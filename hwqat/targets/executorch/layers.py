@@ -62,7 +62,7 @@ class QuantizedEmbedding(nn.Module):
     """An embedding with the very bytes of a head that is tied to it, so the file needs them only once."""
 
     def __init__(self, weight: QuantizedWeight, scheme: Scheme, factor: Tensor | None) -> None:
-        """`factor` is what the family multiplies its embeddings by."""
+        """Hold the codes, and the `factor` that the family multiplies its embeddings by."""
         super().__init__()
         self.table = nn.Buffer(stored_codes(weight, scheme))
         self.scales = nn.Buffer(weight.scales.float().contiguous())

@@ -40,7 +40,7 @@ PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int, architecture: str) -> None:
-        """`size` is the embedding's, which may be padded."""
+        """Read a tokenizer, for an embedding of `size` rows, which may be padded."""
         self._tokenizer = tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         spec: Any = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}

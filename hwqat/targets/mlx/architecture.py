@@ -113,9 +113,9 @@ class Architecture:
         if self._rope["rope_type"] == "longrope":
             notes.append("mlx-lm takes longrope's long factors at any length, so it differs in short texts.")
         if not self._rope.get("truncate", True):
-            notes += [
+            notes.append(
                 "mlx-lm rounds the ends of YaRN's ramp to whole channels, which truncate=False does not."
-            ]
+            )
         if self._is_wrapper:
             notes += ["mlx-lm runs only the language model. The towers are in the folder, and it skips them."]
         return notes
