@@ -17,7 +17,7 @@ FILE_BYTES = 2 << 30
 
 class WeightFiles:
     def __init__(self, skeleton: Any, folder: Path, renames: bool = True) -> None:
-        """Given a `skeleton`, transformers `renames` the tensors as that family's files have them."""
+        """Start the files. With a `skeleton` and `renames`, tensors get the names of its family's files."""
         self._renames = renames
         self._skeleton = skeleton
         self._folder = folder

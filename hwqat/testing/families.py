@@ -12,7 +12,7 @@ _IMAGE_TOKENS = {"<image>": 319, "<|extra_200|>": 318, "IMGIMGAZ": 317, "<|visua
 
 
 def _positions(*sections: int, **more: Any) -> dict[str, Any]:
-    """Rotary frequencies for time, height and width."""
+    """Return a config's rotary sections for time, height and width."""
     usual = {"rope_type": "default", "rope_theta": 10000.0}
     return {"rope_parameters": usual | {"mrope_section": list(sections)} | more}
 
