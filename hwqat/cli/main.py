@@ -59,10 +59,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-main.add_command(backends)
-main.add_command(chat)
-main.add_command(compare)
-main.add_command(export)
+for command in backends, chat, compare, export:
+    main.add_command(command)
 
 
 @main.command()
@@ -124,9 +122,8 @@ def show(recipe: str) -> None:
     from hwqat.config.writing import to_yaml
 
     chosen = find_recipe(recipe)
-    click.echo(
-        f"# {chosen.summary}\n# hwqat run {recipe} --config FILE\n{to_yaml(chosen.config())}", nl=False
-    )
+    click.echo(f"# {chosen.summary}\n# hwqat run {recipe} --config FILE")
+    click.echo(to_yaml(chosen.config()), nl=False)
 
 
 @recipes.command()
@@ -140,7 +137,8 @@ def translate(file: str, overrides: tuple[str, ...]) -> None:
 
     request = read_request(None, file, overrides)
     config = load_config(find_recipe(request.recipe).config, request.settings)
-    flags = (f" --device {request.device}" if request.device else "") + " --resume" * request.resume
+    flags = f" --device {request.device}" if request.device else ""
+    flags += " --resume" if request.resume else ""
     for line in f"hwqat run {request.recipe} --config FILE{flags}", *request.notes:
         click.echo(f"# {' '.join(line.split())}")
     click.echo(to_yaml(config), nl=False)

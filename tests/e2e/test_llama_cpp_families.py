@@ -1,6 +1,7 @@
 """The hybrids and the other newer families, with llama.cpp as the judge."""
 
 import shutil
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -30,7 +31,7 @@ WIDE_HEADS = {"hidden_size": 256, "linear_num_value_heads": 8}
 
 def written(source, path, **settings):
     """The weights that the file holds, rounded to nearest under any `settings`."""
-    source.structure = source.structure.along_inputs()
+    source.structure = replace(source.structure, along_inputs=bool(source.structure.conv1d_layers))
     assignment = assign(source, Quantization(**settings)) if settings else None
     weights = Weights.of(source.load_with_transformers(), source, assignment)
     target = GgufFile(source, source.tokenizer)

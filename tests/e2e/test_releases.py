@@ -76,7 +76,8 @@ def test_a_checkpoint_resumes_to_the_losses_that_were_logged(release, recipe, ca
     same = 3 if (release, recipe) == ("0.1.0", "qat") else 4  # after that, its scales learn by today's method
     assert losses(recipe)[:same] == pytest.approx(logged[:same], rel=0.02 if recipe == "qat" else 1e-3)
     assert losses(recipe) == pytest.approx(logged, rel=0.1)
-    assert report.quality.result.perplexity == pytest.approx(before["result"]["perplexity"], rel=0.01)
+    perplexity = pytest.approx(before["result"]["perplexity"], rel=0.01 if same == 4 else 0.02)
+    assert report.quality.result.perplexity == perplexity
     said = capsys.readouterr().err
     assert "Writing 1" not in said  # the stored text serves
     if release != "0.1.0" and recipe == "qat":  # and so does the calibrated model, which it may ship
