@@ -15,7 +15,7 @@ from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import MemoryStats
 from hwqat.grids import tensors
 from hwqat.memory import spill
-from hwqat.planning import jobs
+from hwqat.planning import jobs, memory
 from hwqat.targets import safetensors_files
 from hwqat.testing import make_model
 
@@ -68,6 +68,7 @@ def test_a_run_takes_the_savers_that_it_needs_but_none_whose_key_the_user_set(ru
 
 def test_savers_that_a_run_takes_by_itself_leave_its_result_alone(run, monkeypatch):
     monkeypatch.setattr(Backend, "memory_stats", lambda self: MemoryStats())
+    monkeypatch.setattr(memory, "stage_bytes", lambda *_: {})  # scoring outweighs so small a model's step
     settings = "quant.init=rtn", "train.batch_size=16", "train.grad_accum=1"
     free = run("qat", *settings)
     with pytest.raises(hwqat.UserError, match="needs about") as refused:
