@@ -147,7 +147,7 @@ def export(
     base: str | None = None,
     revision: str | None = None,
 ) -> None:
-    """Write a saved model in another format, as `hwqat export` does: `gguf`, `torchao` or `float`."""
+    """Write a saved model in another format, as `hwqat export` does."""
     if isinstance(model, nn.Module):
         raise UserError("hwqat.export takes a folder. Write the model to one with hwqat.save first.")
     if not _is_first_rank():

@@ -1,1 +1,1 @@
-"""Opening a model, its structure and weights, adapters, predictions and generation."""
+"""A model's structure, its weights and their schemes, and its predictions."""
