@@ -82,6 +82,14 @@ def run(assets, tmp_path):
 
 
 @pytest.fixture
+def ships_trained():
+    """Make runs ship the trained model even if it is worse, for tests that look at what training did."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hwqat.pipeline.verdict.TRAINING_SLACK", float("inf"))
+        yield
+
+
+@pytest.fixture
 def own_task(tmp_path):
     """Write an lm-eval task named mine, the perplexity of one text, and return its folder."""
 

@@ -117,9 +117,11 @@ def test_the_default_run_trains_fresh_rows_over_fixed_codes_and_earns_no_warning
     assert capsys.readouterr().out.count("It pays more at 2 and 3 bits") == 1
 
 
+@pytest.mark.usefixtures("ships_trained")
 def test_positive_scales_stay_positive_through_training(run):
-    weights = run("qat", "quant.positive_scales=true", "optimizer.lr=0.1").weights
-    assert all((value > 0).all() for key, value in weights.items() if key.endswith("weight_scale"))
+    finished = run("qat", "quant.positive_scales=true", "optimizer.lr=0.1")
+    assert finished.report.quality.shipped == "trained"
+    assert all((value > 0).all() for key, value in finished.weights.items() if key.endswith("weight_scale"))
 
 
 def test_a_calibrated_lora_run_saves_no_adapter_and_the_plan_says_so(run):

@@ -95,6 +95,7 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path, check_backe
 
 
 @pytest.mark.parametrize(("init", "name"), [("rtn", "quantize_weight"), ("calibrated", "quantize_on_grid")])
+@pytest.mark.usefixtures("ships_trained")
 def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, monkeypatch, init, name):
     @hookimpl
     def off_by_one(scheme, dtype):

@@ -193,6 +193,7 @@ def test_eval_gives_transformers_loss_on_rows_with_and_without_images(run, model
     assert found == pytest.approx(torch.tensor(loss / count).exp().item(), rel=1e-4)
 
 
+@pytest.mark.usefixtures("ships_trained")
 def test_qat_on_images_gives_a_whole_model_that_answers_as_in_transformers(run, models, folder):
     settings = f"data.train={folder}/rows.jsonl", "quant.scheme=w4a16", "report_samples=1"
     finished = run("qat", f"model={models['idefics3']}", *settings)

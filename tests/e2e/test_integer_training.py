@@ -11,7 +11,7 @@ from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
 
-pytestmark = pytest.mark.arithmetic
+pytestmark = [pytest.mark.arithmetic, pytest.mark.usefixtures("ships_trained")]
 
 LAYERS, INPUTS = 14, 8  # of the tiny model's two blocks
 STEPS, MICRO_BATCHES = 3, 2
@@ -105,6 +105,7 @@ def test_an_int8_run_resumes_to_the_same_weights(run, tmp_path):
     whole = run("qat", *settings, "train.steps=4")
     half = run("qat", *settings, "train.steps=2")
     hwqat.run("qat", "cpu", half.folder / "config.yaml", overrides=["train.steps=4"], resume=True)
+    assert whole.report.quality.shipped == "trained"
     torch.testing.assert_close(half.weights, whole.weights, rtol=0, atol=0)
 
 

@@ -137,8 +137,10 @@ def test_each_group_size_is_the_one_trained_and_saved(run):
     assert found[32] != found[64]
 
 
+@pytest.mark.usefixtures("ships_trained")
 def test_native_and_reference_kernels_train_the_same_model(run, monkeypatch):
     monkeypatch.delattr("hwqat_cpu.plugin.hwqat_model_kernels")  # which sum in another order
+    monkeypatch.setattr("hwqat_cpu.dispatch.amd_matmul", lambda: None)  # as does this
     settings = "quant.scheme=w4a16", "quant.init=rtn"
     native, plain = run("qat", *settings), run("qat", *settings, "quant.kernels=reference")
     assert native.report.plan.decisions["kernels"].startswith("native")

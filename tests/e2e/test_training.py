@@ -87,6 +87,7 @@ def test_schedules_rise_and_fall(schedule, rates):
 
 @pytest.mark.parametrize("recipe", ["full", "qat", "qat-lora", "dpo"])
 @pytest.mark.parametrize("saver", ["train.activation_checkpointing", "optimizer.in_backward"])
+@pytest.mark.usefixtures("ships_trained")
 def test_a_memory_saver_gives_the_plain_runs_weights(run, recipe, saver):
     torch.testing.assert_close(run(recipe, f"{saver}=true").weights, run(recipe).weights, rtol=0, atol=0)
 
@@ -105,6 +106,7 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", ["full", "qat"])
+@pytest.mark.usefixtures("ships_trained")
 def test_compiled_blocks_give_the_eager_losses(run, graphs, monkeypatch, recipe):
     # Compiled blocks leave out the backend's norms and attention, which sum in another order. One last bit
     # of difference flips an activation's code, so both sides do without them, and must then be equal.
