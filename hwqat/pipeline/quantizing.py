@@ -44,9 +44,8 @@ def allocate_bits(run: Run, data: Splits, sensitivity: Lazy[CalibrationSet]) -> 
     def write(_: Path) -> dict[str, Any]:
         with run.context.stage("budgeting"):
             own = allocate(sensitivity(), budget, signed)
-        return collectives.gather(own)[
-            0
-        ].model_dump()  # the ranks' arithmetic may differ, and they must agree
+        # The ranks' arithmetic may differ, and they must agree.
+        return collectives.gather(own)[0].model_dump()
 
     cache = _cache_for_data(run, data).given(
         budget.bytes, budget.fixed_bytes, repr(budget.choices), _formats(run)
@@ -62,14 +61,13 @@ def round_to_nearest(run: Run, reference: Reference) -> Candidate:
 
     def make(folder: Path) -> tuple[Saved, dict[str, Any]]:
         say("Measuring round-to-nearest")
+        source = run.setup.source
         try:
-            return run.setup.save(
-                run.setup.source.float_model(run.weights(), run.setup.source.dtype), folder
-            ), {}
+            return run.setup.save(source.float_model(run.weights(), source.dtype), folder), {}
         except (RunError, UserError, AttributeError) as error:
             if is_machine_failure(error):
                 raise
-            cause = f"The saved format cannot hold {run.setup.source.name} quantized: {error}"
+            cause = f"The saved format cannot hold {source.name} quantized: {error}"
             raise UserError(f"{cause}\nIf a layer is named, quant.skip leaves it in float.") from error
 
     return candidate(
