@@ -13,8 +13,10 @@ from hwqat.calibration.block_sequence import PROBE_TOKENS, Call
 from hwqat.calibration.copies import with_kernels
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.experts import calibrate_experts
-from hwqat.calibration.gptq import InputStatistics, round_layer
+from hwqat.calibration.gptq import InputStatistics
+from hwqat.calibration.linear import round_linear, switch_on
 from hwqat.calibration.passes import Passes, Reached
+from hwqat.calibration.routed_layers import calibrate_routed_layers, expert_layers
 from hwqat.calibration.smoothing import fold, smoothing_factors
 from hwqat.distributed import collectives
 from hwqat.grids.tensors import QuantParams
@@ -74,7 +76,9 @@ def calibrate_block(
             hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
         float_outputs = memory.activations(call.run(fast) for call in given(inputs.float_inputs))
     # A layer that some batches pass by, or call twice, cannot be followed token by token.
-    groups = [siblings for siblings in groups if len(siblings.float_inputs) == count]
+    # Nor can an expert, whose tokens change as the layers before its router are rounded.
+    routed = set(expert_layers(block))
+    groups = [one for one in groups if len(one.float_inputs) == count and routed.isdisjoint(one.layers)]
 
     with _in_fp32(block):
         for siblings in memory.each(reversed(groups)):
@@ -88,8 +92,9 @@ def calibrate_block(
     passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
     for siblings in memory.each(groups):
         _round_siblings(siblings, passes, weights, context)
+    experts = calibrate_routed_layers(block, passes.run, context)
     search_scales(block)
-    experts = calibrate_experts(block, passes.run, context)
+    experts += calibrate_experts(block, passes.run, context)
     return BlockInputs(float_outputs, passes.run()), experts
 
 
@@ -97,7 +102,7 @@ def search_scales(block: nn.Module) -> None:
     """Round the layers whose inputs are unknown, with scales searched by their weights alone."""
     for layer in block.modules():
         if isinstance(layer, QatLinear) and not layer.enabled:
-            _switch_on(layer, *_rounded(layer, None, None))
+            switch_on(layer, *round_linear(layer, None, None))
 
 
 def _round_siblings(
@@ -121,32 +126,12 @@ def _round_siblings(
         return sums
 
     def rounded(layer: QatLinear) -> tuple[Tensor, QuantParams]:
-        return _rounded(layer, statistics, weights[layer].outputs)
+        return round_linear(layer, statistics, weights[layer].outputs)
 
     results = collectives.shared(rounded, siblings.layers)
     for layer in siblings.layers:
-        _switch_on(layer, *next(results))
+        switch_on(layer, *next(results))
     floats.stored.clear()
-
-
-def _rounded(
-    layer: QatLinear, statistics: Callable[[QatLinear], InputStatistics] | None, outputs: Tensor | None
-) -> tuple[Tensor, QuantParams]:
-    kernels, signed = layer.kernels, not layer.positive_scales
-    return round_layer(  # which frees the statistics early, if nothing else holds them
-        layer.matrix,
-        statistics(layer) if statistics else None,
-        kernels.grid,
-        signed,
-        kernels.layout.groups_outputs,
-        outputs,
-    )
-
-
-def _switch_on(layer: QatLinear, weight: Tensor, params: QuantParams) -> None:
-    layer.weight.copy_(layer.kernels.layout.from_rows(weight))
-    layer.set_params("weight", params)
-    layer.enabled = True
 
 
 def _find_siblings(block: nn.Module, probe: Call, context: DeviceContext) -> list[_Siblings]:

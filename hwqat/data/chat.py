@@ -16,7 +16,7 @@ from hwqat.data.messages import REASONING, BadRow, Conversation, Message, Turn, 
 from hwqat.data.templates import render
 from hwqat.data.turn_spans import FIELDS, Frame, Place, TurnSpans, leading_system, lost_calls
 
-# For base models. It is saved with the result, so that it is later prompted as it was trained.
+# For base models. One that learns from such rows ships with it, and is prompted as it was trained.
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ message.role | capitalize }}:{{ '\n' + message.content }}"

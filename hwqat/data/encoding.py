@@ -9,8 +9,25 @@ from hwqat.data.samples import IGNORE, Sample
 CHARACTERS_A_TOKEN = 8  # a first guess
 
 
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """Return the tokens that the model expects before all text, such as BOS."""
+    framed, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
+    return list(framed[: framed.index(bare[0])]) if bare else []
+
+
+def opened(opening: list[int], ids: list[int]) -> list[int]:
+    """Return the tokens with the `opening` before them once. Text from a chat template has it already."""
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def repeated_bos(tokenizer: Any, message: str) -> str:
+    """Return the BOS token, if a chat's first message begins with it and the template writes it too."""
+    bos: str = tokenizer.bos_token or ""
+    return bos if message.startswith(bos) and "bos_token" in str(tokenizer.chat_template) else ""
+
+
 class Encoding:
-    def __init__(self, tokenizer: Any, text: str, most: int, add_special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: Any, text: str, most: int) -> None:
         """Tokenize the whole text, or else its first `most` tokens and more.
 
         A cut changes the tokens near it, so the prefix is doubled until those first ones stay the same.
@@ -21,7 +38,7 @@ class Encoding:
                 text[:size].encode()
             except UnicodeEncodeError:
                 raise BadRow("it holds half of a surrogate pair, which is not text") from None
-            options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True}
+            options = {"add_special_tokens": False, "return_offsets_mapping": True}
             encoded = tokenizer(text[:size], **options, verbose=False)
             self.ids: list[int] = encoded["input_ids"]
             if size >= len(text) or (len(self.ids) > most and self.ids[: most + 1] == earlier):

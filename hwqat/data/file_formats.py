@@ -5,6 +5,7 @@ import csv
 import gzip
 import json
 import lzma
+import math
 import re
 import zlib
 from collections import Counter
@@ -23,6 +24,8 @@ ARROW_ROWS = 64
 TEXTS, TABLES, BINARIES = (".txt", ".md"), (".csv", ".tsv"), (".parquet", ".arrow")
 SUFFIXES = (*TEXTS, ".jsonl", ".ndjson", ".json", *TABLES, *BINARIES)
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# How pandas, databases and spreadsheets write a missing cell. NA and None may well be answers.
+MISSING = dict.fromkeys(("NaN", "nan"), math.nan) | dict.fromkeys(("null", "NULL", "<NA>", "#N/A", "\\N"))
 
 Note = Callable[[str], None]
 Records = Iterator[tuple[str, Any]]
@@ -202,8 +205,11 @@ class DataFile:
                     )
                 if cells == header and len(header) > 1:
                     note(f"{self.name} repeats its column names further down. Those lines are passed over.")
-                else:
-                    yield f"line {reader.line_num}", dict(zip(names, cells, strict=True))
+                    continue
+                for cell in filter(MISSING.__contains__, cells):
+                    note(f"A cell of {self.name} that holds only {cell} is read as missing.")
+                values = (MISSING.get(cell, cell) for cell in cells)
+                yield f"line {reader.line_num}", dict(zip(names, values, strict=True))
         except csv.Error as error:
             raise UserError(
                 f"{self.name}, line {reader.line_num}: {error}. A cell that starts with a quote must end "

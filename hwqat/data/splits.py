@@ -39,7 +39,7 @@ class Splits:
     unscored: Corpus = field(default_factory=Corpus)
     """Some rows of `data.eval` that the report leaves out."""
     own_calibration: Corpus = field(default_factory=Corpus)
-    """Any rows that only calibration reads."""
+    """The rows that calibration reads, if those are not the training rows."""
     description: str = ""
     """Where the held-out rows come from."""
     self_rows: int = 0
@@ -52,6 +52,10 @@ class Splits:
     """What comes before the user's first words, for the model to go on from."""
     turn_ends: frozenset[int] = frozenset()
     """The tokens that end the learnt turns."""
+    chat_template: Any = None
+    """The one that the conversations were written in."""
+    system_message: str | None = None
+    """The one that all conversations for training have, if there is one."""
     checksums: dict[str, int] = field(default_factory=dict)
     """Of the files' rows as they were read, by the key that names them."""
     packed: bool = False
@@ -97,7 +101,7 @@ class Splits:
         validation = Corpus(chain(self.validation, islice(samples, self.self_validation_rows)))
         whole = replace(self, train=train, held_out=held_out, validation=validation)
         whole = replace(whole, self_rows=0, self_eval_rows=0, self_validation_rows=0, self_calibration_rows=0)
-        return replace(whole, own_calibration=Corpus(samples))
+        return replace(whole, own_calibration=Corpus(chain(self.own_calibration, samples)))
 
 
 def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Splits:
@@ -110,7 +114,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
     train_sources = [DataSource.parse(name) for name in train_names if name != SELF]
     eval_sources = [DataSource.parse(name) for name in eval_names if name != SELF]
     train = Corpus(sample for one in train_sources for sample in tokenizing.samples(one, "train"))
-    turn_ends = frozenset(tokenizing.turn_ends)
+    turn_ends, systems = frozenset(tokenizing.turn_ends), list(tokenizing.system_messages)
     held_out = Corpus(sample for one in eval_sources for sample in tokenizing.samples(one, "test"))
     for part, name in config.columns:
         if name and part not in tokenizing.mapped_columns:
@@ -140,6 +144,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
     if SELF in train_names + eval_names:
         tokenizing.check_context(length)
         chat_opening = _chat_opening(tokenizing.tokenizer)
+    elif tokenizing.context:  # it may yet write some, to fill up scarce data
+        length = min(length, tokenizing.context)
     if len(train) or len(held_out):
         log.decide("sample", _marked((train or held_out)[0], tokenizing.tokenizer))
     rows = Corpus(pack(train, tokenizing.row_length)) if training.packed else train
@@ -153,6 +159,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         self_length=length,
         chat_opening=chat_opening,
         turn_ends=turn_ends,
+        chat_template=tokenizing.tokenizer.chat_template if systems else None,
+        system_message=systems[0] if len(systems) == 1 else None,
         unscored=unscored,
         packed=training.packed,
         image_options=config.image_options,

@@ -1,5 +1,6 @@
 """A data source to samples: tokenized, masked, cut to length, and counted."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any
 
 from hwqat.config.schema import EvalData
 from hwqat.data.chat import PLAIN_TEMPLATE, ChatTokenizing
-from hwqat.data.encoding import Encoding
+from hwqat.data.encoding import Encoding, opened, opening_tokens, repeated_bos
 from hwqat.data.file_formats import MAX_ROW_CHARACTERS
 from hwqat.data.image_places import placed
 from hwqat.data.images import ImageProcessing, image_file
@@ -23,12 +24,6 @@ from hwqat.plan_log import PlanLog
 
 BLOCK_LENGTH = 256
 ROW_LENGTH = 2048
-
-
-def opening_tokens(tokenizer: Any) -> list[int]:
-    """Return the BOS token, for a model that expects one before all text."""
-    bos = tokenizer.bos_token_id
-    return [bos] if tokenizer("a")["input_ids"][:1] == [bos] else []
 
 
 class Tally:
@@ -71,7 +66,11 @@ class Tokenizing:
     def __post_init__(self) -> None:
         self.block_length = self.config.max_seq_len or min(BLOCK_LENGTH, self.context or BLOCK_LENGTH)
         self.row_length = self.config.max_seq_len or min(ROW_LENGTH, self.context or ROW_LENGTH)
+        self.tokenizer = copy.copy(self.tokenizer)  # which may get a chat template
         self.mapped_columns: set[str] = set()
+        self.system_messages: set[str | None] = set()
+        """Those of the conversations so far, until two differ."""
+        self._opening = opening_tokens(self.tokenizer)
         self._folders: list[Path] = []
         self._remarks: list[str] = []
         self._chat = ChatTokenizing(self.tokenizer, self.row_length, self._remarks.append)
@@ -109,7 +108,7 @@ class Tokenizing:
     def _blocks(self, source: Part) -> Iterator[Sample]:
         """Cut a stream of text into full blocks, or one short one if the file is shorter than that."""
         self._check_format(source.name, "text")
-        opening = opening_tokens(self.tokenizer)
+        opening = self._opening
         size = self.block_length - len(opening)
         pending: list[int] = []
         is_short = True
@@ -118,10 +117,10 @@ class Tokenizing:
             full = len(pending) - len(pending) % size
             for start in range(0, full, size):
                 is_short = False
-                yield self._checked(Sample.of(opening + pending[start : start + size]), source.name)
+                yield self._checked(Sample.of(opened(opening, pending[start : start + size])), source.name)
             del pending[:full]
         if is_short and len(pending) > 1 and self.tokenizer.decode(pending).strip():
-            yield self._checked(Sample.of(opening + pending), source.name)
+            yield self._checked(Sample.of(opened(opening, pending)), source.name)
 
     def _rows(self, part: Part, tally: Tally) -> Iterator[Sample]:
         format, own = None, Path(part.name).expanduser()
@@ -170,7 +169,7 @@ class Tokenizing:
     def _text(self, text: str) -> Sample:
         if not _within_limit(text).strip():
             return Sample.of([])
-        ids = Encoding(self.tokenizer, text, self.row_length, add_special_tokens=True).ids
+        ids = opened(self._opening, Encoding(self.tokenizer, text, self.row_length).ids)
         end = self.tokenizer.eos_token_id
         return Sample.of([*ids, end] if ids and end not in (None, ids[-1]) else ids)
 
@@ -186,7 +185,7 @@ class Tokenizing:
         """Mask the prompt of a pair, which is the tokens with which both sides begin."""
         ids = [side.table[0].tolist() for side in sides]
         prompt = len(commonprefix(ids))
-        if prompt <= len(opening_tokens(self.tokenizer)):
+        if prompt <= len(self._opening):
             raise BadRow("there is no column prompt, and chosen and rejected do not begin with the same text")
         self._remarks.append(
             "With no column prompt, the text with which chosen and rejected begin is the prompt"
@@ -196,7 +195,15 @@ class Tokenizing:
     def _conversation(self, conversation: Conversation, fields: Fields) -> Sample:
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
-            self.log.note("The model has no chat template, so it gets a plain `User:` and `Assistant:` one.")
+            self.log.note("The model has no chat template, so rows get a plain `User:` and `Assistant:` one.")
+        first = conversation.turns[0]
+        if bos := repeated_bos(self.tokenizer, first.message.get("content", "")):
+            self._remarks.append(f"The chat template writes {bos}, so the first message's own is left out")
+            conversation = replace(
+                conversation, turns=[first := first.replacing(bos, ""), *conversation.turns[1:]]
+            )
+        if len(self.system_messages) < 2:
+            self.system_messages.add(first.message["content"] if first.role == "system" else None)
         texts = (turn.message.get(name, "") for turn in conversation.turns for name in ("content", REASONING))
         _within_limit("".join(texts))
         has_parts = any(turn.images for turn in conversation.turns)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from hwqat.errors import UserError
-from hwqat.inference.generation import TextGenerator, stop_tokens
+from hwqat.inference.generation import TextGenerator
 from hwqat.models.prediction import LanguageModel
+from hwqat.sources.generation_settings import stop_tokens
 from hwqat.sources.source import ModelSource
 from hwqat.terminal import say
 
@@ -59,8 +60,9 @@ class Conversation:
             return
         printer, most = Printer(self._tokenizer), min(self._most, self._room(prompt))
         try:
-            last, note = write.answer(prompt, most, printer, **sampling)[-1], ""
-            if last not in stop_tokens(self._tokenizer, model.module.generation_config):
+            written, note = write.answer(prompt, most, printer, **sampling), ""
+            stops = stop_tokens(self._tokenizer, model.module.generation_config, model.module.config)
+            if len(written) == most and written[-1] not in stops:
                 limit = "--max-new-tokens" if most == self._most else "the end of the model's context"
                 note = f"The answer stops at {limit}."
         except KeyboardInterrupt:
@@ -87,7 +89,7 @@ class Conversation:
 
     def _prompt(self, turns: list[dict[str, str]], line: str) -> list[int]:
         if not self._tokenizer.chat_template:
-            return list(self._tokenizer(line)["input_ids"])
+            return TextGenerator.text_prompt(self._tokenizer, line)
         messages = [*self._system, *turns, {"role": "user", "content": line}]
         return TextGenerator.chat_prompt(self._tokenizer, messages)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hwqat.backend.hook_results import Decoder, DecoderBlock, DecoderStep, Projection
+from hwqat.data.encoding import opened, opening_tokens, repeated_bos
 from hwqat.data.image_places import placed
 from hwqat.data.images import ImageProcessing, image_file
 from hwqat.data.messages import IMAGE, BadRow, Turn
@@ -24,6 +25,7 @@ from hwqat.inference.kv_cache import reserve, takes_cache
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
 from hwqat.models.prediction import LanguageModel
+from hwqat.sources.generation_settings import stop_tokens
 from hwqat.sources.source import ModelSource
 
 # The families whose blocks are a `DecoderBlock`.
@@ -79,9 +81,15 @@ class TextGenerator:
     @staticmethod
     def chat_prompt(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
         """Return the conversation in the model's chat template, up to where its answer starts."""
+        first = messages[0]["content"].removeprefix(repeated_bos(tokenizer, messages[0]["content"]))
         with _writing_prompt():
-            text = render(tokenizer, messages, add_generation_prompt=True)
+            text = render(tokenizer, [messages[0] | {"content": first}, *messages[1:]], True)
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    @staticmethod
+    def text_prompt(tokenizer: Any, text: str) -> list[int]:
+        """Return the tokens of a text to continue, with any BOS token once, and no EOS."""
+        return opened(opening_tokens(tokenizer), tokenizer(text, add_special_tokens=False)["input_ids"])
 
     @staticmethod
     def image_prompt(
@@ -118,7 +126,7 @@ class TextGenerator:
         if max(prompt, default=0) >= (size := self._model.config.get_text_config().vocab_size):
             raise UserError(f"The prompt has the token {max(prompt)}, past the model's vocabulary of {size}.")
         sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p}
-        stops = stop_tokens(streamer.tokenizer, self._model.generation_config)
+        stops = stop_tokens(streamer.tokenizer, self._model.generation_config, self._model.config)
         written = self(
             torch.tensor([prompt], device=self._context.device),
             max_new_tokens,
@@ -127,6 +135,7 @@ class TextGenerator:
             eos_token_id=stops or None,
             pad_token_id=min(stops, default=None),
             streamer=streamer,
+            **{"tokenizer": streamer.tokenizer} if self._model.generation_config.stop_strings else {},
             **{key: x.to(self._context.device) for key, x in (images or {}).items()},
         )
         return written[0, len(prompt) :].tolist()
@@ -150,12 +159,6 @@ def _writing_prompt() -> Iterator[None]:
         yield
     except BadRow as error:
         raise UserError(f"Cannot write the prompt: {error}.") from error
-
-
-def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
-    """Return the tokens that end a turn."""
-    own = generation_config.eos_token_id
-    return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
 
 
 def describe(model: Any) -> Decoder | None:

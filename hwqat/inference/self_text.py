@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from hwqat.data.encoding import opening_tokens
 from hwqat.data.samples import Corpus, Sample
 from hwqat.data.splits import Splits
-from hwqat.data.tokenizing import opening_tokens
 from hwqat.distributed import collectives, world
 from hwqat.inference.generation import TextGenerator
 from hwqat.models.prediction import LanguageModel

@@ -10,6 +10,7 @@ from hwqat.calibration.block_sequence import TOKENS_AT_ONCE, Inputs
 from hwqat.errors import UserError
 from hwqat.models.spec import ModelSpec
 from hwqat.plan_log import PlanLog
+from hwqat.sources.generation_settings import listed
 
 INPUTS = ("input_ids", "position_ids", "token_type_ids")
 UNDERSTOOD = {*INPUTS, "attention_mask", "labels"}  # calibration measures every token, labelled or not
@@ -88,4 +89,12 @@ def _checked(batch: Any, spec: ModelSpec, log: PlanLog) -> tuple[dict[str, Tenso
             f"A calibration batch should hold token ids below {spec.vocabulary:,}, as (rows, length)."
         )
     mask = tensors.pop("attention_mask", torch.ones_like(ids)).bool()
+    bos = getattr(spec.config.get_text_config(), "bos_token_id", None)
+    if isinstance(bos, int) and bos not in listed(
+        getattr(spec.config.get_text_config(), "eos_token_id", None)
+    ):
+        is_bos = (ids == bos) & mask
+        if (is_spare := is_bos & is_bos.roll(-1, 1) & (mask.cumsum(1) == 1)).any():
+            log.note("Some rows begin with two BOS tokens. Calibration reads one, and training should too.")
+            mask = mask & ~is_spare
     return {key: x.long() for key, x in tensors.items()}, mask

@@ -1,5 +1,6 @@
 """The library's four calls. The recipes prepare, calibrate and save by the same code."""
 
+import glob
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from hwqat.library.batches import unpadded_batches
 from hwqat.library.following import KernelFollower, set_params_by_range
 from hwqat.library.live_model import Layout, check_adapters, describe, note_dropped_scales, transformers_model
 from hwqat.library.migration import migrate_state_dict
+from hwqat.library.origin import as_loaded
+from hwqat.library.peft_checkpoints import keep_calibration_with_adapters, mark_calibrated
 from hwqat.machine_errors import explaining
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan, learn_scales, load_calibration, prepare_model
@@ -79,6 +82,7 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     for name in {key.rpartition(".")[0] for key in plan.assignment.schemes}:
         set_params_by_range(plain.get_submodule(name))
     plain.register_load_state_dict_pre_hook(migrate_state_dict)
+    keep_calibration_with_adapters(model, plain)
     setattr(plain, ATTRIBUTE, _Prepared(plan, follower, log, Layout.of(plain)))
     return model
 
@@ -111,6 +115,7 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -
             if (adapter := Adapter.of(module := plain.get_submodule(name))) and adapter.b.any():
                 weight, undoing = base_layer(module).weight, adapter._replace(scaling=-adapter.scaling)
                 weight.copy_(merge(weight, undoing, module.fan_in_fan_out))
+    mark_calibrated(plain)
 
 
 def save(
@@ -124,13 +129,15 @@ def save(
     plain, prepared = _prepared(model, "save")
     spec, assignment = describe(plain), prepared.plan.assignment
     check_adapters(plain, spec.structure, prepared.log)
-    path, files = Path(folder).expanduser(), WEIGHT_FILES if tokenizer is None else MODEL_FILES
+    path = Path(folder).expanduser()
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise UserError(f"tokenizer= takes a transformers tokenizer, not a {type(tokenizer).__name__}.")
     if plain.name_or_path and path.resolve() == Path(plain.name_or_path).resolve() and path.is_dir():
         raise UserError(f"Writing {folder} would overwrite the float model that this one is made from.")
     if not _is_first_rank():
         return
+    spec, tokenizer = as_loaded(spec, tokenizer, prepared.log)
+    files = (*(WEIGHT_FILES if tokenizer is None else MODEL_FILES), *map(glob.escape, spec.carried_files))
     with world.assuming(1, 1), explaining(path), writing_to(path, files, overwrite, "overwrite=True") as new:
         save_model(plain, spec, replace(assignment, structure=spec.structure), tokenizer, new)
         if tokenizer is None:

@@ -19,16 +19,20 @@ from hwqat.models.structure import ModelStructure
 
 # Some wrappers have a causal class too, which leaves their towers out.
 AUTO_CLASSES = AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM
+CONTEXT_KEYS = "max_sequence_length", "max_seq_len", "max_seq_length", "model_max_length"
 
 
 class ModelSpec:
+    generation_config: Any = None
+    """As its files give it, if it has files."""
+
     def __init__(self, name: str, config: Any, trust_remote_code: bool, revision: str | None = None) -> None:
         self.name = name
         self.config = config
         self.trust_remote_code = trust_remote_code
         self.revision = revision  # of the hub repository, which may hold the model's code
         self.dtype: torch.dtype = config.dtype or torch.float32
-        self.context_length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.context_length: int | None = _context_length(config.get_text_config())
 
     @cached_property
     def structure(self) -> ModelStructure:
@@ -56,6 +60,11 @@ class ModelSpec:
     @property
     def processor_files(self) -> list[Path]:
         return []
+
+    @property
+    def carried_files(self) -> dict[str, Path]:
+        """The files that a result's folder gets as they are, by name."""
+        return {}
 
     def skeleton(self) -> Any:
         """Build the float model on the meta device."""
@@ -86,6 +95,18 @@ class _Undrawn(TorchFunctionMode):
         if func in (nn.init.normal_, nn.init.kaiming_uniform_) and kwargs["tensor"].is_meta:
             return kwargs["tensor"]
         return func(*args, **kwargs or {})
+
+
+def _context_length(config: Any) -> int | None:
+    """Return how many tokens the model can read, which scaled rotary embeddings raise past its positions."""
+    stated = next(filter(None, (getattr(config, key, None) for key in CONTEXT_KEYS)), None)
+    if not (positions := getattr(config, "max_position_embeddings", None)):
+        return stated
+    rope = getattr(config, "rope_parameters", None) or {}  # Gemma's are by layer, and its positions whole
+    kind, factor = rope.get("rope_type"), rope.get("factor") or 1
+    if kind == "yarn":
+        return int(max(positions, factor * rope.get("original_max_position_embeddings", positions)))
+    return int(max(positions, stated or factor * positions) if kind in ("linear", "dynamic") else positions)
 
 
 def auto_class(config: Any, trust_remote_code: bool = False) -> Any:

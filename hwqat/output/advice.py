@@ -5,13 +5,14 @@ import numpy as np
 from hwqat.output.report import Quality, Report
 
 MORE_BYTES = 1.1
+LEAST_TOKENS = 1000  # fewer say little of other text
 WORTHWHILE = 0.05  # of the KL that training starts from
 # llama.cpp publishes these KLs for Llama-3-8B with an imatrix.
 SCALE = "For scale, llama.cpp's files of Llama-3-8B have 0.03 as Q4_K_M, 0.08 as Q3_K_M and 0.33 as Q2_K."
 JUDGEMENTS = {
-    0.04: "That is close enough to ship for most uses.",
-    0.15: "That is a clear loss, so try the model on your own task before you ship it.",
-    np.inf: "That is a large loss, which users will notice.",
+    0.04: "On such text, it is close enough to ship for most uses.",
+    0.15: "It is a clear loss, so try the model on your own task before you ship it.",
+    np.inf: "It is a large loss, which users will notice.",
 }
 
 
@@ -23,10 +24,13 @@ def in_plain_words(report: Report) -> str | None:
     size, kl = shipped_bytes(report, quality), quality.result.kl
     facts = (
         f"The model takes {size / 1e6:,.1f} MB, {size / quality.float.bytes:.0%} of the float one. It "
-        f"picks the same next token {quality.result.top1:.1%} of the time, and its KL from it is {kl:.3g}."
+        f"picks the same next token {quality.result.top1:.1%} of the time, and its KL from it is {kl:.3g}. "
+        f"That is measured on {quality.tokens:,} tokens of {quality.data}."
     )
     if quality.recovered is None:
         return facts
+    if quality.tokens < LEAST_TOKENS:
+        return f"{facts} So few tokens do not tell whether it is good enough to ship."
     return f"{facts} {next(words for most, words in JUDGEMENTS.items() if kl <= most)} {SCALE}"
 
 

@@ -6,6 +6,6 @@ WEIGHT_FILES = (
 )
 MODEL_FILES = (
     *(*WEIGHT_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "tekken.json", "chat_template.jinja"),
     *("additional_chat_templates/*.jinja", "processor_config.json", "*preprocessor_config.json"),
 )

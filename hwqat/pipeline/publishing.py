@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from hwqat.distributed import collectives, world
@@ -11,6 +12,7 @@ from hwqat.pipeline import verdict
 from hwqat.pipeline.measuring import Candidate, Reference, write_samples
 from hwqat.pipeline.run import Run
 from hwqat.sources.source import ModelSource
+from hwqat.sources.tokenizer import save_tokenizer
 from hwqat.targets.exporting import checked_target, write_checked
 from hwqat.targets.registry import RUNTIMES, find_target
 from hwqat.terminal import say
@@ -22,6 +24,9 @@ def publish(run: Run, reference: Reference, candidates: Mapping[Stage, Candidate
     run.cache.take_files(candidates[shipped].entry, folder)
     if run.setup.saves_adapter and shipped == "trained":
         collectives.on_lead(lambda: (folder / "adapter").rename(run.output / "adapter"))
+    if run.plan.tokenizer is not None:
+        for place in filter(Path.is_dir, (folder, run.output / "adapter")):
+            collectives.on_lead(partial(save_tokenizer, run.plan.tokenizer, place))
     samples = write_samples(run, reference, folder)
     experts = models["calibrated"].experts if "calibrated" in models and shipped != "ptq" else None
     if experts and experts.unreached:
@@ -61,12 +66,12 @@ def _export(run: Run) -> TargetRecord:
             if not target.is_file:
                 path.mkdir()
             done = write_checked(target, source, path)
-            target.write_beside(path)
+            notes = done.notes + target.write_beside(path)
     except BaseException:
         kept = (output / "model").rename(free_name(output.root / "model", "kept"))
         command = f"hwqat export {shlex.quote(str(kept))} --format {runtime.format} --output PATH"
         say(f"The model itself is finished, and is kept as {kept}. To try its export again: {command}")
         raise
     return TargetRecord(
-        name=config.target, path=str(path), bytes=done.bytes, checked_by=done.checked_by, notes=done.notes
+        name=config.target, path=str(path), bytes=done.bytes, checked_by=done.checked_by, notes=notes
     )

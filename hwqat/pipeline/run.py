@@ -59,6 +59,8 @@ class RunPlan:
     imitates: bool
     """Whether the run only imitates the float model. It then ships whichever of its models does that best."""
     training: TrainingPlan | None = None
+    tokenizer: Any = None
+    """The result's, if its chat template is not the source's."""
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -123,6 +125,7 @@ class Run:
         source, context, resumed = plan.setup.source, plan.setup.context, plan.resumed
         cache = StageCache(output, pinned=resumed.stages if resumed else {})
         files = collectives.on_lead(lambda: [_checksums(folder) for folder in source.folders])
+        files = [*files, {name: measure_file(path) for name, path in source.carried_files.items()}]
         cache = cache.given(version("hwqat"), files, context.dtype_name, context.kernels.native)
         cache = cache.given(plan.data.image_options)
         (weights := Lazy(read_weights, source))()  # a model that cannot be read ends the run here

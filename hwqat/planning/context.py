@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-from hwqat.config.schema import EvalData, RunConfig
+from hwqat.config.schema import EvalData, MakingConfig, RunConfig
 from hwqat.data.splits import Splits, read_splits
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.evaluation.perplexity import score, scored_tokens
@@ -40,7 +40,7 @@ class RunContext:
         if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
             source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))
-        for line in source.notes():
+        for line in source.notes() + (source.result_notes() if isinstance(config, MakingConfig) else []):
             self.log.note(line)
         self.context.model_kernels  # noqa: B018  # checked now, so that the plan tells the outcome
         return source

@@ -1,6 +1,5 @@
 """From a recipe's choices to its job, which refuses all that it can before any weight is read."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from hwqat.budget.choices import Budget
 from hwqat.config.schema import SELF, Lora, MakingConfig, Quantization, TrainData, TrainingConfig
 from hwqat.data.batches import epoch_steps
+from hwqat.data.filling import with_enough_calibration, with_enough_held_out
 from hwqat.data.splits import AUTO, Splits, source_names
 from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
 from hwqat.data.validation import with_validation
@@ -25,6 +25,7 @@ from hwqat.planning.defaults import calibration_rows, with_defaults
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
 from hwqat.planning.methods import Method
+from hwqat.planning.prompting import trained_tokenizer
 from hwqat.planning.resume import EarlierRun, check_continues, earlier_run
 from hwqat.planning.schemes import plan_schemes
 from hwqat.sources.source import ModelSource
@@ -34,6 +35,8 @@ from hwqat.train.fsdp import Sharding
 from hwqat.train.identity import BATCH, LENGTH
 from hwqat.train.objectives import Distill, Objective
 from hwqat.train.observers import check_observers, log_files
+
+TEMPLATE_ENTRY_BYTES = 64
 
 
 def quantizing_job(
@@ -50,13 +53,13 @@ def quantizing_job(
         run.log.note("data.train is not read, because rounding to nearest needs no data.")
     only_rounding = {"train": None, "eval": SELF if data.eval == AUTO else data.eval}
     data = data.model_copy(update={"self_rows": rows} if rows else only_rounding)
-    if _is_only_config(source):
+    if source.is_only_config:
         fit_quantizing(config, setup, bool(data.train or data.eval), run)
         raise OnlyConfig(f"{source.name} has no tokenizer and no weights, so it cannot be quantized.")
     has_data = bool(data.train or data.eval)
     splits = run.open_data(data, source) if has_data else Splits()
     setup = fit_quantizing(config, setup, has_data, run)
-    splits = with_validation(splits, data.max_eval_tokens, run.log) if rows else splits
+    splits = _completed(splits, data, setup, run, imitates=rows > 0)
     return _job(RunPlan(run.recipe, config, run.log, setup, budget, splits, imitates=rows > 0), run, earlier)
 
 
@@ -93,15 +96,29 @@ def training_job(
     imitates = bool(
         setup.quant and teacher and (teacher.location, teacher.adapter) == (source.location, source.adapter)
     )
-    if imitates:
-        splits = with_validation(splits, config.data.max_eval_tokens, run.log)
+    splits = _completed(splits, config.data, setup, run, imitates)
     training = _with_length(method.plan(run.log), splits, earlier)
     trained = f"{method.trained_parameters / 1e6:,.1f}M parameters"
     run.log.decide("training", f"{training.steps:,} steps of {training.rows_per_step} rows, on {trained}")
     check_observers(config, training.steps)
     if (start := config.trained_quant.start_step) >= training.steps:
         run.log.note(f"quant.start_step={start} is past the last step, so no step is quantized.")
-    return _job(RunPlan(run.recipe, config, run.log, setup, budget, splits, imitates, training), run, earlier)
+    tokenizer = trained_tokenizer(source.tokenizer, config.data, splits, imitates, run.log)
+    if budget and tokenizer is not None and config.target == "llama.cpp":  # its file holds the template
+        sizes = [len(str(one.chat_template).encode()) for one in (tokenizer, source.tokenizer)]
+        budget = replace(budget, fixed_bytes=budget.fixed_bytes + sizes[0] - sizes[1] + TEMPLATE_ENTRY_BYTES)
+    plan = RunPlan(run.recipe, config, run.log, setup, budget, splits, imitates, training, tokenizer)
+    return _job(plan, run, earlier)
+
+
+def _completed(splits: Splits, data: TrainData, setup: ModelSetup, run: RunContext, imitates: bool) -> Splits:
+    """Return the splits with the rows that calibration needs, and that a run which imitates is judged on."""
+    if imitates:
+        splits = with_validation(splits, data.max_eval_tokens, run.log)
+        if not source_names(data.eval) or data.eval == AUTO:
+            splits = with_enough_held_out(splits, data.max_eval_tokens, run.log)
+    tokens = setup.calibration_tokens
+    return with_enough_calibration(splits, tokens, run.log) if tokens else splits
 
 
 def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:
@@ -145,7 +162,7 @@ def _fit_to_memory(asked: Method, run: RunContext) -> tuple[Method, Splits]:
     """Read the data, and return it with the method that fits in memory for its rows."""
     asked.plan(run.log)  # it refuses before the data is read
     config, source = asked.config.data, asked.setup.source
-    if _is_only_config(source):
+    if source.is_only_config:
         length = config.max_seq_len or (BLOCK_LENGTH if config.train == SELF else ROW_LENGTH)
         fit_training(asked, length, None, run).plan(run.log)
         run.log.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
@@ -170,11 +187,6 @@ def _with_length(plan: TrainingPlan, data: Splits, earlier: EarlierRun | None) -
             "Raise train.batch_size to hold them, or turn it off."
         )
     return replace(plan, rows_per_step=rows, steps=steps, resumed=earlier.checkpoint if earlier else None)
-
-
-def _is_only_config(source: ModelSource) -> bool:
-    name = source.name
-    return os.path.isdir(name) and set(os.listdir(name)) <= {"config.json", "generation_config.json"}
 
 
 def _check_config(

@@ -53,7 +53,7 @@ def _checked_runtime(
     """Return the runtime's target, or refuse a model that it cannot run as it is trained."""
     if not (runtime := RUNTIMES.get(config.target)):  # transformers' file is `model/` itself
         return None
-    target = find_target(runtime.format)(source, source.tokenizer)
+    target = find_target(runtime.format)(source, None if source.is_only_config else source.tokenizer)
     schemes = dict.fromkeys(plan.assignment.schemes.values() if plan else ())
     if refused := [scheme for scheme in schemes if not target.trains(scheme)]:
         names = ", ".join(target.trained_names())

@@ -14,11 +14,13 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from hwqat.sources.files import EXTRAS_FILE, SINGLE_FILE, weight_files
 
+HEADS = re.compile(r"\w*heads?|mtp\w*|medusa\w*|draft\w*|score")
+
 
 def extra_keys(model: Any, stored: Mapping[str, Tensor]) -> list[str]:
-    """Return the keys in a part of their own at the top, and in blocks that the family says it passes over.
+    """Return the keys of heads at the top, and of parts and blocks that the family says it passes over.
 
-    Any other tensor without a place belongs to a layer that would compute something else without it.
+    Any other tensor without a place is unexplained, and the model may compute something else without it.
     """
     mapping = get_model_conversion_mapping(model)
     renamings = [one for one in mapping if isinstance(one, WeightRenaming)]
@@ -30,10 +32,11 @@ def extra_keys(model: Any, stored: Mapping[str, Tensor]) -> list[str]:
 
     def is_extra(key: str) -> bool:
         name = rename_source_key(key, renamings, converters, model.base_model_prefix, state)[0]
-        if name.partition(".")[0] not in parts:
-            return True
+        is_passed_over = any(re.search(one, name) for one in passed_over)
+        if (top := name.partition(".")[0]) not in parts:
+            return is_passed_over or bool(HEADS.fullmatch(top))
         block = re.match(r".*?\.\d+\b", name)
-        return bool(block and block[0] not in modules and any(re.search(one, name) for one in passed_over))
+        return bool(block and block[0] not in modules and is_passed_over)
 
     return list(filter(is_extra, stored))
 

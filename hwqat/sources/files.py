@@ -1,6 +1,7 @@
 """The files that hold a model's weights: those that transformers reads, whatever else lies beside them."""
 
 import json
+import re
 from pathlib import Path
 
 from torch import Tensor
@@ -15,6 +16,9 @@ SINGLE_FILE = "model.safetensors"
 EXTRAS_FILE = "extra.safetensors"
 LEGACY_TEMPLATE = "chat_template.json"  # a processor's, which wins over its tokenizer's
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+# What wrappers put into the names of a state dict: around any module, and around the whole model.
+INNER_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|(checkpoint|fsdp)_wrapped_module|forward_module)\.")
+OUTER_WRAPPERS = "module.", "base_model.model."
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -26,17 +30,28 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def side_files(folder: Path) -> list[Path]:
-    """Return further weights, adapters and a processor's settings, but not a trainer's checkpoints."""
-    patterns = "*.safetensors", "*head*.bin", "*/adapter_model.*", *PROCESSOR_FILES
-    read = {*weight_files(folder), *(folder / name for name in (*FORMS.values(), GGML_FILE, EXTRAS_FILE))}
-    found = {path for pattern in patterns for path in folder.glob(pattern)} - read
-    return sorted(path for path in found if not str(path.relative_to(folder)).startswith("checkpoint"))
-
-
 def stored_tensors(folder: Path) -> dict[str, Tensor]:
-    """Map a folder's tensors from its files, under the names that they have there."""
+    """Map a folder's tensors from its files, under the names that they have there, less any wrapper's."""
+    stored = _as_named(folder)
+    return dict(zip(_plain_names(list(stored)), stored.values(), strict=True))
+
+
+def has_wrapped_names(folder: Path) -> bool:
+    """Return whether the weights were saved from under a wrapper, as of torch.compile, DDP or FSDP."""
+    return (names := list(_as_named(folder))) != _plain_names(names)
+
+
+def _as_named(folder: Path) -> dict[str, Tensor]:
     return {key: x for path in weight_files(folder) for key, x in read_tensors(path).items()}
+
+
+def _plain_names(names: list[str]) -> list[str]:
+    plain = [INNER_WRAPPERS.sub("", name) for name in names]
+    while plain and (
+        outer := next((one for one in OUTER_WRAPPERS if all(n.startswith(one) for n in plain)), "")
+    ):
+        plain = [name.removeprefix(outer) for name in plain]
+    return plain if len(set(plain)) == len(plain) else names
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -13,6 +13,8 @@ from hwqat.errors import UserError
 from hwqat.sources.files import FORMS, GGML_FILE, weight_files
 from hwqat.sources.reading import reading
 
+HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?")
+
 
 @dataclass(frozen=True)
 class Location:
@@ -31,7 +33,7 @@ class Location:
             return cls(str(path / inner if is_run else path))
         if os.path.exists(path):
             raise UserError(f"{name} is a file. Give the folder that holds config.json and the weights.")
-        if not re.fullmatch(r"\w[\w.-]{0,95}(/[\w.-]{1,96})?", name):
+        if not HUB_NAME.fullmatch(name):
             raise UserError(f"There is no {inner} folder {name}.")
         with reading("config", name):
             return cls(name, resolve_revision(name, revision=revision))

@@ -14,7 +14,6 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from hwqat.errors import UserError, first_few, is_machine_failure
 from hwqat.models.spec import ModelSpec, quiet, untied
@@ -26,7 +25,6 @@ from hwqat.sources.reading import reading
 from hwqat.sources.unwrapped import are_unwrapped, retarget, wrapped_name, wrapper_paths
 
 CONFIG = "adapter_config.json"
-GENERATION = "generation_config.json"
 PREFIX = "base_model.model."
 # These starts change the base weights, in a way that depends on data or on chance.
 UNREPEATABLE = re.compile(r"corda|astra|loftq|lora_ga|pissa_niter_\d+")
@@ -65,12 +63,12 @@ class SavedAdapter:
     def config_when_merged(self, base: ModelSpec) -> Any:
         """Return the merged model's config, which may have another vocabulary, biases and its own head. The
         merge is rehearsed on the meta device, to refuse here whatever needs no weights."""
-        if are_unwrapped(base.structure, (key.removeprefix(PREFIX) for key in self._tensors)):
+        if are_unwrapped(base.structure, (key.removeprefix(PREFIX) for key in self.tensors)):
             self._follow_into(base)
         config, model = copy.deepcopy(base.config), base.skeleton()
         text = config.get_text_config()
         text.vocab_size += self._vocabulary(base) - base.vocabulary
-        biased = [key.replace(".lora_B.", ".") for key in self._tensors if key.endswith(".lora_B.bias")]
+        biased = [key.replace(".lora_B.", ".") for key in self.tensors if key.endswith(".lora_B.bias")]
         gaining = [key for key in biased if key.removeprefix(PREFIX) not in base.structure.shapes]
         for flag, part in BIAS_FLAGS.items():
             if hasattr(text, flag) and any(part in key for key in gaining):
@@ -79,7 +77,7 @@ class SavedAdapter:
         if hasattr(settings, "init_lora_weights"):
             settings.init_lora_weights = True  # PiSSA and its like would look at the weights
         # A guess, which stands only for a method that cannot be rehearsed.
-        is_tied = not any(f".{name}." in key for key in self._tensors for name in base.structure.embeddings)
+        is_tied = not any(f".{name}." in key for key in self.tensors for name in base.structure.embeddings)
         with self._merging(rehearsal=True):
             wrapped = self._load(model, base, ModelSpec(base.name, config, base.trust_remote_code), settings)
             embeddings = map(model.get_submodule, base.structure.embeddings)
@@ -101,10 +99,7 @@ class SavedAdapter:
                 self._refuse_new_rows(name)
         if added := sorted(state.keys() - result.structure.shapes.keys()):
             self._refuse(f"the model has no place for {first_few(added)}.")
-        own = self.location.file(GENERATION)
-        with reading("generation config", self.name):
-            settings = GenerationConfig.from_pretrained(own.parent) if own else weights.generation_config
-        merged = Weights(result, None, settings, state.__getitem__).assemble(dtype)
+        merged = Weights(result, None, weights.generation_config, state.__getitem__).assemble(dtype)
         if expected is not None:
             # The median, because a rounding may send a token to another expert.
             errors = (_logits(merged, result) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
@@ -114,7 +109,7 @@ class SavedAdapter:
         return merged
 
     @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         for path in (self.folder / name for name in FORMS.values()):
             if path.is_file():
                 return read_tensors(path)
@@ -123,7 +118,7 @@ class SavedAdapter:
     def _follow_into(self, wrapper: ModelSpec) -> None:
         paths = self._moves = wrapper_paths(wrapper.structure)
         prefixed = {PREFIX + own: PREFIX + path for own, path in paths.items()}
-        self._tensors = {wrapped_name(prefixed, key): x for key, x in self._tensors.items()}
+        self.tensors = {wrapped_name(prefixed, key): x for key, x in self.tensors.items()}
         with self._merging():
             retarget(self.config, wrapper.structure)
 
@@ -131,7 +126,7 @@ class SavedAdapter:
         """Return the embedding and the head, as far as the adapter holds them whole."""
         forms = "", "base_layer.", "token_adapter.base_layer."
         keys = {f"{PREFIX}{name}.{form}weight": name for name in base.structure.embeddings for form in forms}
-        return {name: self._tensors[key] for key, name in keys.items() if key in self._tensors}
+        return {name: self.tensors[key] for key, name in keys.items() if key in self.tensors}
 
     def _vocabulary(self, base: ModelSpec) -> int:
         """Return the vocabulary size of the model that the adapter was trained on."""
@@ -172,7 +167,7 @@ class SavedAdapter:
         except KeyError as error:  # peft's way to tell that a saved module is absent
             self._refuse_keys([], [error.args[0]], base)
         # peft reports no bias as missing, and saves some embeddings twice.
-        biases = get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys() - self._tensors.keys()
+        biases = get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys() - self.tensors.keys()
         stored = [key for key in biases if key.endswith(".bias") and _plain(key) in base.structure.shapes]
         missing = [*found.missing_keys, *(() if renames else stored)]
         left = [key for key in found.unexpected_keys if not self._is_spare(key, found.unexpected_keys)]
@@ -184,10 +179,10 @@ class SavedAdapter:
         """Return whether a tensor is a second copy of an embedding, or MonteCLoRA's training noise."""
         if ".lora_monteclora_sampler." in key:
             return True
-        ours = self._tensors.get(key)
+        ours = self.tensors.get(key)
         if ours is None or not re.search(r"\.(modules_to_save|token_adapter)\.", key):
             return False
-        return any(x.equal(ours) for one, x in self._tensors.items() if one not in unused)
+        return any(x.equal(ours) for one, x in self.tensors.items() if one not in unused)
 
     @contextmanager
     def _merging(self, rehearsal: bool = False) -> Iterator[None]:

@@ -6,7 +6,6 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,30 +14,28 @@ from typing import Any
 import torch
 from compressed_tensors.offload import as_single_threaded
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
 from hwqat.errors import UserError, first_few
 from hwqat.models.assignment import Assignment
-from hwqat.models.spec import ModelSpec, auto_class, quiet, untied
+from hwqat.models.spec import ModelSpec, auto_class, quiet
 from hwqat.models.weights import Weights
-from hwqat.sources.accounting import check_none_missing, check_tensors, has_own_head, is_constant
-from hwqat.sources.extras import extra_keys
+from hwqat.sources import opening, side_files
+from hwqat.sources.accounting import check_none_missing
 from hwqat.sources.files import (
     EXTRAS_FILE,
-    FORMS,
     LEGACY_TEMPLATE,
     PROCESSOR_FILES,
-    read_tensors,
-    side_files,
+    has_wrapped_names,
     stored_tensors,
     weight_files,
 )
-from hwqat.sources.foreign import NAMES, expand_rest, expanding, foreign_method, refusal
+from hwqat.sources.foreign import NAMES, expand_rest, expanding, foreign_method
+from hwqat.sources.generation_settings import listed, load_generation_config, stop_tokens
 from hwqat.sources.location import Location
 from hwqat.sources.processor import load_processor
 from hwqat.sources.reading import reading
-from hwqat.sources.saved_adapter import CONFIG, GENERATION, SavedAdapter
-from hwqat.sources.unsupported import check_class, check_config
+from hwqat.sources.saved_adapter import CONFIG, SavedAdapter
+from hwqat.sources.tokenizer import cuts_or_pads, load_tokenizer
 
 FINGERPRINT_SAMPLES = 256
 
@@ -57,16 +54,26 @@ class ModelSource(ModelSpec):
     ) -> None:
         """Open a model, or an adapter with its `base`. A hub model's files are checked once fetched."""
         self.named = Location.find(name, revision)
-        if self.named.file(CONFIG):
-            if adapter and Path(adapter).expanduser() != Path(self.named.name):
-                raise UserError(f"{name} has an adapter of its own, so it cannot take {adapter} too.")
-            self._adapter: SavedAdapter | None = SavedAdapter(self.named)
-            self.location, self._stored = _open_base(self._adapter, base, trust_remote_code)
-        elif base:
+        own = SavedAdapter(self.named) if self.named.file(CONFIG) else None
+        if own and adapter and Path(adapter).expanduser() != Path(self.named.name):
+            raise UserError(f"{name} has an adapter of its own, so it cannot take {adapter} too.")
+        if base and not own:
             raise UserError(f"base is for a model that is an adapter, which {name} is not. Leave it out.")
+        self._is_merged = bool(own and not base and opening.is_merged(own))
+        if own and not self._is_merged:
+            self._adapter: SavedAdapter | None = own
+            self.location, self._stored = opening.open_base(own, base, trust_remote_code)
         else:
-            self._adapter = SavedAdapter(Location.find(adapter, inner="adapter")) if adapter else None
-            self.location, self._stored = self.named, _open(self.named, trust_remote_code)
+            self._adapter = (
+                SavedAdapter(Location.find(adapter, inner="adapter")) if adapter and not own else None
+            )
+            self.location, self._stored = self.named, opening.open_model(self.named, trust_remote_code)
+        if self._adapter:
+            opening.check_not_merged(self._adapter, self.location)
+        self._places = list(
+            dict.fromkeys([*([self._adapter.location] if self._adapter else []), self.location])
+        )
+        self.generation_config = load_generation_config(self._places, self.location)
         self.adapter = self._adapter.name if self._adapter else None
         config = self._adapter.config_when_merged(self._stored) if self._adapter else self._stored.config
         super().__init__(self.location.name, config, trust_remote_code, self.location.revision)
@@ -78,7 +85,7 @@ class ModelSource(ModelSpec):
     @cached_property
     def assignment(self) -> Assignment | None:
         """The schemes of its weights, or None for a float model."""
-        return _read_assignment(self)
+        return opening.read_assignment(self)
 
     def __str__(self) -> str:
         adapter = f" with the adapter {self._adapter.location}" if self._adapter else ""
@@ -94,25 +101,34 @@ class ModelSource(ModelSpec):
 
     @cached_property
     def tokenizer(self) -> Any:
-        own = self._adapter and self._adapter.location
-        at = own if own and own.file("tokenizer_config.json") else self.location
-        commit = at.revision and at.revision.resolved  # or transformers would list the files of the branch
-        with reading("tokenizer", at.name):
-            tokenizer = AutoTokenizer.from_pretrained(
-                at.name, revision=commit, trust_remote_code=self.trust_remote_code
-            )
+        own, at = self._adapter and self._adapter.location, self._tokenizer_place
+        tokenizer = load_tokenizer(at, self.trust_remote_code)
+        with reading("chat template", at.name):
             if own and at is not own and (template := own.file("chat_template.jinja")):
                 tokenizer.chat_template = template.read_text(encoding="utf-8")
-            if at is not own and self.structure.towers and (template := at.file(LEGACY_TEMPLATE)):
+            elif at is not own and self.structure.towers and (template := at.file(LEGACY_TEMPLATE)):
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
-        # Given only a config.json, transformers makes up a tokenizer of nothing but special tokens.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise UserError(f"{at.name} has no tokenizer. Copy tokenizer.json or tokenizer.model into it.")
         return tokenizer
+
+    @property
+    def _tokenizer_place(self) -> Location:
+        return next((one for one in self._places if one.file("tokenizer_config.json")), self.location)
+
+    @cached_property
+    def _file_names(self) -> dict[Location, list[str]]:
+        return {one: side_files.file_names(one) for one in self._places}
 
     @cached_property
     def processor_files(self) -> list[Path]:
         return list(filter(None, map(self.location.file, PROCESSOR_FILES))) if self.structure.towers else []
+
+    @cached_property
+    def carried_files(self) -> dict[str, Path]:
+        names, at = self._file_names, self._tokenizer_place
+        found = side_files.matching(at, names[at], side_files.VOCABULARIES)
+        for one in self._places:  # the base's come last, and win
+            found |= side_files.matching(one, names[one], side_files.LICENCES) | side_files.own_code(one)
+        return found | {path.name: path for path in self.processor_files}
 
     @cached_property
     def processor(self) -> Any:
@@ -129,7 +145,7 @@ class ModelSource(ModelSpec):
         folder = self.folders[0]
         if hasattr(self.config, "hwqat") and not (folder / EXTRAS_FILE).is_file():
             return {}
-        return _extras(self._stored, folder, stored_tensors(folder))
+        return opening.stored_extras(self._stored, folder, stored_tensors(folder))
 
     @property
     def extra_bytes(self) -> int:
@@ -143,25 +159,60 @@ class ModelSource(ModelSpec):
     def folders(self) -> list[Path]:
         """The folders of the model and any adapter. A hub model's weights are fetched and checked first."""
         folder = self.location.fetch()
-        _check_has_weights(self._stored, folder)
-        if not self.location.is_folder and _check_files(self._stored, folder) is not self._stored:
+        opening.check_has_weights(self._stored, folder)
+        if not self.location.is_folder and opening.check_files(self._stored, folder) is not self._stored:
             raise UserError(
                 f"{self.name} stores a head of its own, though its config ties it to the embedding. "
                 f"hwqat keeps both if you give it a folder: hf download {self.name} --local-dir FOLDER."
             )
         return [folder, *([self._adapter.folder] if self._adapter else [])]
 
+    @property
+    def is_only_config(self) -> bool:
+        return self.location.is_folder and set(os.listdir(self.name)) <= {
+            "config.json",
+            "generation_config.json",
+        }
+
     def check_folder(self) -> None:
         """Refuse a folder without weights, unless it has only a config, which still gives a plan."""
-        if self.location.is_folder and set(os.listdir(self.name)) - {"config.json", "generation_config.json"}:
-            _check_has_weights(self._stored, Path(self.name))
+        if self.location.is_folder and not self.is_only_config:
+            opening.check_has_weights(self._stored, Path(self.name))
+
+    def result_notes(self) -> list[str]:
+        """Return notes on the files and settings that a result will not have as the source has them."""
+        if self.is_only_config:
+            return []
+        notes = [
+            f"The result leaves out these files of {at.name}: {first_few(left, 40)}."
+            for at, names in self._file_names.items()
+            if (left := side_files.left_out(at, names, self.carried_files))
+        ]
+        stops = stop_tokens(self.tokenizer, self.generation_config, self.config)
+        if added := [one for one in stops if one not in listed(self.generation_config.eos_token_id)]:
+            names = " and ".join(self.tokenizer.convert_ids_to_tokens(added))
+            notes.append(f"The model's answers end at {names}, which is added to the result's eos_token_id.")
+        if cuts_or_pads(self._tokenizer_place):
+            notes.append(
+                "Its tokenizer.json was saved with truncation or padding on. The result's has neither."
+            )
+        return notes
 
     def notes(self) -> list[str]:
-        """Return notes on how a result will differ from the source. A hub model's are whole once fetched."""
-        places = dict.fromkeys([self.location, *([self._adapter.location] if self._adapter else [])])
-        files = [path for one in places if one.is_folder for path in side_files(Path(one.name))]
-        left = [str(path) for path in files if not (self.processor_files and path.name in PROCESSOR_FILES)]
-        notes = [f"Neither read nor copied: {first_few(left, 9)}."] if left else []
+        """Return notes on how the weights are read. A hub model's are whole once it is fetched."""
+        notes = (
+            [f"{self.name} has its adapter merged already, so that is not applied."]
+            if self._is_merged
+            else []
+        )
+        if (
+            self._adapter
+            and self._adapter.location != self.location
+            and opening.has_model(self._adapter.location)
+        ):
+            notes.append(
+                f"The model beside the adapter {self.adapter} is not read, since {self.name} is its base."
+            )
         if self._is_at_hand and self.extras:
             names = f"{len(self.extras)} tensors of further heads ({first_few(list(self.extras))})"
             notes.append(f"{names} are not run. A result's folder keeps them as they are stored.")
@@ -192,7 +243,16 @@ class ModelSource(ModelSpec):
 
     def load_with_transformers(self, dtype: torch.dtype | None = None) -> Any:
         """Load the model on the host and without any adapter, exactly as transformers does for anyone."""
-        self.folders  # noqa: B018  # fetched ahead of the quiet load, so that the progress shows
+        folder = self.folders[0]  # fetched ahead of the quiet load, so that the progress shows
+        kind, given = auto_class(self.config, self.trust_remote_code), dict[str, Any]()
+        if self.foreign_method:
+            given["config"] = expanding(self._stored.config)
+        if is_renamed := has_wrapped_names(folder):
+            kind = type(self._stored.outline)
+            given = {
+                "config": copy.deepcopy(self._stored.config),
+                "state_dict": stored_tensors(folder),
+            } | given
         # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
         with (
             reading("weights", self.name),
@@ -201,9 +261,9 @@ class ModelSource(ModelSpec):
             as_single_threaded(),
             torch.random.fork_rng([]),
         ):
-            model, info = auto_class(self.config, self.trust_remote_code).from_pretrained(
-                name,
-                **{"config": expanding(self._stored.config)} if self.foreign_method else {},
+            model, info = kind.from_pretrained(
+                None if is_renamed else name,
+                **given,
                 revision=self.location.revision,
                 dtype=dtype or self.dtype,
                 trust_remote_code=self.trust_remote_code,
@@ -225,85 +285,13 @@ class ModelSource(ModelSpec):
         model = self.load_with_transformers(torch.float32 if is_renamed else None)
         state = model.state_dict()
         state |= {key: x for key, x in odd.items() if key in state and x.shape == state[key].shape}
-        return Weights(self._stored, None, model.generation_config, state.__getitem__)
+        return Weights(self._stored, None, self.generation_config, state.__getitem__)
 
     def float_model(self, weights: Weights, dtype: torch.dtype, writable: bool = False) -> Any:
         """Assemble the float model from this model's `weights`, with any adapter merged."""
         if self._adapter:
             return self._adapter.merge(weights, self._stored, self, dtype).requires_grad_(True)
         return weights.assemble(dtype, writable).requires_grad_(True)
-
-
-def _open(location: Location, trust: bool) -> ModelSpec:
-    name = location.name
-    with reading("config", name):
-        config = AutoConfig.from_pretrained(name, revision=location.revision, trust_remote_code=trust)
-        check_config(name, config)
-        spec = ModelSpec(name, config, trust, location.revision)
-        check_class(name, spec.outline)
-        spec.structure  # noqa: B018  # what is no language model shows here
-        if getattr(config, "hwqat", {}).get("along_inputs"):
-            spec.structure = replace(spec.structure, along_inputs=True)
-    if settings := location.file(GENERATION):
-        with reading(GENERATION, name):  # transformers would take defaults in its place
-            json.loads(settings.read_bytes())
-    with reading("weights", name):
-        if location.is_folder and weight_files(Path(name)):
-            return _check_files(spec, Path(name))
-    return spec
-
-
-def _open_base(adapter: SavedAdapter, base: str | None, trust: bool) -> tuple[Location, ModelSpec]:
-    """Open the base that the user gave, or else the model beside the adapter, or else the one it names."""
-    here, named = adapter.location, adapter.config.base_model_name_or_path
-    if not base and here.is_folder and here.file("config.json") and weight_files(adapter.folder):
-        return here, _open(here, trust)
-    remedy = "Give the float model that it was trained on as base=MODEL, or for export as --base MODEL."
-    if not (base or named):
-        raise UserError(f"The adapter {adapter.name} names no base. {remedy}")
-    try:
-        location = Location.find(base or named, None if base else adapter.config.revision)
-        if location != here and location.file(CONFIG):
-            raise UserError(f"{location.name} is an adapter too. Merge it with hwqat export --format float.")
-        spec = _open(location, trust)
-        _read_assignment(spec)  # which refuses a later format
-    except UserError as error:
-        if base:
-            raise
-        raise UserError(f"{error}\nThe adapter {adapter.name} names it as its base. {remedy}") from error
-    return location, spec
-
-
-def _read_assignment(spec: ModelSpec) -> Assignment | None:
-    if cause := refusal(spec.name, spec.config):
-        raise UserError(cause)
-    return Assignment.read(spec.name, spec.config, spec.structure)
-
-
-def _check_has_weights(spec: ModelSpec, folder: Path) -> None:
-    with reading("weights", spec.name):
-        if "target" not in getattr(spec.config, "hwqat", {}) and not weight_files(folder):
-            raise FileNotFoundError(f"it has no {' or '.join(FORMS)}. Save or download it again.")
-
-
-def _check_files(spec: ModelSpec, folder: Path) -> ModelSpec:
-    """Check the files against `spec`, and return it, untied if they hold a head of their own."""
-    record, quantization = getattr(spec.config, "hwqat", {}), getattr(spec.config, "quantization_config", {})
-    with reading("weights", spec.name):
-        stored = stored_tensors(folder)
-        if "target" in record or refusal(spec.name, spec.config):  # in a form that only their writer knows
-            return spec
-        extras = _extras(spec, folder, stored)
-        check_tensors(spec, {key: x for key, x in stored.items() if key not in extras}, bool(quantization))
-    if quantization or not has_own_head(spec, stored):
-        return spec
-    return ModelSpec(spec.name, untied(spec.config), spec.trust_remote_code, spec.revision)
-
-
-def _extras(spec: ModelSpec, folder: Path, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    if (folder / EXTRAS_FILE).is_file():
-        return read_tensors(folder / EXTRAS_FILE)
-    return {key: x for key in extra_keys(spec.outline, stored) if not is_constant(key, x := stored[key])}
 
 
 @contextmanager

@@ -1,7 +1,11 @@
 """Refusing what is not a causal language model, from its config and its class alone."""
 
 import inspect
+import re
 from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hwqat.errors import UserError
 
@@ -17,6 +21,7 @@ _BY_CAUSE = {
     "its tokens attend to later ones too": "cpmant xlnet",
 }
 CAUSES = {name: cause for cause, names in _BY_CAUSE.items() for name in names.split()}
+OTHER_TASKS = re.compile(r"Classification|MaskedLM|QuestionAnswering|MultipleChoice|Reward|Embedding")
 
 
 def check_config(name: str, config: Any) -> None:
@@ -24,9 +29,28 @@ def check_config(name: str, config: Any) -> None:
         _refuse(name, config, "it is an encoder-decoder, and its encoder would be lost")
     if cause := CAUSES.get(config.model_type):
         _refuse(name, config, cause)
+    if hasattr(config, "hwqat"):
+        return
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
+        _refuse(name, config, "it is an encoder, whose tokens attend to later ones too")
+    if getattr(config.get_text_config(), "is_causal", True) is False:
+        _refuse(name, config, "with is_causal=false, its tokens attend to later ones too")
 
 
-def check_class(name: str, model: Any) -> None:
+def check_class(name: str, config: Any, model: Any) -> None:
+    """Refuse a model that would come out as another class than it was saved as, or needs more than text."""
+    built, stated = [kind.__name__ for kind in type(model).__mro__], config.architectures or []
+    # A name that transformers lacks may be another for the same class, such as FSDPLlamaForCausalLM.
+    if (
+        stated
+        and set(stated).isdisjoint(built)
+        and (hasattr(transformers, stated[0]) or OTHER_TASKS.search(stated[0]))
+    ):
+        raise UserError(
+            f"{name} was saved as a {stated[0]}, which hwqat does not take: it would come out as a "
+            f"{built[0]}. If that is what it is, say so under architectures in its config.json."
+        )
     arguments = inspect.signature(model.forward).parameters.values()
     named = (one for one in arguments if one.kind is one.POSITIONAL_OR_KEYWORD)
     if others := [one.name for one in named if one.default is one.empty and one.name != "input_ids"]:

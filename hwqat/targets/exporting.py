@@ -1,5 +1,6 @@
 """The steps that every export takes: refuse early, write aside, read back, run, then put in place."""
 
+import glob
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,16 +41,17 @@ def export(source: ModelSource, format_name: str, output: Path, overwrite: bool,
         if not kind.is_file:
             protect_foreign_folder(output)
         with ExitStack() as stack:
-            files, companions = None if kind.is_file else MODEL_FILES, target.companions(output)
+            files = None if kind.is_file else (*MODEL_FILES, *map(glob.escape, source.carried_files))
+            companions = target.companions(output)
             path = stack.enter_context(writing_to(output, files, overwrite, flag))
             asides = [stack.enter_context(writing_to(one, None, overwrite, flag)) for one in companions]
             say(f"Exporting {source}")
-            for line in source.notes():
+            for line in source.notes() + source.result_notes():
                 say(f"Note: {line}")
             done = write_checked(target, source, path)
             for made, aside in zip(target.companions(path), asides, strict=True):
                 made.replace(aside)
-            return replace(done, path=output)
+        return replace(done, path=output, notes=done.notes + target.write_beside(output))
 
 
 def checked_target(kind: type[Target], source: ModelSource) -> Target:

@@ -35,15 +35,6 @@ def model_config(entries: Entries, kind: Any, stops: int | list[int] | None) -> 
     return both if now == then else entries
 
 
-def tokenizer_config(entries: Entries) -> Entries:
-    entries = dict(entries)
-    if entries.get("tokenizer_class") == "TokenizersBackend":
-        entries["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if isinstance(entries.get("extra_special_tokens"), list):  # it was a mapping, and a list crashes them
-        entries["additional_special_tokens"] = entries.pop("extra_special_tokens")
-    return entries
-
-
 def _rope_entries(rope: Entries, family: str) -> Entries:
     scaling = dict(rope.get("full_attention") or rope)
     found = {key: scaling.pop(key) for key in NEOX_NAMES if key in scaling}

@@ -4,7 +4,7 @@ import json
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from math import ceil
 from pathlib import Path
@@ -19,27 +19,26 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
 from hwqat.kernels.activation_quantizers import ActivationQuantizer
 from hwqat.models.assignment import Assignment
-from hwqat.models.spec import ModelSpec, quiet
+from hwqat.models.spec import ModelSpec
 from hwqat.models.weights import Weight, Weights
 from hwqat.sources.extras import write_extras
+from hwqat.sources.generation_settings import (
+    GENERATION,
+    Sampling,
+    listed,
+    settings_but,
+    stop_tokens,
+    with_stops,
+)
 from hwqat.sources.source import ModelSource
-from hwqat.targets.older_readers import Entries, model_config, tokenizer_config
+from hwqat.sources.tokenizer import save_tokenizer
+from hwqat.targets.older_readers import Entries, model_config
+from hwqat.targets.probe import Predicted, Probe
 
 # A safetensors file describes each tensor in JSON, and a quantized matrix is several tensors.
 ENTRY_BYTES = 112  # at most, beside the weight's key
 MOST_PARTS = 4
-
-
-@dataclass(frozen=True)
-class Predicted:
-    """What a runtime made of the tokens `ids`."""
-
-    runtime: str
-    """Its name, and its release if it tells that."""
-    ids: Tensor
-    logits: Tensor | None
-    """(tokens, vocabulary), after each token from `first` on. None if it only took the model in."""
-    first: int = 0
+PROBE_TOKENS = 1024
 
 
 class Target(ABC):
@@ -92,6 +91,19 @@ class Target(ABC):
         """Return a note that `file` lacks the model's further heads, if it has any."""
         heads = first_few(list(self.spec.extras)) if self.spec.extra_bytes else None
         return [f"{file} leaves out the further heads ({heads})."] if heads else []
+
+    def generation_notes(self, runtime: str, held: Collection[str] = ()) -> list[str]:
+        """Return a note on the source's generation settings but for those `held` by the runtime."""
+        if (settings := self.spec.generation_config) is None:
+            return []
+        sampling, left = Sampling.of(settings), settings_but(settings, held)
+        if sampling.temperature and "temperature" not in held:
+            left[:0] = [f"{name}={getattr(sampling, name)}" for name in ("temperature", "top_k", "top_p")]
+        return (
+            [f"{runtime} does not read these generation settings of the source: {', '.join(left)}."]
+            if left
+            else []
+        )
 
     def size(self, assignment: Assignment | None) -> int:
         """Return the bytes of the weights' values, without the files' headers."""
@@ -146,37 +158,54 @@ class Target(ABC):
         """Return, if the runtime is not installed, a line on how to check the result without hwqat."""
         return None
 
-    def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
-        """Run the written model on `ids`, which are the first tokens of `text`."""
-        logits = self.reopen(path).load_with_transformers()(input_ids=ids[None], use_cache=False).logits
-        return Predicted(f"transformers {version('transformers')}", ids, logits[0])
+    @property
+    def context(self) -> int | None:
+        """The tokens that the runtime lets the model read."""
+        return self.spec.context_length
+
+    @property
+    def probe_length(self) -> int:
+        """The tokens that the written model is run on. A large model gets fewer, which take as long."""
+        most = PROBE_TOKENS if self.spec.structure.parameters < 1e9 else PROBE_TOKENS // 2
+        return min(most, self.context - 2) if self.context else most  # it must have room to answer
+
+    def run(self, path: Path, probe: Probe) -> Predicted:
+        """Run the written model in its runtime."""
+        model = self.reopen(path).load_with_transformers()
+        unstopped = [one for one in probe.stops if one not in listed(model.generation_config.eos_token_id)]
+        name, is_narrow = f"transformers {version('transformers')}", model.dtype != torch.float32
+        return Predicted(name, probe.predictions(model), unstopped, rounds_states=is_narrow)
 
     def judge_companions(self, weights: Weights, path: Path) -> list[str]:
         """Raise unless the companion files compute what `weights` do. Return lines for the user."""
         return []
 
-    def write_beside(self, path: Path) -> None:
-        """Write the files that a run leaves next to the model at `path`."""
-        return
+    def write_beside(self, path: Path) -> list[str]:
+        """Write what else the runtime needs beside the finished model, and return lines for the user."""
+        return []
 
     def reopen(self, folder: Path) -> ModelSource:
         return ModelSource(str(folder), self.spec.trust_remote_code)
 
     def write_companions(self, weights: Weights, folder: Path) -> None:
-        """Add the tokenizer, processor and generation files to a folder that has its `config.json`."""
-        with quiet():
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(folder)
-        for path in self.spec.processor_files:
-            shutil.copyfile(path, folder / path.name)
+        """Add the tokenizer, the generation config and side files to a folder that has its `config.json`."""
+        for name, path in self.spec.carried_files.items():
+            shutil.copyfile(path, folder / name)
+        if self.tokenizer is not None:
+            save_tokenizer(self.tokenizer, folder)
         if self.spec.extras:
             write_extras(self.spec.extras, folder)
         # save_pretrained refuses generation configs that many published models have.
-        weights.generation_config.to_json_file(folder / "generation_config.json")
-        kind, stops = type(self.spec.config), weights.generation_config.eos_token_id
-        rewrite(folder / "config.json", lambda entries: model_config(entries, kind, stops))
-        if self.tokenizer is not None:
-            rewrite(folder / "tokenizer_config.json", tokenizer_config)
+        (settings := self.generation_config(weights)).to_json_file(folder / GENERATION)
+        kind, stops = type(self.spec.config), settings.eos_token_id
+        rewrite(folder / "config.json", lambda entries: _without_origin(model_config(entries, kind, stops)))
+
+    def generation_config(self, weights: Weights) -> Any:
+        """Return the weights' generation config, with every token that the source stops at."""
+        settings = weights.generation_config
+        if self.tokenizer is None:
+            return settings
+        return with_stops(settings, stop_tokens(self.tokenizer, settings, self.spec.config))
 
 
 class Store(Target):
@@ -245,6 +274,12 @@ class Store(Target):
 
 def rewrite(path: Path, change: Callable[[Entries], Entries]) -> None:
     path.write_text(json.dumps(change(json.loads(path.read_bytes())), indent=2) + "\n", encoding="utf-8")
+
+
+def _without_origin(entries: Entries) -> Entries:
+    """Return a config without the paths that it and its parts were loaded from."""
+    kept = {key: one for key, one in entries.items() if key not in ("_name_or_path", "name_or_path")}
+    return {key: _without_origin(one) if isinstance(one, dict) else one for key, one in kept.items()}
 
 
 def differing_keys(expected: Weights, found: Weights) -> list[str]:

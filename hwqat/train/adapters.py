@@ -18,8 +18,9 @@ from hwqat.layers.lora import base_layer
 from hwqat.layers.packed import PackedLinear
 from hwqat.models.spec import ModelSpec
 from hwqat.models.structure import ModelStructure
-from hwqat.sources.saved_adapter import GENERATION
+from hwqat.sources.generation_settings import GENERATION
 from hwqat.sources.source import ModelSource
+from hwqat.sources.tokenizer import save_tokenizer
 
 
 def adapted_layers(structure: ModelStructure, config: Lora) -> list[str]:
@@ -62,7 +63,7 @@ def save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
         folder.mkdir()
         config.save_pretrained(folder)
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        source.tokenizer.save_pretrained(folder)
+        save_tokenizer(source.tokenizer, folder)
         model.generation_config.to_json_file(folder / GENERATION)  # with any end of turn that it learnt
 
     collectives.on_lead(write)

@@ -43,8 +43,8 @@ def migrate_identity(record: dict[str, Any]) -> Identity:
 def excuse_changes(
     then: Identity, method: int, now: Identity, structure: ModelStructure, log: PlanLog
 ) -> Identity:
-    """Return the identity of a run of method 1 with its data as that is read today, and say what differs."""
-    if method > 1:
+    """Return an earlier release's identity with its data as that is read today, and say what differs."""
+    if method > 2:
         return then
     inputs, settings = dict(then.inputs), then.settings
     for key in "data.train", "data.eval":
@@ -54,13 +54,15 @@ def excuse_changes(
                 f"{key} gives other tokens than when the run began: it has changed, or the release that "
                 "began the run misread it. The run goes on with it as it is read now."
             )
-    if structure.sensitive and (
-        settings["quant"].get("scheme") or (settings.get("lora") or {}).get("quantize_base")
+    if (
+        method == 1
+        and structure.sensitive
+        and (settings["quant"].get("scheme") or (settings.get("lora") or {}).get("quantize_base"))
     ):
         log.note(
             "The release that began this run rounded small projections. From here on they stay in float."
         )
-    if structure.towers:
+    if method == 1 and structure.towers:
         log.note("The result has the towers in float, though the release that began this run may not have.")
     return then.model_copy(update={"inputs": inputs})
 

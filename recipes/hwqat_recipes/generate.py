@@ -92,7 +92,7 @@ def _prompt(config: GenerateConfig, source: ModelSource) -> tuple[list[int], dic
         if config.system is not None or images:
             key = "images" if images else "system"
             raise UserError(f"{key} needs a chat, but chat=false or the model has no chat template.")
-        return list(tokenizer(config.prompt)["input_ids"]), {}
+        return TextGenerator.text_prompt(tokenizer, config.prompt), {}
     turns = {"system": config.system, "user": config.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     if images:

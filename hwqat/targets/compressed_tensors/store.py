@@ -166,7 +166,7 @@ class CompressedTensors(Store):
                 return layout.read_tensors(state, key.removesuffix(".weight"), schemes[key])
             return cast(Tensor, state[key])
 
-        return Weights(source, source.assignment, model.generation_config, load, as_run)
+        return Weights(source, source.assignment, source.generation_config, load, as_run)
 
     def _needs_own_names(self, assignment: Assignment) -> bool:
         floats = {*self.spec.structure.experts} - {*assignment.schemes, *self._split}

@@ -12,15 +12,16 @@ from hwqat.config.schema import Quantization
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import make_scheme
-from hwqat.inference.generation import stop_tokens
 from hwqat.models.assignment import Assignment
 from hwqat.models.spec import quiet
 from hwqat.models.weights import Weights
+from hwqat.sources.generation_settings import listed
 from hwqat.targets.executorch.layers import FOUR_BITS, stored_codes
 from hwqat.targets.executorch.lowering import lower
 from hwqat.targets.executorch.runtime import predict
 from hwqat.targets.executorch.storage import finder, sharing
-from hwqat.targets.target import Predicted, Target
+from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.target import Target
 from hwqat.terminal import say
 
 FAMILIES = ("gemma3_text", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
@@ -72,7 +73,7 @@ class PteFile(Target):
             if getattr(config, setting, None):
                 raise UserError(f"ExecuTorch's attention cannot follow this model's {setting}.")
         super().check(assignment)
-        self.notes = self.extra_heads_notes("The .pte file")
+        self.notes = self.extra_heads_notes("The .pte file") + self.generation_notes("ExecuTorch")
         for scheme, _, _ in assignment.groups() if assignment else ():
             if scheme.group_size and (scheme.name not in FOUR_BITS or scheme.group_size % BLOCK):
                 raise UserError(
@@ -102,8 +103,8 @@ class PteFile(Target):
         stored = finder(path)
         return [key for key in self.spec.structure.keys if not all(map(stored, _as_stored(weights, key)))]
 
-    def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
-        return predict(path, ids[: self.context])
+    def run(self, path: Path, probe: Probe) -> Predicted:
+        return predict(path, probe)
 
     def _constants(self, weights: Weights) -> dict[str, Any]:
         """Return what the runner asks the file for (extension/llm/runner/constants.h)."""
@@ -112,7 +113,7 @@ class PteFile(Target):
             "get_max_context_len": self.context,
             "get_vocab_size": self.spec.vocabulary,
             "get_bos_id": self.tokenizer.bos_token_id,
-            "get_eos_ids": stop_tokens(self.tokenizer, weights.generation_config) or None,
+            "get_eos_ids": listed(self.generation_config(weights).eos_token_id) or None,
             "use_kv_cache": True,
             "use_sdpa_with_kv_cache": True,
             "enable_dynamic_shape": True,

@@ -61,6 +61,7 @@ class Architecture:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.structure, self.wrapper, self.config = spec.structure, spec.config, spec.config.get_text_config()
+        self._length = spec.context_length
         self.depth = len(self.structure.blocks)
         self._root = f"{self.structure.embedding.rpartition('.')[0]}."
 
@@ -88,7 +89,12 @@ class Architecture:
     def window(self) -> int | None:
         """A sliding window that llama.cpp does not apply, and at which the context therefore ends."""
         window = getattr(self.config, "sliding_window", None) if self.window_ends_context else None
-        return window if window and window < self.config.max_position_embeddings else None
+        return window if window and window < (self._length or 0) else None
+
+    @property
+    def is_exact(self) -> bool:
+        """False if llama.cpp computes the rotary embeddings a little differently."""
+        return self.rope.get("truncate") is not False if self.ropes else True
 
     def check(self) -> None:
         """Refuse what llama.cpp would compute in another way."""
@@ -107,7 +113,7 @@ class Architecture:
         config = self.config
         return {
             "block_count": self.depth,
-            "context_length": self.window or config.max_position_embeddings,
+            "context_length": self.window or self._length,
             "embedding_length": config.hidden_size,
             "feed_forward_length": self.feed_forward_lengths(),
             "vocab_size": config.vocab_size,

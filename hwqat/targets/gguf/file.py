@@ -1,6 +1,7 @@
 """A GGUF file for llama.cpp, with the model's own codes and scales in its blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,14 +17,25 @@ from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
 from hwqat.models.assignment import Assignment
 from hwqat.models.weights import Weights
+from hwqat.sources.generation_settings import Sampling, stop_tokens
 from hwqat.sources.source import ModelSource
-from hwqat.targets.gguf import runtime, tensors
+from hwqat.targets.gguf import modelfile, runtime, tensors
 from hwqat.targets.gguf.architecture import Architecture
 from hwqat.targets.gguf.families.table import checked_architecture, unbroken_width
 from hwqat.targets.gguf.parts import Part
 from hwqat.targets.gguf.projector import Projector, projector_path
-from hwqat.targets.gguf.vocabulary import Vocabulary
-from hwqat.targets.target import Predicted, Target
+from hwqat.targets.gguf.vocabulary import STOP_ROLES, Vocabulary
+from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.target import Target
+
+SAMPLING = (
+    "temperature",
+    "min_p",
+    "repetition_penalty",
+)  # the settings that a file holds, with top_k and top_p
+TOKEN_BYTES = 40  # about, with its type and its merge
+LEAST_OLLAMA_CONTEXT = 4096
+OLLAMA_CACHE_BYTES = 1 << 30  # it allocates the whole cache at once
 
 
 class GgufFile(Target):
@@ -35,9 +47,27 @@ class GgufFile(Target):
         list(self._parts())  # which refuses a tensor that llama.cpp has no place for
         for key, scheme in assignment.schemes.items() if assignment else ():
             self._check_blocks(key, grid_of(self.held_as(scheme)).block_size)
-        self._vocabulary  # noqa: B018  # which refuses a tokenizer
-        self.notes = [*self._architecture.notes(), *self._projector.notes]
-        self.notes += self.extra_heads_notes("The GGUF file")
+        if self.missing_runtime() and not type(self.spec.outline).__module__.startswith("transformers."):
+            raise UserError(
+                f"{self.spec.name} runs code of its own, which only a run in llama.cpp can check. "
+                f"{self.missing_runtime()}"
+            )
+        self.notes = [
+            *self._architecture.notes(),
+            *self._projector.notes,
+            *self.extra_heads_notes("The GGUF file"),
+        ]
+        self.notes += self.generation_notes("llama.cpp", SAMPLING)
+        if self.tokenizer is not None:  # a plan may have only the config
+            self.notes += self._vocabulary.notes
+            if left := [self._vocabulary.tokens[one] for one in self._stops[len(STOP_ROLES) :]]:
+                self.notes.append(
+                    f"GGUF has room for six stop tokens. Have llama.cpp stop at {', '.join(left)} too."
+                )
+
+    @property
+    def context(self) -> int:
+        return int(self._architecture.settings()["context_length"])
 
     def held_as(self, scheme: Scheme) -> Scheme:
         """Return, for a symmetric integer scheme, the smallest plain type with room for its codes."""
@@ -68,8 +98,10 @@ class GgufFile(Target):
         return sum(tensors.most_bytes(part, assignment.schemes.get(key), self.spec.dtype) for part in parts)
 
     def header_bytes(self) -> int:
+        if self.tokenizer is None:
+            return TOKEN_BYTES * self.spec.vocabulary
         with TemporaryDirectory() as folder:
-            tensors.finish(self._start(path := Path(folder, "header"), 0, [])[0])
+            tensors.finish(self._start(path := Path(folder, "header"), 0))
             stops = 3 * tensors.ENTRY_BYTES
             return path.stat().st_size + stops + self._projector.header_bytes(Path(folder, "projector"))
 
@@ -77,11 +109,7 @@ class GgufFile(Target):
         return [projector_path(path)] if self._projector.tower else []
 
     def write(self, weights: Weights, path: Path) -> None:
-        assignment = weights.assignment
-        kind = tensors.FILE_TYPES[assignment.asked or assignment.main.name if assignment else self.spec.dtype]
-        writer, left = self._start(path, kind, weights.generation_config.eos_token_id)
-        if left:
-            self.notes.append(f"GGUF names three stop tokens. Have llama.cpp stop at {', '.join(left)} too.")
+        writer = self._start(path, self._file_type(weights.assignment))
         tensors.add_parts(writer, self._parts(), weights, path.parent)
         tensors.finish(writer)
         for companion in self.companions(path):
@@ -119,19 +147,35 @@ class GgufFile(Target):
         found = tensors.differing_parts(reader, self._parts(), weights)
         for companion in self.companions(path):
             found += tensors.differing_parts(gguf.GGUFReader(companion), self._projector.parts(), weights)
-        same_tokens = reader.fields[gguf.Keys.Tokenizer.LIST].contents() == self._vocabulary.tokens
-        return found + ([] if same_tokens else ["the vocabulary"])
+        stated = self._start(path, self._file_type(weights.assignment)).kv_data[0]
+        return found + tensors.differing_settings(reader, stated)
 
-    def write_beside(self, path: Path) -> None:
-        """Write Ollama's Modelfile. Ollama takes the chat template and stop tokens from the GGUF file."""
-        files = "".join(f"FROM ./{one.name}\n" for one in (path, *self.companions(path)))
-        path.with_name("Modelfile").write_text(f"# ollama create NAME -f Modelfile\n{files}")
+    def write_beside(self, path: Path) -> list[str]:
+        """Write Ollama's Modelfile."""
+        vocabulary, own = self._vocabulary, self._architecture.settings()
+        heads = own.get("attention.head_count_kv", own["attention.head_count"])
+        heads = sum(heads) if isinstance(heads, list) else heads * own["block_count"]
+        token_bytes = 4 * max(heads, 1) * own.get("attention.key_length", self._architecture.head_size)
+        context = min(
+            self.context, max(LEAST_OLLAMA_CONTEXT, OLLAMA_CACHE_BYTES // token_bytes // 1024 * 1024)
+        )
+        lines, notes = modelfile.template_lines(self.tokenizer, vocabulary.adds_bos, self._architecture.name)
+        stops = [vocabulary.tokens[one] for one in self._stops if one in self.tokenizer.added_tokens_decoder]
+        lines += modelfile.parameter_lines(self.spec.generation_config, stops, context)
+        written = modelfile.write_modelfile([path, *self.companions(path)], lines)
+        if context < self.context:
+            notes.append(
+                f"To save memory, its num_ctx is {context:,} of the model's {self.context:,} tokens."
+            )
+        return [f"For Ollama, {written.name} is beside it.", *notes]
 
     def missing_runtime(self) -> str | None:
         return runtime.missing_program()
 
-    def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
-        return runtime.predict(path, text, len(ids))
+    def run(self, path: Path, probe: Probe) -> Predicted:
+        probe = replace(probe, stops=self._stops[: len(STOP_ROLES)])
+        found = runtime.predict(path, probe, self.spec.vocabulary, self._vocabulary.splits_alike)
+        return replace(found, is_approximate=not self._architecture.is_exact)
 
     def judge_companions(self, weights: Weights, path: Path) -> list[str]:
         return [self._projector.judge(weights, path, companion) for companion in self.companions(path)]
@@ -173,15 +217,31 @@ class GgufFile(Target):
             f"its blocks of {block}. {remedy} it and its like in float with quant.skip."
         )
 
-    def _start(
-        self, path: Path, kind: int, stops: int | list[int] | None
-    ) -> tuple[gguf.GGUFWriter, list[str]]:
-        """Return a writer that has all but the weights, and the stop tokens that it has no room for."""
+    @cached_property
+    def _stops(self) -> list[int]:
+        stops = stop_tokens(self.tokenizer, self.spec.generation_config, self.spec.config)
+        # llama.cpp gives the first to the chat template as eos_token.
+        stops.sort(key=lambda one: one != self.tokenizer.eos_token_id)
+        return [one for one in stops if one < self.spec.vocabulary]
+
+    def _file_type(self, assignment: Assignment | None) -> int:
+        return tensors.FILE_TYPES[assignment.asked or assignment.main.name if assignment else self.spec.dtype]
+
+    def _start(self, path: Path, kind: int) -> gguf.GGUFWriter:
+        """Return a writer that has all but the weights."""
         writer = tensors.start(path, self._architecture.name, kind, self._architecture.settings())
-        left = self._vocabulary.describe(writer, stops)
+        self._vocabulary.describe(writer, self._stops)
+        sampling = Sampling.of(self.spec.generation_config)
+        writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")  # transformers' order
+        writer.add_sampling_temp(sampling.temperature)
+        writer.add_sampling_top_k(sampling.top_k)
+        writer.add_sampling_top_p(sampling.top_p)
+        writer.add_sampling_min_p(sampling.min_p)
+        writer.add_sampling_penalty_repeat(sampling.repetition_penalty)
+        writer.add_sampling_penalty_last_n(self.context)
         for name, constant in self._architecture.constants().items():
             writer.add_tensor(name, constant.numpy())
-        return writer, left
+        return writer
 
 
 def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:

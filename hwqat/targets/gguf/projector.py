@@ -13,7 +13,7 @@ from hwqat.errors import RunError, UserError, first_few
 from hwqat.models.spec import ModelSpec, quiet
 from hwqat.models.weights import Weights
 from hwqat.sources.reading import reading
-from hwqat.targets.gguf import runtime, tensors
+from hwqat.targets.gguf import image_runtime, tensors
 from hwqat.targets.gguf.parts import Part
 from hwqat.targets.gguf.towers.table import TOWERS
 from hwqat.targets.gguf.towers.tower import Tower
@@ -62,11 +62,11 @@ class Projector:
         """Raise unless llama.cpp makes of an image what transformers does. Return a line for the user."""
         from PIL import Image  # only a wrapper's processor needs it
 
-        if not shutil.which(runtime.IMAGE_PROGRAM):
-            return f"{path.name} has not been run, since {runtime.IMAGE_PROGRAM} is not on the PATH."
+        if not shutil.which(image_runtime.IMAGE_PROGRAM):
+            return f"{path.name} has not been run, since {image_runtime.IMAGE_PROGRAM} is not on the PATH."
         assert self.tower is not None
         pixels, side = _test_image(self.tower.test_size), self.tower.image_size
-        if (theirs := runtime.first_features(model, path, pixels)) is None:
+        if (theirs := image_runtime.first_features(model, path, pixels)) is None:
             return f"{path.name} is not checked: llama.cpp printed no features in time."
         ours = weights.assemble(torch.float32, without=self._language_keys)
         image = Image.fromarray(pixels[:side, :side].numpy())
@@ -120,6 +120,6 @@ def _test_image(side: int) -> Tensor:
 
 
 def _error(features: Tensor, theirs: Tensor) -> float:
-    count = runtime.PRINTED_VALUES
+    count = image_runtime.PRINTED_VALUES
     ours = torch.cat([features[0, :count], features[0, -count:]])[: len(theirs)].float()
     return float((ours - theirs).norm() / ours.norm().clamp(min=1e-4))

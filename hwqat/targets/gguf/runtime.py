@@ -1,25 +1,20 @@
-"""Running a GGUF file in llama.cpp."""
+"""Trying a GGUF file in llama.cpp, as a user's chat would."""
 
-import os
-import re
 import shutil
-import subprocess
-import time
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from threading import Timer
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hwqat.errors import RunError
-from hwqat.targets.target import Predicted
+from hwqat.targets.gguf.server import PROGRAM, Ask, serving
+from hwqat.targets.probe import Predicted, Probe
 
-PROGRAM = "llama-perplexity"
-IMAGE_PROGRAM = "llama-mtmd-cli"
-PRINTED_VALUES = 16
-IMAGE_SECONDS = 600  # a large tower can take far longer in a build without vector instructions
+LIKELIEST = 64
+SPARE_TOKENS = 8
 
 
 def missing_program() -> str | None:
@@ -27,66 +22,56 @@ def missing_program() -> str | None:
         return None
     return (
         f"llama.cpp's {PROGRAM} is not on the PATH (conda-forge and Homebrew have llama.cpp). "
-        f"To check the file: {PROGRAM} -m FILE -f TEXT."
+        "To check the file: llama-cli -m FILE."
     )
 
 
-def predict(path: Path, text: str, length: int) -> Predicted:
-    """Run the file. llama.cpp tokenizes the text, wants twice `length` tokens and scores the second half."""
-    with TemporaryDirectory() as folder:
-        (given := Path(folder, "text")).write_text(f"{text} {text}", encoding="utf-8")
-        saved = Path(folder, "logits")
-        files = "-m", path.absolute(), "-f", given, "--save-all-logits", saved
-        sizes = "-c", length, "-b", length, "--chunks", 1, "-t", torch.get_num_threads()
-        command = [PROGRAM, *map(str, (*files, *sizes)), "--no-warmup"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-        if done.returncode or not saved.exists():
-            raise RunError(f"{PROGRAM} says:\n" + "\n".join(done.stdout.splitlines()[-8:]))
-        words = torch.from_numpy(np.fromfile(saved, np.int32))
-    # A tag of 8 bytes, three sizes and the tokens. Then for each prediction a step, its least value, and
-    # 16-bit multiples of the step.
-    ids, rows = words[5:].tensor_split([length])
-    rows = rows.view(length - 1 - length // 2, -1)
-    step, least = rows[:, :2].view(torch.float32).split(1, dim=-1)
-    scores = least + step * rows[:, 2:].view(torch.uint16).float()
-    return Predicted("llama.cpp", ids.long(), scores, length // 2)
+def predict(path: Path, probe: Probe, vocabulary: int, splits_alike: bool) -> Predicted:
+    """Run the file. `splits_alike`: nothing is known that would give llama.cpp other tokens."""
+    context, remarks = len(probe.ids) + SPARE_TOKENS, []
+    with ExitStack() as stack:
+        try:
+            ask = stack.enter_context(serving(path, context))
+            written = (
+                ask("/apply-template", messages=probe.messages)["prompt"] if probe.messages else probe.prompt
+            )
+        except RunError as error:
+            stack.close()
+            ask = stack.enter_context(serving(path, context, "--no-jinja", "--chat-template", "chatml"))
+            cause = str(error).splitlines()[-1]
+            probe, remarks = replace(probe, messages=[]), [f"llama.cpp cannot run the chat template: {cause}"]
+            written = ""
+        if written and ask("/tokenize", content=written, add_special=True)["tokens"] != probe.prompt_ids:
+            remarks.append(_difference(written, probe.prompt, splits_alike))
+        plain = ask("/tokenize", content="a")["tokens"][-1]
+        rows = [_next(ask, probe.ids[: place + 1].tolist(), plain, vocabulary) for place in probe.places]
+        ends = {one: _forced(ask, [plain], one, n_predict=2)["stop_type"] for one in probe.stops}
+    return Predicted("llama.cpp", torch.stack(rows), [one for one in ends if ends[one] != "eos"], remarks)
 
 
-def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | None:
-    """Return the first and last values of the first token that llama.cpp makes of (side, side, 3) bytes.
+def _difference(written: str, prompt: str, splits_alike: bool) -> str:
+    """Return why llama.cpp's prompt has other tokens, or raise if nothing explains that."""
+    if not prompt.endswith(written):  # it takes away a template's BOS token, and adds its own
+        return f"llama.cpp writes a chat as {written[:300]!r}, and transformers as {prompt[:300]!r}."
+    line = "llama.cpp splits a prompt into other tokens than the model's tokenizer does."
+    if splits_alike:
+        raise RunError(line)
+    return line
 
-    They come from its log, so they are None if a build does not print them, or not in time.
-    """
-    with TemporaryDirectory() as folder:
-        header = f"P6 {len(pixels)} {len(pixels)} 255\n".encode()
-        (image := Path(folder, "image.ppm")).write_bytes(header + pixels.numpy().tobytes())
-        files = "-m", model.absolute(), "--mmproj", projector.absolute(), "--image", image
-        sizes = "-c", 4096, "-n", 1, "-t", torch.get_num_threads(), "--image-min-tokens", 1
-        prompt = "-p", "Describe it.", "--chat-template", "chatml"
-        switches = "--no-warmup", "-fit", "off", "-fa", "off", "-v"
-        # Unasked, a tower gets no BLAS, and conda-forge's build is then several times slower.
-        environment = {"MTMD_BACKEND_DEVICE": "BLAS", **os.environ, "MTMD_DEBUG_EMBEDDINGS": "1"}
-        log: list[str] = []
-        with subprocess.Popen(
-            [IMAGE_PROGRAM, *map(str, (*files, *sizes, *prompt, *switches))],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            env=environment,
-        ) as process:
-            (timer := Timer(IMAGE_SECONDS, process.kill)).start()
-            deadline = time.monotonic() + IMAGE_SECONDS - 1
-            try:
-                for line in process.stdout or ():
-                    if "Stats: mean" in line:  # the other tiles and the answer would only cost time
-                        printed = "".join(log).rpartition("Token 0 (first")[2]
-                        values = re.findall(r"(?<![\d.])-?\d+\.\d{6}(?= )|nan|inf", printed)
-                        return torch.tensor([float(value) for value in values])
-                    log.append(line)
-                if process.wait() and time.monotonic() < deadline:
-                    raise RunError(f"{IMAGE_PROGRAM} says:\n{''.join(log[-8:]).rstrip()}")
-            finally:
-                timer.cancel()
-                process.kill()
-    return None
+
+def _next(ask: Ask, ids: list[int], plain: int, vocabulary: int) -> Tensor:
+    """Return the likeliest next tokens' log-probabilities. It tells them only if it writes a whole letter."""
+    told = _forced(ask, ids, plain, n_predict=1, n_probs=LIKELIEST)["completion_probabilities"][0][
+        "top_logprobs"
+    ]
+    row = torch.full((vocabulary,), -torch.inf)
+    values = [torch.nan if one["logprob"] is None else one["logprob"] for one in told]
+    row[[one["id"] for one in told]] = torch.tensor(values)
+    return row
+
+
+def _forced(ask: Ask, ids: list[int], token: int, **options: int) -> dict[str, Any]:
+    answer: dict[str, Any] = ask(
+        "/completion", prompt=ids, temperature=0, logit_bias=[[token, 1e4]], **options
+    )
+    return answer

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from hwqat.grids.schemes import grid_of
 from hwqat.memory.spill import Spill
@@ -42,5 +41,4 @@ class GgmlStore(Store):
             tensor = stored[source.structure.ties.get(key, key)]
             return from_blocks(tensor, grid_of(schemes[key])) if key in schemes else tensor
 
-        settings = GenerationConfig.from_pretrained(source.name, revision=source.revision)
-        return Weights(source, source.assignment, settings, load)
+        return Weights(source, source.assignment, source.generation_config, load)

@@ -1,7 +1,8 @@
 """Writing settings and parts into a GGUF file, and reading them back by the `gguf` package's arithmetic."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
@@ -69,6 +70,21 @@ def most_bytes(part: Part, scheme: Scheme | None, dtype: torch.dtype) -> int:
 def differing_parts(reader: gguf.GGUFReader, parts: Iterable[Part], weights: Weights) -> list[str]:
     stored = {tensor.name: tensor for tensor in reader.tensors}
     return [part.name for part in host_memory().each(parts) if not _holds(stored[part.name], part, weights)]
+
+
+def differing_settings(reader: gguf.GGUFReader, stated: Mapping[str, gguf.GGUFValue]) -> list[str]:
+    """Return the keys that the file lacks, or has with another value."""
+
+    def agrees(found: object, value: Any) -> bool:
+        is_float = isinstance(value[0] if isinstance(value, list) else value, float)
+        return bool(found == (torch.tensor(value, dtype=torch.float32).tolist() if is_float else value))
+
+    fields = reader.fields
+    return [
+        key
+        for key, one in stated.items()
+        if key not in fields or not agrees(fields[key].contents(), one.value)
+    ]
 
 
 def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:

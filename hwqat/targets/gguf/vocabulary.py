@@ -1,16 +1,23 @@
-"""A tokenizer in llama.cpp's terms, taken from what transformers runs and not from the files it came from."""
+"""A tokenizer in llama.cpp's terms."""
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import gguf
 
-from hwqat.errors import UserError
+from hwqat.data.encoding import opening_tokens
+from hwqat.data.messages import BadRow
+from hwqat.data.templates import render
+from hwqat.errors import UserError, first_few
+from hwqat.sources.tokenizer import appends_eos
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 NEVER_MERGED = -1e9
-STOP_ROLES = "eos", "eot", "eom"
+# llama.cpp ends an answer at the token of each of these roles. The last three are meant for filling in code.
+STOP_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+OTHER_ROLES = {"bos": "bos", "unk": "unknown", "pad": "padding"}
 
 # llama.cpp has each way of splitting text built in, and a file names one. These are the tokenizers' patterns.
 _SHORTS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -56,6 +63,9 @@ class Vocabulary:
         if architecture == "gemma4" and self._is_sentencepiece and not self._prefixes_space:
             self._model = self._splitter = "gemma4"
         self._strips = any(added["rstrip"] for added in spec["added_tokens"])
+        self.adds_bos = opening_tokens(tokenizer)[:1] == [tokenizer.bos_token_id]
+        self.notes: list[str] = []
+        """Where llama.cpp's tokens differ from the tokenizer's."""
         for step in _steps(spec["normalizer"], "normalizers"):
             if step["type"] not in (("Prepend", "Replace") if self._is_sentencepiece else ("NFC",)):
                 raise UserError(f"llama.cpp cannot apply this tokenizer's {step['type']} normalizer.")
@@ -71,15 +81,24 @@ class Vocabulary:
                 self._put(number, token, gguf.TokenType.UNKNOWN if is_unknown else gguf.TokenType.CONTROL)
             elif not (self._is_sentencepiece and SPACE in token):  # or it would print as it is spelt
                 self._put(number, token, gguf.TokenType.USER_DEFINED)
+        self._fit_to_chat()
+        self.notes += self._differences(spec)
+        self.splits_alike = not (
+            self._is_sentencepiece or any(one["lstrip"] or one["rstrip"] for one in spec["added_tokens"])
+        )
+        if appends_eos(tokenizer):
+            self.notes.append(
+                "The tokenizer appends its EOS token to all text. llama.cpp does not, or it could not answer."
+            )
 
-    def describe(self, writer: gguf.GGUFWriter, stops: int | list[int] | None) -> list[str]:
-        """Add the tokenizer and the stop tokens `stops` to a file. Return those that it has no place for."""
+    def describe(self, writer: gguf.GGUFWriter, stops: list[int]) -> None:
+        """Add the tokenizer and the stop tokens to a file."""
         tokenizer, merges = self._tokenizer, self._merges
         writer.add_tokenizer_model(self._model)
         writer.add_tokenizer_pre(self._splitter)
         writer.add_token_list(self.tokens)
         writer.add_token_types(self._types)
-        if self._strips and PHI3_TOKENS.issubset(self.tokens):
+        if self._is_phi3:
             writer.add_name("phi3")  # only by this name does llama.cpp strip the blanks after a special token
         if self._model == "llama":
             # llama.cpp makes the merge whose result scores highest, where tokenizers makes the earliest.
@@ -88,23 +107,69 @@ class Vocabulary:
             writer.add_add_space_prefix(self._prefixes_space)
         else:
             writer.add_token_merges([" ".join(pair) for pair in merges])
-        stops = [stops] if isinstance(stops, int) else stops or []
-        ends = list(dict.fromkeys(n for n in (tokenizer.eos_token_id, *stops) if n is not None))
-        special = dict(zip(STOP_ROLES, ends, strict=False))
-        special |= {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "unk", "pad")}
+        special = dict(zip(STOP_ROLES, stops, strict=False))
+        special |= {name: getattr(tokenizer, f"{role}_token_id") for role, name in OTHER_ROLES.items()}
         if special["bos"] is None:  # llama.cpp would take a token of its own choice
             special["bos"] = special.get("eos")
         for role, number in special.items():
             if number is not None and number < len(self.tokens):
-                getattr(writer, f"add_{role}_token_id")(number)
-        framed = tokenizer("a").input_ids
-        writer.add_add_bos_token(framed[0] == tokenizer.bos_token_id)
-        writer.add_add_eos_token(framed[-1] == tokenizer.eos_token_id)
+                writer.add_uint32(f"tokenizer.ggml.{role}_token_id", number)
+        if len(stops) > 1:
+            writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # which Ollama's own engine reads
+        writer.add_add_bos_token(self.adds_bos)
+        writer.add_add_eos_token(False)
         if isinstance(templates := tokenizer.chat_template, dict):
             writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
         elif templates:
             writer.add_chat_template(templates)
-        return [self.tokens[number] for number in ends[len(STOP_ROLES) :] if number < len(self.tokens)]
+
+    @property
+    def _is_phi3(self) -> bool:
+        return self._strips and PHI3_TOKENS.issubset(self.tokens)
+
+    def _fit_to_chat(self) -> None:
+        """Choose the two switches that llama.cpp has for all text alike, so that a chat gets its tokens."""
+        tokenizer, ids = self._tokenizer, []
+        with suppress(BadRow):
+            text = (
+                render(tokenizer, [{"role": "user", "content": "a"}], True) if tokenizer.chat_template else ""
+            )
+            ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+        if self.adds_bos and ids and ids[0] != tokenizer.bos_token_id:
+            self.adds_bos = False
+            self.notes.append("As in a chat with this model, llama.cpp puts no BOS token before plain text.")
+        if self._model != "llama" or not (added := tokenizer.added_tokens_decoder):
+            return
+        in_chat = [added[number].content for number in ids if number in added]
+        after = tokenizer.tokenize((in_chat or [tokenizer.eos_token or ""])[-1] + "a")
+        if (follows := any(one.startswith(SPACE) for one in after)) == self._prefixes_space:
+            return
+        self.notes.append(
+            "llama.cpp puts a blank before the first word and after each special token, or at neither. "
+            + (
+                "A chat has the tokenizer's tokens, and plain text may begin with another."
+                if in_chat
+                else "Plain text has the tokenizer's tokens, but not after a special one."
+            )
+        )
+        self._prefixes_space = follows if in_chat else self._prefixes_space
+
+    def _differences(self, spec: dict[str, Any]) -> list[str]:
+        stripping = [
+            one["content"]
+            for one in spec["added_tokens"]
+            if one["lstrip"] or (one["rstrip"] and not self._is_phi3)
+        ]
+        found = (
+            [f"llama.cpp keeps the blanks that the tokenizer strips beside {first_few(stripping)}."]
+            if stripping
+            else []
+        )
+        if any(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers")):
+            found.append(
+                "llama.cpp does not join a letter with a separate accent, as the tokenizer does (NFC)."
+            )
+        return found
 
     def _put(self, number: int, token: str, kind: gguf.TokenType) -> None:
         if number < len(self.tokens):  # Gemma 3's tokenizer has an image token that its text model lacks

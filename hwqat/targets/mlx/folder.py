@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from hwqat.errors import UserError
 from hwqat.grids.offsets import MlxGrid
@@ -27,8 +26,9 @@ from hwqat.targets.float_folder import FloatFolder
 from hwqat.targets.mlx import runtime
 from hwqat.targets.mlx.architecture import Architecture
 from hwqat.targets.mlx.packing import pack, unpack
+from hwqat.targets.probe import Predicted, Probe
 from hwqat.targets.safetensors_files import WeightFiles
-from hwqat.targets.target import Predicted, Store, differing_keys
+from hwqat.targets.target import Store, differing_keys
 
 PARTS = "weight", "scales", "biases"
 
@@ -50,7 +50,7 @@ class MlxFolder(Store):
         return super().trains(scheme) and grid.scale_dtype is None and not grid.has_zero_points
 
     def check(self, assignment: Assignment | None) -> None:
-        self.notes = self._architecture.notes()
+        self.notes = self._architecture.notes() + self.generation_notes("mlx-lm")
         super().check(assignment)
         dtypes = {scheme.scale_dtype for scheme in assignment.schemes.values()} if assignment else set()
         if dtypes - {self.spec.dtype}:
@@ -90,8 +90,7 @@ class MlxFolder(Store):
     def read(self, source: ModelSource) -> Weights:
         assert source.assignment is not None
         load = self._loader(source.name, source.folders[0], source.assignment.schemes)
-        settings = GenerationConfig.from_pretrained(source.name, revision=source.revision)
-        return Weights(source, source.assignment, settings, load)
+        return Weights(source, source.assignment, source.generation_config, load)
 
     def _loader(self, name: str, folder: Path, schemes: Mapping[str, Scheme]) -> Callable[[str], Weight]:
         stored, structure = stored_tensors(folder), self.spec.structure
@@ -124,9 +123,16 @@ class MlxFolder(Store):
             return None
         return "mlx-lm is not installed. After pip install 'hwqat[mlx]', try mlx_lm.generate --model FOLDER."
 
-    def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
-        logits = own_process.call(runtime.logits, path, ids.tolist(), self.spec.trust_remote_code)
-        return Predicted(f"mlx-lm {version('mlx-lm')}", ids, torch.from_numpy(logits))
+    def run(self, path: Path, probe: Probe) -> Predicted:
+        given = probe.ids.tolist(), probe.places, probe.prompt, self.spec.trust_remote_code
+        logits, ids, stops = own_process.call(runtime.predict, path, *given)
+        is_alike = ids == probe.prompt_ids or not probe.messages
+        return Predicted(
+            f"mlx-lm {version('mlx-lm')}",
+            torch.from_numpy(logits).log_softmax(-1),
+            [one for one in probe.stops if one not in stops],
+            [] if is_alike else ["mlx-lm splits a chat prompt into other tokens than tokenizer.json does."],
+        )
 
     @cached_property
     def _architecture(self) -> Architecture:

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 
-def logits(folder: Path, ids: list[int], trust_remote_code: bool) -> np.ndarray[Any, Any]:
-    """Return mlx-lm's (tokens, vocabulary) logits. The tokenizer is loaded too, as it is for any user."""
+def predict(
+    folder: Path, ids: list[int], places: list[int], prompt: str, trust_remote_code: bool
+) -> tuple[np.ndarray[Any, Any], list[int], list[int]]:
+    """Return mlx-lm's logits after those `places`, its tokens for the `prompt`, and its stop tokens."""
     import mlx.core as mx
     from mlx_lm import load
 
-    model = load(str(folder), {"trust_remote_code": trust_remote_code})[0]
+    model, tokenizer = load(str(folder), {"trust_remote_code": trust_remote_code})[:2]
     if mx.default_device() == mx.cpu:
         mx.disable_compile()  # which would need a C++ compiler
-        if any(type(module).__name__ == "SwitchLinear" for module in model.modules()):
-            model.set_dtype(mx.float32)  # on a CPU, MLX multiplies float experts in nothing else
-    return np.array(model(mx.array([ids]))[0].astype(mx.float32))
+    model.set_dtype(mx.float32)  # so that its rounding hides no fault
+    logits = np.array(model(mx.array([ids]))[0][mx.array(places)])
+    return logits, tokenizer.encode(prompt, add_special_tokens=False), list(tokenizer.eos_token_ids)

@@ -1,5 +1,6 @@
 """Where vLLM's folder differs from transformers' own: a packed head, and vLLM's names in the config."""
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from hwqat.models.assignment import Assignment
 from hwqat.models.weights import Weight, Weights
+from hwqat.sources.generation_settings import Sampling
 from hwqat.targets.compressed_tensors.layout import layer_tensors
 from hwqat.targets.compressed_tensors.store import CompressedTensors
 from hwqat.targets.vllm.names import fused_name, stored_names
@@ -31,6 +33,14 @@ class VllmFiles(CompressedTensors):
             towers = (tower.rpartition(".")[2] for tower in self.spec.structure.towers)
             stated["ignore"] += [rf"re:(.*\.)?{tower}(\..*)?$" for tower in towers]
         return entries
+
+    def generation_config(self, weights: Weights) -> Any:
+        """Spell out what transformers takes for granted: vLLM ignores do_sample, and has no default top_k."""
+        settings = copy.deepcopy(super().generation_config(weights))
+        sampling = Sampling.of(settings)
+        settings.temperature = sampling.temperature
+        settings.top_k = sampling.top_k if sampling.temperature else settings.top_k
+        return settings
 
     def layers(self, assignment: Assignment) -> list[Layer]:
         """Return every layer that vLLM asks its selector about."""

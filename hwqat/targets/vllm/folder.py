@@ -6,7 +6,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from hwqat.errors import UserError
 from hwqat.grids.offsets import OffsetGrid
@@ -17,7 +16,8 @@ from hwqat.models.weights import Weight, Weights
 from hwqat.targets import own_process
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
-from hwqat.targets.target import Predicted, Target
+from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.target import Target
 from hwqat.targets.vllm import selector
 from hwqat.targets.vllm.files import VllmFiles
 from hwqat.targets.vllm.names import siblings
@@ -26,6 +26,7 @@ RELEASE = "0.33.0"
 GROUP_SIZES = 32, 64, 128  # Marlin's, its kernel for all three generations of GPU
 # 3, 5 and 6 bits are packed in one way by vLLM, and in another by the compressed-tensors that it pins.
 WIDER = {3: 4, 5: 8, 6: 8}
+GENERATION_SETTINGS = "temperature", "min_p", "repetition_penalty", "max_new_tokens"  # that it reads
 NOTES = {
     "fp8": "On GPUs before sm89, such as the A100, vLLM leaves the activations of fp8 in float.",
     "w8a8": "vLLM's CUTLASS kernel has no int8 on Blackwell (sm100). There, use fp8 or w8a16.",
@@ -57,6 +58,7 @@ class VllmFolder(Target):
 
     def check(self, assignment: Assignment | None) -> None:
         super().check(assignment)
+        self.notes = self.generation_notes("vLLM", GENERATION_SETTINGS)
         if assignment is None:
             return
         structure, schemes = self.spec.structure, assignment.schemes
@@ -84,7 +86,7 @@ class VllmFolder(Target):
         for key in structure.experts:
             self._files.expert_scheme(key, plain_name(held.schemes[key]) if key in schemes else None, True)
         self._files.check(self._as_stored(held))
-        self.notes = self._notes(assignment)
+        self.notes += self._notes(assignment)
 
     def sharing(self, assignment: Assignment) -> list[list[str]]:
         return [[f"{name}.weight" for name in names] for names in siblings(self.spec.structure.linear)]
@@ -120,11 +122,11 @@ class VllmFolder(Target):
             "On a GPU, try vllm serve FOLDER."
         )
 
-    def run(self, path: Path, text: str, ids: Tensor) -> Predicted:
+    def run(self, path: Path, probe: Probe) -> Predicted:
         assignment = self.reopen(path).assignment
         layers = self._files.layers(assignment) if assignment else []
         own_process.call(selector.ask, path, layers, self.spec.trust_remote_code)
-        return Predicted(f"vLLM {version('vllm')}'s scheme selector (no kernel ran)", ids, None)
+        return Predicted(f"vLLM {version('vllm')}'s scheme selector (no kernel ran)")
 
     @cached_property
     def _files(self) -> VllmFiles:

@@ -52,12 +52,18 @@ class Qwen3Vl(Qwen3):
         deepstack = {"n_deepstack_layers": len(stacked)} if stacked else {}
         return super().settings() | {"rope.dimension_sections": [*self._sections(), 0]} | deepstack
 
+    @property
+    def is_exact(self) -> bool:
+        return not self._unrotated
+
     def notes(self) -> list[str]:
-        pairs, (time, _, _) = self.rotary_size // 2, self._sections()
-        if not (count := time - len(range(0, pairs, 3))):
-            return super().notes()
-        note = f"llama.cpp does not rotate {count} of the slowest of {pairs} rotary pairs."
-        return [*super().notes(), note]
+        pairs = self.rotary_size // 2
+        note = f"llama.cpp does not rotate {self._unrotated} of the slowest of {pairs} rotary pairs."
+        return super().notes() + ([note] if self._unrotated else [])
+
+    @property
+    def _unrotated(self) -> int:
+        return self._sections()[0] - len(range(0, self.rotary_size // 2, 3))
 
     def _sections(self) -> tuple[int, int, int]:
         pairs, stated = self.rotary_size // 2, self.rope.get("mrope_section", self.usual_sections)
