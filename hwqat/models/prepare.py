@@ -27,6 +27,8 @@ class QuantPlan:
     """If this is 0 there is no calibration, and each pass rounds to nearest."""
     positive_scales: bool = False
     use: Use = "training"
+    least_tokens: int = 0
+    """With fewer that differ, calibration fits the data and not the layers."""
 
 
 def prepare_model(

@@ -117,8 +117,9 @@ def _completed(splits: Splits, data: TrainData, setup: ModelSetup, run: RunConte
         splits = with_validation(splits, data.max_eval_tokens, run.log)
         if not source_names(data.eval) or data.eval == AUTO:
             splits = with_enough_held_out(splits, data.max_eval_tokens, run.log)
-    tokens = setup.calibration_tokens
-    return with_enough_calibration(splits, tokens, run.log) if tokens else splits
+    if not (setup.quant and setup.calibration_tokens):
+        return splits
+    return with_enough_calibration(splits, setup.calibration_tokens, setup.quant.least_tokens, run.log)
 
 
 def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:

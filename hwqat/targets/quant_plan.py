@@ -49,7 +49,7 @@ def plan_quantization(
         raise UserError(
             f"{config.budget_key} chooses schemes by calibration, so it cannot work with {cause}."
         )
-    tokens = 0
+    tokens, widest = 0, 0
     if not obstacle and config.init != "rtn":
         widest = max(structure.layout(f"{name}.weight").features[1] for name in linear)
         least = MIN_BUDGET_TOKENS if config.budget_key else MIN_TOKENS
@@ -58,4 +58,4 @@ def plan_quantization(
         raise UserError("quant.calibration_tokens has no effect, because this run rounds to nearest.")
     log.decide("init", f"calibrated, on up to {tokens:,} tokens" if tokens else "round to nearest")
     use: Use = "int8 training" if trained.backward == "int8" else "training"
-    return QuantPlan(assignment, tokens, config.positive_scales, use)
+    return QuantPlan(assignment, tokens, config.positive_scales, use, TOKENS_PER_INPUT * widest)

@@ -39,3 +39,20 @@ def quantized(source, folder, **settings):
     folder.mkdir()
     save_model(source.load_with_transformers(), source, assignment, source.tokenizer, folder)
     return folder
+
+
+@cache
+def _mlx_tokenizer(folder):
+    from mlx_lm.utils import load_tokenizer
+
+    return load_tokenizer(folder)
+
+
+def tokens_in_mlx(folder, text):
+    return _mlx_tokenizer(folder).encode(text, add_special_tokens=False)
+
+
+def tokens_in_vllm(folder, text):
+    from vllm.tokenizers import cached_get_tokenizer
+
+    return cached_get_tokenizer(str(folder)).encode(text, add_special_tokens=False)

@@ -46,7 +46,7 @@ def test_a_float_model_keeps_its_dtype_tokenizer_and_chat_template(tmp_path, dty
 
 
 def test_a_stop_token_that_gguf_has_no_place_for_is_named(tmp_path):
-    source = make_model(tmp_path / "source", eos_token_id=[1, 0, 40, 41])
+    source = make_model(tmp_path / "source", eos_token_id=[1, 0, 37, 38, 39, 40, 41])
     token = AutoTokenizer.from_pretrained(source).convert_ids_to_tokens(41)
     assert f"stop at {token} too" in export(source, "gguf", tmp_path / "m.gguf").output
 

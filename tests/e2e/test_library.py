@@ -330,3 +330,17 @@ def test_using_hwqat_patches_no_global_and_leaves_the_generators_alone(assets, t
     command = [sys.executable, "-c", UNTOUCHED, assets.model, assets.text]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_calibrated_peft_model_resumes_as_if_unbroken(load, rows, tokenizer, tmp_path):
+    short = {"max_steps": 4, "save_steps": 2}
+    whole, resumed = (hwqat.prepare(load(lora={}), "w3a16") for _ in range(2))
+    hwqat.calibrate(whole, rows)
+    with_trainer(whole, rows, tokenizer, tmp_path / "whole", **short).train()
+    with_trainer(resumed, rows, tokenizer, tmp_path / "resumed", **short).train(
+        str(tmp_path / "whole/checkpoint-2")
+    )
+    assert logits(resumed).equal(logits(whole))
+    again = hwqat.prepare(load(lora={}), "w3a16")
+    again.load_adapter(str(tmp_path / "resumed/checkpoint-4"), "default")
+    assert logits(again).equal(logits(whole))

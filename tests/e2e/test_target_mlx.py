@@ -23,6 +23,7 @@ from hwqat.targets.mlx import runtime
 from hwqat.targets.mlx.families import FAMILIES, WRAPPERS
 from hwqat.targets.mlx.folder import MlxFolder
 from hwqat.targets.mlx.packing import pack, unpack
+from hwqat.targets.probe import Probe
 from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 from shortcuts import load_for_inference
@@ -90,7 +91,9 @@ def without_mlx(monkeypatch):
 
 def assert_agrees(folder, model, tolerance=1e-3):
     ours = model(IDS[None]).logits[0].detach()
-    theirs = torch.from_numpy(own_process.call(runtime.logits, folder, IDS.tolist(), False))
+    theirs = torch.from_numpy(
+        own_process.call(runtime.predict, folder, IDS.tolist(), list(range(len(IDS))), "", False)[0]
+    )
     assert (ours - theirs).norm() < tolerance * ours.norm()
 
 
@@ -242,4 +245,4 @@ def test_a_bf16_model_is_exported_and_run(tmp_path, capsys, family, settings, li
 @needs("mlx", "mlx-lm", shares_a_process=False)
 def test_mlx_lms_own_error_comes_back_from_its_process(assets):
     with pytest.raises(hwqat.RunError, match="parameters not in model"):
-        MlxFolder(ModelSource(assets.quantized)).run(Path(assets.quantized), "", IDS)
+        MlxFolder(ModelSource(assets.quantized)).run(Path(assets.quantized), Probe([], "", [], IDS, [0], []))

@@ -123,7 +123,9 @@ def test_weights_and_settings_beside_the_model_are_named(run, folder):
     for name in "mtp.safetensors", "preprocessor_config.json":
         (folder / name).touch()
     notes = run("quantize", f"model={folder}", dry_run=True).report.plan.notes
-    assert f"Neither read nor copied: {folder}/mtp.safetensors, {folder}/preprocessor_config.json." in notes
+    assert (
+        f"The result leaves out these files of {folder}: mtp.safetensors, preprocessor_config.json." in notes
+    )
 
 
 def test_an_adapters_own_chat_template_is_taken(run):

@@ -165,6 +165,10 @@ class Vocabulary:
             if stripping
             else []
         )
+        if self._prefixes_space and self._tokenizer.tokenize(" a") == self._tokenizer.tokenize("a"):
+            found.append(
+                "llama.cpp also puts a blank before a text that begins with one, unlike the tokenizer."
+            )
         if any(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers")):
             found.append(
                 "llama.cpp does not join a letter with a separate accent, as the tokenizer does (NFC)."
