@@ -7,14 +7,15 @@ ARM := outputs/arm
 ARM_CC ?= aarch64-linux-gnu-gcc
 WARNINGS := -Wall -Wextra -Werror
 LLAMA_CPP ?= $(CURDIR)/.llama.cpp
+OLLAMA ?= $(CURDIR)/.ollama
 RUNTIMES ?= mlx vllm executorch
 TESTS ?= not runtimes
 
-export PATH := $(PATH):$(LLAMA_CPP)/bin
+export PATH := $(PATH):$(LLAMA_CPP)/bin:$(OLLAMA)/bin
 # The installs compile nothing, so each module must be cached at its first import. Many tests start a process.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run resolve test test-avx2 test-arm runtimes llama.cpp conformance families hardware sanitize lint
+.PHONY: run resolve test test-avx2 test-arm runtimes llama.cpp ollama conformance families hardware sanitize lint
 
 # Pass options as in: make run ARGS="--overwrite quant.scheme=w4a16"
 run: $(VENV)/.installed
@@ -43,13 +44,18 @@ $(ARM)/runner: $(KERNELS) tests/emulation/runner.c
 	$(ARM_CC) -O2 $(WARNINGS) tests/emulation/runner.c -ldl -pthread -o $@
 
 # Every target's files, in their own runtimes. For fewer: make runtimes RUNTIMES=mlx
-runtimes: llama.cpp $(RUNTIMES:%=$(VENV)/.runtime-%)
+runtimes: llama.cpp ollama $(RUNTIMES:%=$(VENV)/.runtime-%)
 	HWQAT_VLLM_PINS=$(abspath $(VENV))/vllm-pins $(MAKE) test TESTS=runtimes ARGS="$(ARGS)"
 
-llama.cpp: $(LLAMA_CPP)/bin/llama-perplexity
+llama.cpp: $(LLAMA_CPP)/bin/llama-server
 
-$(LLAMA_CPP)/bin/llama-perplexity:
+$(LLAMA_CPP)/bin/llama-server:
 	micromamba create --quiet --yes --prefix $(LLAMA_CPP) --channel conda-forge 'llama.cpp=9222=cpu*'
+
+ollama: $(OLLAMA)/bin/ollama
+
+$(OLLAMA)/bin/ollama:
+	micromamba create --quiet --yes --prefix $(OLLAMA) --channel conda-forge 'ollama=0.24.0=cpu*'
 
 conformance: $(VENV)/.installed-dev
 	$(BIN)/hwqat backends check cpu --simulate cuda --simulate xpu --simulate npu --simulate mps \

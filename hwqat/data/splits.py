@@ -1,6 +1,7 @@
 """A run's training and held-out data. Files are read while planning; `self` is written once weights are."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice
 from typing import Any
@@ -10,7 +11,7 @@ from hwqat.data.messages import BadRow
 from hwqat.data.readers import DataSource
 from hwqat.data.samples import IGNORE, Corpus, Sample, pack
 from hwqat.data.templates import PLACEHOLDER, render
-from hwqat.data.tokenizing import Tokenizing
+from hwqat.data.tokenizing import BLOCK_LENGTH, Tokenizing
 from hwqat.errors import UserError
 from hwqat.plan_log import PlanLog
 
@@ -144,8 +145,10 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
     if SELF in train_names + eval_names:
         tokenizing.check_context(length)
         chat_opening = _chat_opening(tokenizing.tokenizer)
-    elif tokenizing.context:  # it may yet write some, to fill up scarce data
-        length = min(length, tokenizing.context)
+    else:  # it may yet write some, to fill up scarce data
+        length = min(length, BLOCK_LENGTH, tokenizing.context or length)
+        with suppress(UserError):
+            chat_opening = _chat_opening(tokenizing.tokenizer)
     if len(train) or len(held_out):
         log.decide("sample", _marked((train or held_out)[0], tokenizing.tokenizer))
     rows = Corpus(pack(train, tokenizing.row_length)) if training.packed else train

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hwqat.errors import UserError, first_few
+from hwqat.terminal import say
 
 FILE = "hwqat_base.safetensors"
 VERSION = "1"
@@ -50,6 +51,8 @@ def _load(wrapper: Any, plain: nn.Module, model_id: str, *args: Any, **kwargs: A
             own[key].copy_(x)
         if stored.keys() - _unsaved(plain, with_weights=False).keys():
             mark_calibrated(plain)
+    elif not hasattr(plain, CALIBRATED):
+        say(f"Note: {model_id} holds only adapters. If its run was calibrated, call hwqat.calibrate first.")
     return type(wrapper).load_adapter(wrapper, model_id, *args, **kwargs)
 
 

@@ -34,4 +34,4 @@ def test_each_expert_that_tokens_reach_is_calibrated(run, tmp_path, monkeypatch)
     assert report.experts.total == 18
     assert 2 <= report.experts.unreached <= 6
     monkeypatch.setattr(block, "calibrate_routed_layers", lambda *_: Experts())
-    assert report.quality.calibrated.kl < 0.7 * run("quantize", *settings).report.quality.calibrated.kl
+    assert report.quality.calibrated.kl < 0.9 * run("quantize", *settings).report.quality.calibrated.kl

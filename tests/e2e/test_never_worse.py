@@ -52,7 +52,7 @@ def test_calibrating_on_next_to_nothing_is_never_worse_than_rounding(run, tmp_pa
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     report = run("quantize", "quant.scheme=w4a16", f"data.train={tmp_path / 'rows.jsonl'}").report
     assert report.quality.result.kl <= report.quality.ptq.kl
-    assert any("too little that differs" in note for note in report.plan.notes)
+    assert "scarce or narrow" in report.plan.decisions["calibration"]
 
 
 def test_quantize_holds_out_rows_of_its_data(run, assets):
