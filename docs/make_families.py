@@ -23,7 +23,8 @@ OPENING = """# Model families
 tiny random model, and runs `quantize` and two steps of `qat` on it with text. transformers alone must then
 load each result, with the source's class and tensors, and give the logits that hwqat does. That tests a
 family's code, and says nothing of its quality. [Models](models.md) says how towers and experts are
-treated, and each [runtime](runtimes.md) has its own list.
+treated, and each [runtime](runtimes.md) has its own list. An encoder's type, such as `bert`, passes only
+as a decoder, with `is_decoder` set. Its encoders and masked language models are refused.
 
 Of {total} types, {built} can be built: **{passed} pass** ({share:.1%}), the plan refuses {refused}, and
 {failed} fail. The other {absent} need a package that is not installed, or their configs do not shrink

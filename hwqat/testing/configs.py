@@ -62,7 +62,7 @@ def _shrunk(kind: Any, usual: Any, changes: Mapping[str, Any], is_text: bool) ->
     has_text = is_text and "text_config" in kind.sub_configs
     if is_text:
         given |= {"tie_word_embeddings": True} if has_text else COMMON | TOKENS
-        given |= {"is_decoder": True} if "is_decoder" in accepted and not has_text else {}
+        given |= {key: True for key in ("is_decoder", "causal") if key in accepted and not has_text}
         given |= {"num_key_value_heads": 4} if vars(usual).get("kv_lora_rank") else {}
         given |= {"is_encoder_decoder": True} if usual.is_encoder_decoder and kind.sub_configs else {}
     for key, part_kind in kind.sub_configs.items():
