@@ -30,7 +30,7 @@ from hwqat.sources.files import (
     weight_files,
 )
 from hwqat.sources.foreign import NAMES, expand_rest, expanding, foreign_method
-from hwqat.sources.generation_settings import listed, load_generation_config, stop_tokens
+from hwqat.sources.generation_settings import GENERATION, listed, load_generation_config, stop_tokens
 from hwqat.sources.location import Location
 from hwqat.sources.processor import load_processor
 from hwqat.sources.reading import reading
@@ -64,15 +64,13 @@ class ModelSource(ModelSpec):
             self._adapter: SavedAdapter | None = own
             self.location, self._stored = opening.open_base(own, base, trust_remote_code)
         else:
-            self._adapter = (
-                SavedAdapter(Location.find(adapter, inner="adapter")) if adapter and not own else None
-            )
+            given = None if own else adapter
+            self._adapter = SavedAdapter(Location.find(given, inner="adapter")) if given else None
             self.location, self._stored = self.named, opening.open_model(self.named, trust_remote_code)
+        self._places = [self.location]
         if self._adapter:
             opening.check_not_merged(self._adapter, self.location)
-        self._places = list(
-            dict.fromkeys([*([self._adapter.location] if self._adapter else []), self.location])
-        )
+            self._places = list(dict.fromkeys([self._adapter.location, self.location]))
         self.generation_config = load_generation_config(self._places, self.location)
         self.adapter = self._adapter.name if self._adapter else None
         config = self._adapter.config_when_merged(self._stored) if self._adapter else self._stored.config
@@ -169,10 +167,7 @@ class ModelSource(ModelSpec):
 
     @property
     def is_only_config(self) -> bool:
-        return self.location.is_folder and set(os.listdir(self.name)) <= {
-            "config.json",
-            "generation_config.json",
-        }
+        return self.location.is_folder and set(os.listdir(self.name)) <= {"config.json", GENERATION}
 
     def check_folder(self) -> None:
         """Refuse a folder without weights, unless it has only a config, which still gives a plan."""
@@ -200,19 +195,11 @@ class ModelSource(ModelSpec):
 
     def notes(self) -> list[str]:
         """Return notes on how the weights are read. A hub model's are whole once it is fetched."""
-        notes = (
-            [f"{self.name} has its adapter merged already, so that is not applied."]
-            if self._is_merged
-            else []
-        )
-        if (
-            self._adapter
-            and self._adapter.location != self.location
-            and opening.has_model(self._adapter.location)
-        ):
-            notes.append(
-                f"The model beside the adapter {self.adapter} is not read, since {self.name} is its base."
-            )
+        notes = []
+        if self._is_merged:
+            notes.append(f"{self.name} has its adapter merged already, so that is not applied.")
+        if len(self._places) > 1 and opening.has_model(self._places[0]):
+            notes.append(f"The model beside the adapter {self.adapter} is not read: {self.name} is its base.")
         if self._is_at_hand and self.extras:
             names = f"{len(self.extras)} tensors of further heads ({first_few(list(self.extras))})"
             notes.append(f"{names} are not run. A result's folder keeps them as they are stored.")
@@ -249,10 +236,8 @@ class ModelSource(ModelSpec):
             given["config"] = expanding(self._stored.config)
         if is_renamed := has_wrapped_names(folder):
             kind = type(self._stored.outline)
-            given = {
-                "config": copy.deepcopy(self._stored.config),
-                "state_dict": stored_tensors(folder),
-            } | given
+            given.setdefault("config", copy.deepcopy(self._stored.config))
+            given["state_dict"] = stored_tensors(folder)
         # Beside a process group, compressed-tensors would try to share out the loading among the ranks.
         with (
             reading("weights", self.name),

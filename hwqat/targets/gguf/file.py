@@ -28,14 +28,8 @@ from hwqat.targets.gguf.vocabulary import STOP_ROLES, Vocabulary
 from hwqat.targets.probe import Predicted, Probe
 from hwqat.targets.target import Target
 
-SAMPLING = (
-    "temperature",
-    "min_p",
-    "repetition_penalty",
-)  # the settings that a file holds, with top_k and top_p
+SAMPLING = "temperature", "min_p", "repetition_penalty"  # what a file holds, with top_k and top_p
 TOKEN_BYTES = 40  # about, with its type and its merge
-LEAST_OLLAMA_CONTEXT = 4096
-OLLAMA_CACHE_BYTES = 1 << 30  # it allocates the whole cache at once
 
 
 class GgufFile(Target):
@@ -52,12 +46,8 @@ class GgufFile(Target):
                 f"{self.spec.name} runs code of its own, which only a run in llama.cpp can check. "
                 f"{self.missing_runtime()}"
             )
-        self.notes = [
-            *self._architecture.notes(),
-            *self._projector.notes,
-            *self.extra_heads_notes("The GGUF file"),
-        ]
-        self.notes += self.generation_notes("llama.cpp", SAMPLING)
+        self.notes = [*self._architecture.notes(), *self._projector.notes]
+        self.notes += self.extra_heads_notes("The GGUF file") + self.generation_notes("llama.cpp", SAMPLING)
         if self.tokenizer is not None:  # a plan may have only the config
             self.notes += self._vocabulary.notes
             if left := [self._vocabulary.tokens[one] for one in self._stops[len(STOP_ROLES) :]]:
@@ -152,13 +142,7 @@ class GgufFile(Target):
 
     def write_beside(self, path: Path) -> list[str]:
         """Write Ollama's Modelfile."""
-        vocabulary, own = self._vocabulary, self._architecture.settings()
-        heads = own.get("attention.head_count_kv", own["attention.head_count"])
-        heads = sum(heads) if isinstance(heads, list) else heads * own["block_count"]
-        token_bytes = 4 * max(heads, 1) * own.get("attention.key_length", self._architecture.head_size)
-        context = min(
-            self.context, max(LEAST_OLLAMA_CONTEXT, OLLAMA_CACHE_BYTES // token_bytes // 1024 * 1024)
-        )
+        vocabulary, context = self._vocabulary, modelfile.context_that_fits(self._architecture)
         lines, notes = modelfile.template_lines(self.tokenizer, vocabulary.adds_bos, self._architecture.name)
         stops = [vocabulary.tokens[one] for one in self._stops if one in self.tokenizer.added_tokens_decoder]
         lines += modelfile.parameter_lines(self.spec.generation_config, stops, context)

@@ -11,8 +11,11 @@ from typing import Any
 from hwqat.data.messages import BadRow
 from hwqat.data.templates import render
 from hwqat.sources.generation_settings import Sampling, listed
+from hwqat.targets.gguf.architecture import Architecture
 
 NAME = "Modelfile"
+LEAST_CONTEXT = 4096
+CACHE_BYTES = 1 << 30  # Ollama allocates the whole cache at once
 MARKS = {"system": "\U0010fffa", "user": "\U0010fffb", "assistant": "\U0010fffc"}  # private-use characters
 SYSTEM, USER, ANSWER = ({"role": role, "content": mark} for role, mark in MARKS.items())
 # Ollama writes these architectures' chats by code of its own, whatever the Modelfile says.
@@ -27,6 +30,15 @@ TEMPLATE = """{{{{- if .System }}}}{before_system}{{{{ .System }}}}{after_system
 {{{{- .Content }}}}{{{{ $last = .Role }}}}
 {{{{- end }}}}{{{{ end }}}}
 {{{{- if ne $last `assistant` }}}}{prompt}{{{{ end }}}}"""
+
+
+def context_that_fits(architecture: Architecture) -> int:
+    """Return the model's context, or as much of it as a modest cache holds."""
+    own = architecture.settings()
+    heads = own.get("attention.head_count_kv", own["attention.head_count"])
+    heads = sum(heads) if isinstance(heads, list) else heads * own["block_count"]
+    token_bytes = 4 * max(heads, 1) * own.get("attention.key_length", architecture.head_size)
+    return int(min(own["context_length"], max(LEAST_CONTEXT, CACHE_BYTES // token_bytes // 1024 * 1024)))
 
 
 def parameter_lines(settings: Any, stops: Sequence[str], context: int) -> list[str]:
