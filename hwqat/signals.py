@@ -5,11 +5,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hwqat.errors import Stopped
+from hwqat.errors import Stopped, UserError
+
+
+def check_system() -> None:
+    """Refuse Windows, which lacks the signals and the mapped files without a name that a run relies on."""
+    if not hasattr(signal, "SIGHUP"):
+        raise UserError("hwqat runs on Linux and macOS. On Windows, run it inside WSL: wsl --install")
 
 
 def stopping_signals() -> list[signal.Signals]:
     """Return the signals that stop a run. Under nohup it outlives its terminal."""
+    check_system()
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 

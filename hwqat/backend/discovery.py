@@ -51,7 +51,7 @@ def discover(only: str | None = None) -> list[Installed]:
 
 def find(name: str) -> Installed:
     """Return the backend of this name, whether it works or not."""
-    if found := discover(only=name):
+    if found := discover(only=name) or discover(only=name.lower()):
         return found[0]
     names = entry_points(group=GROUP).names
     raise UserError(f"No backend named {name} is installed. {suggestion(name, names)}")
@@ -71,7 +71,7 @@ def simulation(name: str) -> EntryPoint:
 
 def select(device: str) -> Backend:
     """Return the backend for `auto`, `NAME` or `NAME:INDEX`."""
-    if device == "auto":
+    if device.lower() == "auto":
         installed = discover()
         usable = [one.backend for one in installed if one.backend and one.status == "available"]
         if not usable:

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from hwqat.targets.registry import export_formats
+from hwqat.errors import UserError
+from hwqat.targets.registry import export_formats, format_named
 
 
 @click.command()
@@ -13,9 +14,9 @@ from hwqat.targets.registry import export_formats
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(export_formats()),
+    metavar="|".join(export_formats()),
     required=True,
-    help="For MLX, llama.cpp, vLLM, torchao, any reader of plain floats, or ExecuTorch.",
+    help="For MLX, llama.cpp, vLLM, torchao, any reader of plain floats, or ExecuTorch. A runtime's name works too.",
 )
 @click.option("--output", type=click.Path(path_type=Path), required=True, help="The file or folder to write.")
 @click.option("--overwrite", is_flag=True, help="Replace the file or the model that is there.")
@@ -24,6 +25,12 @@ from hwqat.targets.registry import export_formats
 @click.option("--trust-remote-code", is_flag=True, help="Let the model run Python code of its own.")
 def export(model: str, format_name: str, output: Path, overwrite: bool, **opening: Any) -> None:
     """Write MODEL, a folder or a hub name, in another format without changing a code, and run it."""
+    if format_named(format_name) not in export_formats():
+        raise UserError(
+            f"--format {format_name} is how a run saves its model/ folder, which needs no export. "
+            f"Choose from: {', '.join(export_formats())}."
+        )
+
     from hwqat.sources.source import ModelSource
     from hwqat.targets import exporting
 

@@ -18,13 +18,15 @@ from hwqat.cli.launch import follow_launcher, launch, launcher_options, planned_
 from hwqat.distributed import world
 from hwqat.errors import RunError, UserError
 from hwqat.machine_errors import explaining
-from hwqat.running.registry import find_recipe, ready_configs, recipe_names
+from hwqat.running.registry import find_recipe, ready_configs, recipe_named, recipe_names
+from hwqat.signals import check_system
 from hwqat.terminal import IgnoringBrokenPipe, hush_imports, say
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            check_system()
             with explaining():
                 return super().invoke(ctx)
         except (UserError, RunError) as error:
@@ -63,7 +65,25 @@ for command in backends, chat, compare, export:
     main.add_command(command)
 
 
-@main.command()
+class _Run(click.Command):
+    """Its help ends with the keys of the recipe that the command line names."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if set(args) & set(ctx.help_option_names):
+            ctx.meta["recipe"] = next((one for one in map(recipe_named, args) if one in recipe_names()), None)
+        return super().parse_args(ctx, args)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from hwqat.config.writing import key_help
+
+        if name := ctx.meta.get("recipe"):
+            with formatter.section(f"Keys of {name}, with their defaults"):
+                formatter.write_dl(list(key_help(find_recipe(name).config())))
+        formatter.write_paragraph()
+        formatter.write_text(f"`hwqat recipes show {name or 'RECIPE'}` prints the keys as a file to edit.")
+
+
+@main.command(cls=_Run)
 @click.argument(
     "recipe", shell_complete=lambda ctx, param, start: [n for n in recipe_names() if n.startswith(start)]
 )

@@ -39,6 +39,13 @@ def load_config(
         raise UserError(_explain(schema, error)) from None
 
 
+def check_keys(schema: type[BaseModel], settings: Mapping[str, Any], overrides: Sequence[str]) -> None:
+    """Refuse a key that the schema lacks. Unlike checking the values, this never imports torch."""
+    for key, value in [*_flatten(settings), *map(_override, overrides)]:
+        if key != "format_version":
+            _assign(schema, {}, key, value)
+
+
 def with_values(config: Config, settings: Mapping[str, object]) -> Config:
     """Return the config with other values, which go by SECTION.KEY and are not validated."""
     for key, value in settings.items():
@@ -122,6 +129,8 @@ def _assign(schema: type[BaseModel], values: dict[str, Any], key: str, value: ob
             value = values.get(name) or {}
         elif type(None) not in get_args(known[key].annotation):
             return  # a heading whose lines are all commented out
+    if isinstance(value, str) and value.lower() in get_args(known[key].annotation):
+        value = value.lower()  # one of the key's choices, as in AdamW
     values[name] = value
 
 
@@ -141,10 +150,11 @@ def _explain(schema: type[BaseModel], error: ValidationError) -> str:
         while path and ".".join(path) not in known:  # list indexes and the members of a union
             path.pop()
         key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
+        message += "" if message.endswith((".", "?")) else "."
         if not key or section_of(known[key]):
-            problems[key] = f"{message}."
+            problems[key] = message
         elif key in problems and problem["type"] == "literal_error":
-            problems[key] = problems[key][:-1] + message.replace("Input should be", ", or") + "."
+            problems[key] = problems[key][:-1] + message.replace("Input should be", ", or")
         else:
-            problems.setdefault(key, f"{key}={problem['input']!r}: {message.removeprefix('Input ')}.")
+            problems.setdefault(key, f"{key}={problem['input']!r}: {message.removeprefix('Input ')}")
     return "\n".join(problems.values())

@@ -1,17 +1,24 @@
 """The sections that recipes build their configs from. Each docstring is its key's documentation."""
 
-import re
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from hwqat.config.text import parse_yaml
-from hwqat.errors import UserError, suggestion
-from hwqat.grids.scheme import Scheme
-from hwqat.grids.schemes import GRIDS, MIXES
+from hwqat.config.values import (
+    bits_per_parameter,
+    byte_size,
+    file_size,
+    layer_scheme,
+    scheme_name,
+    target_name,
+)
+from hwqat.errors import UserError
+
+if TYPE_CHECKING:
+    from hwqat.grids.scheme import Scheme
 
 SELF = "self"
-SCHEME_ALIASES = {"8da4w": "w4a8", "4w": "w4a16"}  # torchtune's names
 
 
 def _listed(value: object) -> object:
@@ -26,27 +33,8 @@ def _names(value: object) -> object:
     return [] if value is None else value
 
 
-def _scheme_name(written: object) -> str:
-    name = SCHEME_ALIASES.get(str(written), str(written).lower())  # llama.cpp writes its types in capitals
-    if name not in GRIDS | MIXES:
-        raise ValueError(f"{written} is no scheme. {suggestion(name, GRIDS | MIXES)}".removesuffix("."))
-    return name
-
-
-def _layer_scheme(entry: str) -> str:
-    pattern, _, written = (part.strip() for part in entry.rpartition("="))
-    if not pattern:
-        raise ValueError(f"{entry} should be PATTERN=SCHEME, as in down_proj=w8a16")
-    if (name := _scheme_name(written)) in MIXES:
-        raise ValueError(f"{name} is a mix for a whole model. A layer takes one type, such as {MIXES[name]}")
-    return f"{pattern}={name}"
-
-
-def _one_size(value: object) -> object:
-    """pydantic would read just the start of 1,500MB."""
-    if not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", str(value)):
-        raise ValueError("should be one number and a unit, as in 1500MB or 1.5GB")
-    return value
+def _short_dtype(value: object) -> object:
+    return {"float32": "fp32", "bfloat16": "bf16"}.get(str(value).lower(), value)
 
 
 def _not_yes_or_no(value: object) -> object:
@@ -61,7 +49,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sources = Annotated[Name | list[Name] | None, BeforeValidator(_listed)]
-SchemeName = Annotated[str, BeforeValidator(_scheme_name)]
+SchemeName = Annotated[str, BeforeValidator(scheme_name)]
 RowFormat = Literal["text", "chat", "alpaca", "prompt-response", "preference", "tokens"]
 
 
@@ -163,18 +151,17 @@ class Kernels(Section):
 
 
 class Quantization(Kernels):
-    scheme: Annotated[
-        SchemeName | None, Field(description=f"{', '.join(GRIDS | MIXES)}. 8da4w is w4a8, and 4w is w4a16.")
-    ] = None
-    size: Annotated[ByteSize, Field(gt=0), BeforeValidator(_one_size)] | None = None
+    scheme: SchemeName | None = None
+    """How weights are stored, such as w4a8, w4a16, w8a8, fp8, q4_k_m or mlx4. docs/schemes.md has them all."""
+    size: Annotated[ByteSize, Field(gt=0), BeforeValidator(file_size)] | None = None
     """A size limit for the weight files, such as 90MB. hwqat chooses each layer's scheme to meet it."""
-    bits: Annotated[float, Field(gt=0, le=64), BeforeValidator(_not_yes_or_no)] | None = None
+    bits: Annotated[float, Field(gt=0, le=64), BeforeValidator(bits_per_parameter)] | None = None
     """The same limit as quant.size, given in bits per parameter."""
     group_size: Positive | None = None
     """How many weights share a scale. null means 32 up to 6 bits, a whole row at 8, and 64 for MLX."""
     symmetric: bool = True
     """false gives each group of weights a zero point as well."""
-    layers: Annotated[list[Annotated[str, AfterValidator(_layer_scheme)]], BeforeValidator(_names)] = []
+    layers: Annotated[list[Annotated[str, AfterValidator(layer_scheme)]], BeforeValidator(_names)] = []
     """Other schemes for some layers, as in `down_proj=w8a16`. Of two patterns that match, the later wins."""
     embedding: Literal["auto", "float", "int8", "int4"] = "auto"
     """How the embedding and head are stored. auto quantizes them only under llama.cpp and MLX schemes."""
@@ -187,8 +174,10 @@ class Quantization(Kernels):
     skip: Names = []
     """Layers to leave in float: parts of names (`down_proj`, `layers.0`) or wildcard patterns."""
 
-    def main_scheme(self) -> Scheme:
+    def main_scheme(self) -> "Scheme":
         """As the table of schemes has it, without the other settings."""
+        from hwqat.grids.schemes import GRIDS, MIXES
+
         if self.scheme is None:
             raise UserError("This recipe needs a quant.scheme.")
         return GRIDS[MIXES.get(self.scheme, self.scheme)].scheme
@@ -342,7 +331,7 @@ class RunConfig(Section):
     """The output folder. null means outputs/RECIPE, or no folder if the recipe makes no model."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """Fixes the data order, the initial adapters, dropout and sampling."""
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    dtype: Annotated[Literal["auto", "fp32", "bf16"], BeforeValidator(_short_dtype)] = "auto"
     """The type to compute in. auto takes the backend's fastest safe one."""
     trust_remote_code: bool = False
     """Let the model run Python code of its own."""
@@ -359,9 +348,10 @@ class InferenceConfig(RunConfig):
 class MakingConfig(RunConfig):
     """What the recipes that make a model take."""
 
-    target: Literal["transformers", "llama.cpp", "vllm", "mlx", "executorch"] = "transformers"
-    """The runtime to make the model for. It sets the default scheme and the file that is written."""
-    max_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(_one_size)] | None = None
+    target: Annotated[str, BeforeValidator(target_name)] = "transformers"
+    """The runtime to make the model for: transformers, llama.cpp (also gguf or ollama), vllm, mlx or
+    executorch. It sets the default scheme and the file that is written."""
+    max_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(byte_size)] | None = None
     """The most memory that the run may use on each device, such as 6GB. null means what the device has."""
     report_samples: Count = 2
     """How many held-out rows the model continues for the report, both before and after the run."""

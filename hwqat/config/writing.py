@@ -15,6 +15,16 @@ def to_yaml(config: BaseModel) -> str:
     return "\n".join([f"format_version: {FORMAT_VERSION}", *_lines(config, "")]) + "\n"
 
 
+def key_help(config: BaseModel, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each KEY=VALUE of the config with its documentation, also in a section that is turned off."""
+    for name, field in type(config).model_fields.items():
+        value, section = getattr(config, name), section_of(field)
+        if not isinstance(value, BaseModel):
+            yield f"{prefix}{name}={_value(value)}", " ".join((field.description or "").split())
+        if section:
+            yield from key_help(value or section(), f"{prefix}{name}.")
+
+
 def _lines(config: BaseModel, indent: str) -> Iterator[str]:
     for name, field in type(config).model_fields.items():
         value = getattr(config, name)

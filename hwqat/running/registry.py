@@ -74,9 +74,19 @@ def ready_configs() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for folder in folders for path in folder.glob("configs/*.yaml")))
 
 
+def recipe_named(written: str) -> str:
+    """Return the name that a recipe is registered by, given that in any case, or torchtune's name for it."""
+    usual = ALIASES.get(written, written.lower().replace("_", "-"))
+    return usual if usual in (names := recipe_names()) and written not in names else written
+
+
+def is_built_in(name: str) -> bool:
+    return any(point.dist and point.dist.name == "hwqat" for point in entry_points(group=GROUP, name=name))
+
+
 def find_recipe(name: str) -> Recipe[Any]:
     extensions.hide()
-    for point in entry_points(group=GROUP, name=ALIASES.get(name, name)):
+    for point in entry_points(group=GROUP, name=recipe_named(name)):
         recipe: Recipe[Any] = point.load()
         return recipe
     raise UserError(f"There is no recipe {name}. {suggestion(name, recipe_names())}")

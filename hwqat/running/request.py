@@ -10,7 +10,7 @@ from hwqat.config.loading import read_file
 from hwqat.config.torchtune.document import is_torchtune
 from hwqat.config.torchtune.translate import translate
 from hwqat.errors import UserError, suggestion
-from hwqat.running.registry import ALIASES, ready_configs
+from hwqat.running.registry import ready_configs, recipe_named
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def read_request(
     """Return the request in hwqat's terms. `recipe` may be None only for a torchtune config."""
     if recipe and recipe.startswith("ppo"):
         raise UserError("hwqat has no PPO. Its dpo recipe learns from preferences.")
-    recipe = recipe and ALIASES.get(recipe, recipe)
+    recipe = recipe and recipe_named(recipe)
     settings = config if isinstance(config, Mapping) else read_file(_find(config)) if config else {}
     if is_torchtune(settings):
         done = translate(settings, overrides, recipe)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from hwqat.backend.discovery import select
 from hwqat.distributed import world
 from hwqat.errors import UserError
-from hwqat.signals import stopping_at_once
+from hwqat.running.registry import find_recipe, is_built_in, recipe_names
+from hwqat.signals import check_system, stopping_at_once
 from hwqat.stopwatch import Stopwatch
 from hwqat.terminal import ignoring_broken_stderr
 
@@ -36,9 +37,14 @@ def run(
     SIGTERM or SIGHUP a `KeyboardInterrupt`. Under torchrun or srun, call it on every rank.
     """
     timing = Stopwatch("start-up")
+    check_system()
+    from hwqat.config.loading import check_keys
     from hwqat.running.request import read_request
 
     request = read_request(recipe, config, overrides)
+    # Another package's recipe may import transformers, which must not look for devices before the probes do.
+    if is_built_in(request.recipe) or request.recipe not in recipe_names():
+        check_keys(find_recipe(request.recipe).config, request.settings, request.overrides)
     try:  # before torch is imported, so that a vendor's package cannot break that
         backend = _select_for_rank(device or request.device or "auto")
     except UserError as error:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from hwqat.config.runtime_names import runtime_named
 from hwqat.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -55,9 +56,16 @@ def export_formats() -> list[str]:
     return [name for name in TARGETS if name not in ONLY_STORES]
 
 
+def format_named(written: str) -> str:
+    """Return the key in `TARGETS` for a format, or for any of its runtime's usual names."""
+    name = runtime_named(written) or written.lower()
+    if (name := RUNTIMES[name].format if name in RUNTIMES else name) not in TARGETS:
+        raise UserError(f"There is no format {written}. {suggestion(name, {*export_formats(), *RUNTIMES})}")
+    return name
+
+
 def find_target(name: str) -> type[Target]:
-    if name not in TARGETS:
-        raise UserError(f"There is no format {name}. {suggestion(name, export_formats())}")
+    name = format_named(name)
     try:
         target: type[Target] = pkgutil.resolve_name(TARGETS[name])
     except ModuleNotFoundError as error:

@@ -1,22 +1,13 @@
 """Knowledge distillation from a separate teacher."""
 
+from __future__ import annotations
+
 from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.recipe import (
-    Distill,
-    Job,
-    Lora,
-    ModelSource,
-    Name,
-    Recipe,
-    RunContext,
-    TrainedQuantization,
-    TrainingConfig,
-    UserError,
-    training_job,
-)
+from hwqat import recipe
+from hwqat.recipe import Job, Lora, Name, Recipe, TrainedQuantization, TrainingConfig, UserError
 
 
 class DistillConfig(TrainingConfig):
@@ -29,7 +20,7 @@ class DistillConfig(TrainingConfig):
     quant: TrainedQuantization = TrainedQuantization()
 
 
-def prepare(config: DistillConfig, run: RunContext) -> Job:
+def prepare(config: DistillConfig, run: recipe.RunContext) -> Job:
     if config.teacher is None:
         raise UserError("This recipe needs a teacher. Set teacher to a hub name or a folder.")
     student = run.open_model(config)
@@ -37,7 +28,7 @@ def prepare(config: DistillConfig, run: RunContext) -> Job:
     # A hub name that is resolved already keeps its commit.
     commits = {at.name: at.revision for at in (student.named, student.location) if at.revision == "main"}
     revision = commits.get(config.teacher)
-    teacher = ModelSource(config.teacher, config.trust_remote_code, base=base, revision=revision)
+    teacher = recipe.ModelSource(config.teacher, config.trust_remote_code, base=base, revision=revision)
     teacher.check_folder()
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     if differing := sum(theirs.get(token) != index for token, index in ours.items()):
@@ -47,8 +38,8 @@ def prepare(config: DistillConfig, run: RunContext) -> Job:
         )
     student.context_length = min(filter(None, (student.context_length, teacher.context_length)), default=None)
     rate = 3e-4 if config.lora else 2e-5
-    objective = Distill(teacher, config.kd_ratio)
-    return training_job(config, run, student, objective, default_lr=rate, lora=config.lora)
+    objective = recipe.Distill(teacher, config.kd_ratio)
+    return recipe.training_job(config, run, student, objective, default_lr=rate, lora=config.lora)
 
 
 RECIPE = Recipe(

@@ -1,19 +1,13 @@
 """Direct preference optimization."""
 
+from __future__ import annotations
+
 from typing import Annotated
 
 from pydantic import Field
 
-from hwqat.recipe import (
-    Job,
-    Lora,
-    Preference,
-    Recipe,
-    RunContext,
-    TrainedQuantization,
-    TrainingConfig,
-    training_job,
-)
+from hwqat import recipe
+from hwqat.recipe import Job, Lora, Recipe, TrainedQuantization, TrainingConfig
 
 
 class DpoConfig(TrainingConfig):
@@ -26,10 +20,12 @@ class DpoConfig(TrainingConfig):
     quant: TrainedQuantization = TrainedQuantization()
 
 
-def prepare(config: DpoConfig, run: RunContext) -> Job:
-    objective = Preference(config.beta, config.label_smoothing, needs_reference=config.lora is None)
+def prepare(config: DpoConfig, run: recipe.RunContext) -> Job:
+    objective = recipe.Preference(config.beta, config.label_smoothing, needs_reference=config.lora is None)
     source, rate = run.open_model(config), 1e-4 if config.lora else 2e-6
-    return training_job(config, run, source, objective, default_lr=rate, lora=config.lora, dropout=False)
+    return recipe.training_job(
+        config, run, source, objective, default_lr=rate, lora=config.lora, dropout=False
+    )
 
 
 RECIPE = Recipe(

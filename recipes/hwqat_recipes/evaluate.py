@@ -1,19 +1,9 @@
 """Perplexity on a file, and lm-eval's tasks."""
 
-from hwqat.recipe import (
-    SELF,
-    EvalData,
-    InferenceConfig,
-    LmEvalTasks,
-    Name,
-    Names,
-    Output,
-    Positive,
-    Recipe,
-    Results,
-    RunContext,
-    UserError,
-)
+from __future__ import annotations
+
+from hwqat import recipe
+from hwqat.recipe import SELF, EvalData, InferenceConfig, Name, Names, Positive, Recipe, UserError
 
 
 class EvalConfig(InferenceConfig):
@@ -33,7 +23,7 @@ class EvalConfig(InferenceConfig):
 
 
 class EvalJob:
-    def __init__(self, config: EvalConfig, run: RunContext) -> None:
+    def __init__(self, config: EvalConfig, run: recipe.RunContext) -> None:
         if not (config.tasks or config.data.eval):
             raise UserError("Say what to measure: data.eval=FILE for perplexity, or tasks=NAME for lm-eval.")
         if not config.tasks and (config.limit or config.include_path or config.max_length or config.chat):
@@ -48,12 +38,12 @@ class EvalJob:
         if config.chat and not self._source.tokenizer.chat_template:
             raise UserError(f"chat=true needs a chat template, and {self._source.name} has none.")
         self._data = run.open_data(config.data, self._source) if config.data.eval else None
-        self._tasks = LmEvalTasks(config.tasks, config.include_path, run.log) if config.tasks else None
+        self._tasks = recipe.LmEvalTasks(config.tasks, config.include_path, run.log) if config.tasks else None
 
-    def run(self, output: Output) -> Results:
+    def run(self, output: recipe.Output) -> recipe.Results:
         config, model = self.config, self._run.load_model(self._source)
         options = config.limit, config.batch_size, config.max_length, config.chat, config.seed
-        return Results(
+        return recipe.Results(
             quality=self._run.measure(model, self._data) if self._data else None,
             tasks=self._tasks.run(model, self._source.tokenizer, *options) if self._tasks else None,
         )

@@ -1,10 +1,13 @@
 """Plain fine-tuning of every weight."""
 
-from hwqat.recipe import Job, Labels, Recipe, RunContext, TrainingConfig, training_job
+from __future__ import annotations
+
+from hwqat import recipe
+from hwqat.recipe import Job, Recipe, TrainingConfig
 
 
-def prepare(config: TrainingConfig, run: RunContext) -> Job:
-    return training_job(config, run, run.open_model(config), Labels(), default_lr=2e-5)
+def prepare(config: TrainingConfig, run: recipe.RunContext) -> Job:
+    return recipe.training_job(config, run, run.open_model(config), recipe.Labels(), default_lr=2e-5)
 
 
 RECIPE = Recipe(

@@ -1,27 +1,14 @@
 """Text from a prompt, streamed as it is written."""
 
+from __future__ import annotations
+
 import time
 from typing import Annotated, Any
 
 from pydantic import Field
-from transformers import TextStreamer
 
-from hwqat.recipe import (
-    Continuation,
-    InferenceConfig,
-    ModelSource,
-    Name,
-    Names,
-    Output,
-    Positive,
-    Recipe,
-    Results,
-    RunContext,
-    Sources,
-    Speed,
-    TextGenerator,
-    UserError,
-)
+from hwqat import recipe
+from hwqat.recipe import InferenceConfig, Name, Names, Positive, Recipe, Sources, UserError
 
 
 class GenerateConfig(InferenceConfig):
@@ -46,7 +33,7 @@ class GenerateConfig(InferenceConfig):
 
 
 class GenerateJob:
-    def __init__(self, config: GenerateConfig, run: RunContext) -> None:
+    def __init__(self, config: GenerateConfig, run: recipe.RunContext) -> None:
         self.config = config
         self._run = run
         self._source = source = run.open_model(config, config.adapter)
@@ -62,10 +49,12 @@ class GenerateJob:
             run.log.note("top_k and top_p do nothing at temperature 0, which is greedy.")
         self._most = min(room, config.max_new_tokens)
 
-    def run(self, output: Output) -> Results:
+    def run(self, output: recipe.Output) -> recipe.Results:
+        from transformers import TextStreamer
+
         config, context, tokenizer = self.config, self._run.context, self._source.tokenizer
         model = self._run.load_model(self._source)
-        write = TextGenerator(model)
+        write = recipe.TextGenerator(model)
         self._run.log.decide("decoder", "the backend's" if write.is_native else "the model's own code")
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         context.backend.seed(config.seed)
@@ -74,7 +63,7 @@ class GenerateJob:
         sampling = config.temperature, config.top_k, config.top_p
         written = write.answer(self._prompt, self._most, streamer, *sampling, self._images)
         seconds = time.perf_counter() - started
-        speed = Speed(
+        speed = recipe.Speed(
             tokens=len(written),
             seconds=seconds,
             tokens_per_second=len(written) / seconds,
@@ -82,10 +71,12 @@ class GenerateJob:
             peak_memory_bytes=context.backend.memory_stats().peak_allocated,
         )
         text = tokenizer.decode(written, skip_special_tokens=True)
-        return Results(text=text, samples=[Continuation(prompt=config.prompt, after=text)], speed=speed)
+        return recipe.Results(
+            text=text, samples=[recipe.Continuation(prompt=config.prompt, after=text)], speed=speed
+        )
 
 
-def _prompt(config: GenerateConfig, source: ModelSource) -> tuple[list[int], dict[str, Any]]:
+def _prompt(config: GenerateConfig, source: recipe.ModelSource) -> tuple[list[int], dict[str, Any]]:
     """Return the prompt's tokens, and what the model takes for its images."""
     tokenizer, images = source.tokenizer, [config.images] if isinstance(config.images, str) else config.images
     if not (config.chat and tokenizer.chat_template):
@@ -96,8 +87,8 @@ def _prompt(config: GenerateConfig, source: ModelSource) -> tuple[list[int], dic
     turns = {"system": config.system, "user": config.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     if images:
-        return TextGenerator.image_prompt(source, messages, images, config.image_options)
-    return TextGenerator.chat_prompt(tokenizer, messages), {}
+        return recipe.TextGenerator.image_prompt(source, messages, images, config.image_options)
+    return recipe.TextGenerator.chat_prompt(tokenizer, messages), {}
 
 
 RECIPE = Recipe(

@@ -1,14 +1,19 @@
 """Fine-tuning through LoRA, DoRA or QLoRA adapters."""
 
-from hwqat.recipe import Job, Labels, Lora, Recipe, RunContext, TrainingConfig, training_job
+from __future__ import annotations
+
+from hwqat import recipe
+from hwqat.recipe import Job, Lora, Recipe, TrainingConfig
 
 
 class LoraConfig(TrainingConfig):
     lora: Lora = Lora()
 
 
-def prepare(config: LoraConfig, run: RunContext) -> Job:
-    return training_job(config, run, run.open_model(config), Labels(), default_lr=3e-4, lora=config.lora)
+def prepare(config: LoraConfig, run: recipe.RunContext) -> Job:
+    return recipe.training_job(
+        config, run, run.open_model(config), recipe.Labels(), default_lr=3e-4, lora=config.lora
+    )
 
 
 RECIPE = Recipe(

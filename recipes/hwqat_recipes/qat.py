@@ -1,20 +1,11 @@
 """Quantization-aware training of every weight."""
 
+from __future__ import annotations
+
 from typing import Literal
 
-from hwqat.recipe import (
-    SELF,
-    Distill,
-    Job,
-    Labels,
-    Lora,
-    Recipe,
-    RunContext,
-    TrainData,
-    TrainedQuantization,
-    TrainingConfig,
-    training_job,
-)
+from hwqat import recipe
+from hwqat.recipe import SELF, Job, Lora, Recipe, TrainData, TrainedQuantization, TrainingConfig
 
 # By bit width: the wider the steps between codes, the further a weight has to move to change its own.
 DISTILL_RATES = {2: 2.5e-4, 3: 8e-5, 4: 3e-5, 5: 2e-5, 6: 1.5e-5, 8: 1e-5}
@@ -30,10 +21,10 @@ class QatConfig(TrainingConfig):
     objective: Literal["auto", "labels", "distill"] = "auto"
     """labels learns the data, distill stays like the float model. auto: distill on `self`, else labels."""
     data: TrainData = TrainData(train=SELF)
-    quant: TrainedQuantization = TrainedQuantization(scheme="w4a8")
+    quant: TrainedQuantization = TrainedQuantization.model_construct(scheme="w4a8")  # a check needs torch
 
 
-def prepare(config: QatConfig, run: RunContext, lora: Lora | None = None) -> Job:
+def prepare(config: QatConfig, run: recipe.RunContext, lora: Lora | None = None) -> Job:
     quant, source = config.quant, run.open_model(config)
     scheme = quant.main_scheme()
     rate = SCHEME_RATES.get(scheme.name, DISTILL_RATES[scheme.weight_bits])
@@ -42,10 +33,19 @@ def prepare(config: QatConfig, run: RunContext, lora: Lora | None = None) -> Job
         rate *= RTN_FACTOR
     has_data = config.data.train not in (SELF, [SELF])
     if config.objective == "labels" or (config.objective == "auto" and has_data):
-        return training_job(config, run, source, Labels(), default_lr=3e-4 if lora else 2e-5, lora=lora)
+        return recipe.training_job(
+            config, run, source, recipe.Labels(), default_lr=3e-4 if lora else 2e-5, lora=lora
+        )
     steps = DISTILL_STEPS.get(scheme.weight_bits)
-    return training_job(
-        config, run, source, Distill(source), default_lr=rate, default_steps=steps, lora=lora, dropout=False
+    return recipe.training_job(
+        config,
+        run,
+        source,
+        recipe.Distill(source),
+        default_lr=rate,
+        default_steps=steps,
+        lora=lora,
+        dropout=False,
     )
 
 

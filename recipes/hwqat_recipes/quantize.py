@@ -1,17 +1,9 @@
 """Quantization without training."""
 
-from hwqat.recipe import (
-    SELF,
-    EvalData,
-    Job,
-    MakingConfig,
-    Quantization,
-    Recipe,
-    RunContext,
-    Sources,
-    TrainData,
-    quantizing_job,
-)
+from __future__ import annotations
+
+from hwqat import recipe
+from hwqat.recipe import SELF, EvalData, Job, MakingConfig, Quantization, Recipe, Sources, TrainData
 
 
 class QuantizeData(EvalData):
@@ -24,11 +16,13 @@ class QuantizeData(EvalData):
 class QuantizeConfig(MakingConfig):
     data: QuantizeData = QuantizeData()
     """With quant.init=rtn and data.eval=null, the float model never has to fit on the device."""
-    quant: Quantization = Quantization(scheme="w4a8")
+    quant: Quantization = Quantization.model_construct(scheme="w4a8")  # a check needs torch
 
 
-def prepare(config: QuantizeConfig, run: RunContext) -> Job:
-    return quantizing_job(config, run, run.open_model(config), config.quant, TrainData(**dict(config.data)))
+def prepare(config: QuantizeConfig, run: recipe.RunContext) -> Job:
+    return recipe.quantizing_job(
+        config, run, run.open_model(config), config.quant, TrainData(**dict(config.data))
+    )
 
 
 RECIPE = Recipe(
