@@ -46,4 +46,5 @@ def _cause(error: Exception, name: str) -> str:
             return cause.format(name=name)
     known = next((cause for words, cause in _KNOWN_WORDS.items() if words in str(error)), None)
     lines = [line.strip() for line in str(error).strip().splitlines()] or [repr(error)]
-    return known or " ".join(lines[: 1 + lines[0].endswith(":")])
+    ends = (count for count, line in enumerate(lines[:6], 1) if line.endswith("."))
+    return known or " ".join(lines[: next(ends, 1 + lines[0].endswith(":"))])
