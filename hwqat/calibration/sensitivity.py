@@ -298,6 +298,7 @@ def fisher_draw(logits: Tensor, noise: torch.Generator) -> Tensor:
     """
     p, (count, width) = logits.softmax(-1), logits.shape
     signs = torch.empty(2 * width).bernoulli_(0.5, generator=noise).mul_(2).sub_(1).to(p.device)
-    starts = torch.randint(width, (count,), generator=noise).to(p.device)
-    drawn = signs.unfold(0, width, 1).index_select(0, starts).mul_(p.sqrt())  # a window for each token
+    starts = torch.randint(width, (count,), generator=noise).tolist()
+    # A window for each token. Some devices would copy an unfolded view whole: the vocabulary squared.
+    drawn = torch.stack([signs[start : start + width] for start in starts]).mul_(p.sqrt())
     return drawn.addcmul_(p, drawn.sum(-1, keepdim=True), value=-1)

@@ -144,6 +144,7 @@ class _HostCall:
         if isinstance(value, Tensor):
             if not value.is_cpu:
                 view = self._memory.host_view(value)
+                self._memory.count_copy(view)
                 self.views[id(view)] = value, view
                 return view
             if value.dim():  # hardware too accepts a host scalar

@@ -5,7 +5,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from hwqat_simulated.memory import Memory
+from hwqat_simulated.memory import TOTAL, Memory
 
 
 class DeviceModule(ModuleType):
@@ -15,7 +15,7 @@ class DeviceModule(ModuleType):
 
     def __init__(self, device_type: str, product: str, properties: dict[str, object]) -> None:
         super().__init__(f"torch.{device_type}")
-        self._properties = SimpleNamespace(name=product, total_memory=16 * 2**30, **properties)
+        self._properties = SimpleNamespace(name=product, total_memory=TOTAL, **properties)
 
     def is_available(self) -> bool:
         return True

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 HOST_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+TOTAL = 16 * 2**30
 
 
 class Memory:
@@ -24,6 +25,13 @@ class Memory:
         self.peak = max(self.peak, self.allocated)
         weakref.finalize(storage, self._release, size).atexit = False
         return storage  # type: ignore[no-any-return]
+
+    def count_copy(self, view: Tensor) -> None:
+        """Count a passing copy of a view that is larger than its storage, as Ascend and macOS 14 make one."""
+        if view.nbytes > view.untyped_storage().nbytes():
+            self.peak = max(self.peak, needed := self.allocated + view.nbytes)
+            if needed > TOTAL:
+                raise torch.OutOfMemoryError(f"{self.device} is out of memory for a copy of {view.shape}")
 
     def _release(self, size: int) -> None:
         self.allocated -= size
