@@ -77,14 +77,17 @@ def progress(title: str, total: int, first: int = 0) -> Iterator[Callable[[str],
         task = bar.add_task("", total=total, completed=first)
 
         def advance(status: str) -> None:
-            nonlocal done, printed
+            nonlocal done, printed, started
             done += 1
             now = time.monotonic()
-            left = timedelta(seconds=round((now - started) / (done - first) * (total - done)))
-            status = f"{status}  {left} left".strip()
+            if timed := done - first - 1:
+                left = timedelta(seconds=round((now - started) / timed * (total - done)))
+                status = f"{status}  {left} left".strip()
+            else:  # the first unit also loads and compiles, so it says nothing of the others
+                started = now
             bar.update(task, completed=done, description=status)
             if not console.is_terminal and (done == total or now - printed > SECONDS_BETWEEN_LINES):
                 printed = now
-                say(f"{title} {done}/{total}  {status}")
+                say(f"{title} {done}/{total}  {status}".strip())
 
         yield advance

@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import DEFAULT, patch
 
 from hwqat.errors import UserError, suggestion
 from hwqat.models.prediction import LanguageModel
@@ -63,7 +64,9 @@ class LmEvalTasks:
             mixed_precision_dtype=mixed,
         )
         try:
-            with redirect_stdout(sys.stderr):
+            # lm-eval would describe the machine and the working folder's repository, with git's errors.
+            without_git = patch.multiple("lm_eval.evaluator", get_git_commit_hash=str, add_env_info=DEFAULT)
+            with redirect_stdout(sys.stderr), without_git:
                 outcome = simple_evaluate(
                     model=wrapped,
                     tasks=self._tasks,

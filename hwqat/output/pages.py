@@ -17,7 +17,7 @@ PLOTTED = {  # each metric's title, and what to multiply it by
     "loss": ("Training loss", 1),
     "val_loss": ("Held-out loss", 1),
     "reward_margin": ("Reward margin", 1),
-    "tokens_per_second": ("Tokens trained on a second", 1),
+    "tokens_per_second": ("Training speed, tokens per second", 1),
     "peak_memory_bytes": ("Peak memory, GB", 1e-9),
 }
 

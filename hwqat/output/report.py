@@ -136,4 +136,7 @@ class Heading(Record):
 
 
 class Report(Results, Heading):
-    pass
+    def bytes_of(self, score: Score) -> int:
+        """Return the size to show for a model: that of its runtime's file if it has the result's schemes."""
+        is_source = self.quality and score is self.quality.float
+        return self.target.bytes if self.target and not is_source else score.bytes
