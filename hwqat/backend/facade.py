@@ -73,6 +73,10 @@ class Backend:
     def capabilities(self) -> Capabilities:
         return cast(Capabilities, self._hooks.hwqat_capabilities(device=self.device))
 
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.device.type == "cpu" or self.capabilities.shares_host_memory
+
     def raw_memory_stats(self) -> MemoryStats:
         return cast(MemoryStats, self._hooks.hwqat_memory_stats(device=self.device))
 

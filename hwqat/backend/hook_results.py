@@ -91,6 +91,9 @@ class Capabilities:
     """Whether the torch device module has working streams and events."""
     cholesky: bool = False
     """Whether `cholesky_ex` and `solve_triangular` work on the device. If not, they run on the host."""
+    shares_host_memory: bool = False
+    """Whether the device's memory is the host's. Both then count against one limit, and nothing is
+    offloaded."""
 
 
 @dataclass(frozen=True, kw_only=True)

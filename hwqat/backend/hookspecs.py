@@ -57,8 +57,8 @@ def hwqat_reset_peak_memory(device: torch.device) -> None:
 
 @hookspec
 def hwqat_release_memory(device: torch.device) -> None:
-    """Release memory that the allocator has cached, if it would raise the run's peak. This is called between
-    stages, layers and blocks, but never during training. Default: nothing is done."""
+    """Give back the memory that the allocator has cached. This is called between stages, and if the memory is
+    the host's also between layers and blocks, but never during training. Default: nothing is done."""
 
 
 @hookspec

@@ -42,11 +42,15 @@ class MemoryPlan:
         )
 
     def each(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Yield the items, and give freed memory back before each of them and after the last."""
+        """Yield the items, and give the host's freed memory back before each of them and after the last.
+
+        A device with memory of its own keeps that for the next item, which is quicker than asking again.
+        """
+        release = self.release if self.backend.shares_host_memory else lambda: None
         for item in items:
-            self.release()
+            release()
             yield item
-        self.release()
+        release()
 
     def release(self) -> None:
         self.backend.release_memory()

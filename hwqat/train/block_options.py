@@ -21,7 +21,7 @@ class BlockOptions:
         self._device = context.device
         self._pinned = capabilities.pinned_memory
         self._checkpointing = config.train.activation_checkpointing
-        self._offloading = config.train.activation_offloading and context.device != HOST
+        self._offloading = config.train.activation_offloading and not context.backend.shares_host_memory
         self.compiler = context.backend.compiler() if config.compile else None
         if self._checkpointing and not skeleton.supports_gradient_checkpointing:
             raise UserError(f"{type(skeleton).__name__} does not support train.activation_checkpointing.")

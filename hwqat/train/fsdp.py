@@ -47,7 +47,7 @@ class Sharding:
         carrier = context.backend.dist_backend(config.cpu_offload)
         place = ", kept on the host" if config.cpu_offload else ""
         log.decide("ranks", f"{count}: {layout}, over {carrier}{place}")
-        if config.cpu_offload and context.device == HOST:
+        if config.cpu_offload and context.backend.shares_host_memory:
             log.note("sharding.cpu_offload saves nothing here: this device's memory is the host's.")
         return sharding
 

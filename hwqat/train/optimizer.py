@@ -47,7 +47,9 @@ class OptimizerPlan:
                 "train.master_weights=false rounds at random, so sharding.replicas would drift apart. "
                 "Leave one of them out."
             )
-        self.on_host = (settings.cpu_offload or config.sharding.cpu_offload) and context.device != HOST
+        self.on_host = (
+            settings.cpu_offload or config.sharding.cpu_offload
+        ) and not backend.shares_host_memory
         self.offload = self.on_host and not config.sharding.cpu_offload  # else the shards are there already
         if settings.cpu_offload and not self.on_host:
             log.note("optimizer.cpu_offload saves nothing here: this device's memory is the host's.")

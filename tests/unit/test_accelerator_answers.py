@@ -25,7 +25,7 @@ def fit_gpu(monkeypatch, major):
         is_available=lambda: True,
         device_count=lambda: 2,
         get_device_name=lambda index: f"card {index}",
-        get_device_properties=lambda device: SimpleNamespace(major=major),
+        get_device_properties=lambda device: SimpleNamespace(major=major, is_integrated=0),
     )
     monkeypatch.setattr(cuda, "cuda", module)
     return Backend(cuda)

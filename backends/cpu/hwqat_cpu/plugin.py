@@ -47,6 +47,7 @@ def hwqat_capabilities() -> Capabilities:
         dtypes=("fp32", "bf16"),
         fast_dtypes=("fp32", "bf16") if has_bf16 else ("fp32",),
         compile_backend="inductor" if shutil.which(os.environ.get("CXX", "g++")) else None,
+        shares_host_memory=True,
     )
 
 

@@ -40,6 +40,7 @@ def hwqat_capabilities(device: torch.device) -> Capabilities:
         pinned_memory=True,
         streams=True,
         cholesky=True,
+        shares_host_memory=bool(cuda.get_device_properties(device).is_integrated),
     )
 
 
@@ -59,6 +60,11 @@ def hwqat_memory_stats(device: torch.device) -> MemoryStats:
 @hookimpl
 def hwqat_reset_peak_memory(device: torch.device) -> None:
     cuda.reset_peak_memory_stats(device)
+
+
+@hookimpl
+def hwqat_release_memory() -> None:
+    cuda.empty_cache()
 
 
 @hookimpl

@@ -52,7 +52,8 @@ def hwqat_capabilities() -> Capabilities:
     dtypes = ("fp32", "bf16") if metal.is_macos_or_newer(14, 0) else ("fp32",)
     emulates_bf16 = bool({"M1", "M2"} & set(metal.get_name().split()))
     # No Cholesky: the kernel wants another layout than LAPACK, and the host's has the same memory anyway.
-    return Capabilities(dtypes=dtypes, fast_dtypes=("fp32",) if emulates_bf16 else dtypes)
+    fast = ("fp32",) if emulates_bf16 else dtypes
+    return Capabilities(dtypes=dtypes, fast_dtypes=fast, shares_host_memory=True)
 
 
 @hookimpl

@@ -53,6 +53,11 @@ def hwqat_reset_peak_memory(device: torch.device) -> None:
 
 
 @hookimpl
+def hwqat_release_memory() -> None:
+    _torch_npu().npu.empty_cache()
+
+
+@hookimpl
 def hwqat_fused_optimizer(optimizer: str, dtype: torch.dtype, device: torch.device) -> bool:
     # Tried and not assumed: torch_npu declares these kernels, but they fail on some installations.
     return fused_step_works(optimizer, dtype, device)

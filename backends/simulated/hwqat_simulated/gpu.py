@@ -21,7 +21,7 @@ from hwqat_simulated.overlay import simulate
 def cuda() -> object:
     from hwqat_cuda import plugin
 
-    device = SimulatedDevice("simcuda", "NVIDIA A100", major=8, minor=0)
+    device = SimulatedDevice("simcuda", "NVIDIA A100", major=8, minor=0, is_integrated=0)
     device.implement("_convert_weight_to_int4pack", _cuda_int4pack)
     device.implement("_weight_int4pack_mm", _cuda_int4_mm)
     device.implement("_int_mm", _cuda_int8_mm)
@@ -34,7 +34,9 @@ def cuda() -> object:
 def xpu() -> object:
     from hwqat_xpu import plugin
 
-    device = SimulatedDevice("simxpu", "Intel Arc A770", has_bfloat16_conversions=True, has_fp64=False)
+    device = SimulatedDevice(
+        "simxpu", "Intel Arc A770", has_bfloat16_conversions=True, has_fp64=False, is_integrated_gpu=False
+    )
     device.implement("_convert_weight_to_int4pack", _xpu_int4pack)
     device.implement("_weight_int4pack_mm_with_scales_and_zeros", _xpu_int4_mm)
     _interpret_triton(device)

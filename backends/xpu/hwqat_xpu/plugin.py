@@ -49,13 +49,14 @@ def hwqat_probe() -> Probe:
 def hwqat_capabilities(device: torch.device) -> Capabilities:
     from torch.utils._triton import has_triton  # inductor's own test of the package and the card
 
-    native_bf16 = xpu.get_device_properties(device).has_bfloat16_conversions
+    card = xpu.get_device_properties(device)
     return Capabilities(
         dtypes=("fp32", "bf16"),
-        fast_dtypes=("fp32", "bf16") if native_bf16 else ("fp32",),
+        fast_dtypes=("fp32", "bf16") if card.has_bfloat16_conversions else ("fp32",),
         compile_backend="inductor" if has_triton() else None,
         pinned_memory=True,
         streams=True,
+        shares_host_memory=getattr(card, "is_integrated_gpu", False),  # not every build of torch says
     )
 
 
@@ -68,6 +69,11 @@ def hwqat_memory_stats(device: torch.device) -> MemoryStats:
 @hookimpl
 def hwqat_reset_peak_memory(device: torch.device) -> None:
     xpu.reset_peak_memory_stats(device)
+
+
+@hookimpl
+def hwqat_release_memory() -> None:
+    xpu.empty_cache()
 
 
 @hookimpl

@@ -41,7 +41,7 @@ def train(backend, assets, tmp_path):
 
 @pytest.mark.parametrize("saver", SAVERS)
 def test_recipe_saves_memory(backend, assets, train, saver):
-    if backend.device == torch.device("cpu"):
+    if backend.shares_host_memory:
         pytest.skip("its memory is the host's")
     recipe, common, saving = SAVERS[saver]
     # A large epsilon, because Adam would turn rounding noise in a tiny gradient into a full step.
