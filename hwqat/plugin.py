@@ -18,6 +18,8 @@ from hwqat.backend.hookspecs import hookimpl
 from hwqat.grids.activations import fake_quantize_activations, quantize_activations
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
+from hwqat.host import memory_bytes as host_memory_bytes
+from hwqat.host import thread_count
 from hwqat.kernels.int8_gradients import int8_input_gradient, int8_weight_gradient, split_scales
 
 __all__ = [
@@ -38,8 +40,10 @@ __all__ = [
     "fake_quantize_activations",
     "fused_step_works",
     "hookimpl",
+    "host_memory_bytes",
     "int8_input_gradient",
     "int8_weight_gradient",
     "quantize_activations",
     "split_scales",
+    "thread_count",
 ]

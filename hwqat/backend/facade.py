@@ -13,6 +13,7 @@ from hwqat.backend import defaults, hookspecs
 from hwqat.backend.hook_results import API_VERSION, BackendInfo, Capabilities, MemoryStats, Probe
 from hwqat.distributed import world
 from hwqat.errors import suggestion
+from hwqat.host import thread_count
 
 if TYPE_CHECKING:
     from hwqat.backend.hook_results import AdamKernel, Matmul, ModelKernels, QuantKernels
@@ -58,8 +59,8 @@ class Backend:
     @cached_property
     def device(self) -> torch.device:
         # Host tensors carry no index, and torch.device("cpu", 0) would not equal theirs.
-        host = torch.device("cpu")
-        return host if self.info.device_type == host.type else torch.device(self.info.device_type, self.index)
+        cpu = torch.device("cpu")
+        return cpu if self.info.device_type == cpu.type else torch.device(self.info.device_type, self.index)
 
     def implements(self, hook: str) -> bool:
         """Return whether the plugin itself answers `hook`."""
@@ -124,6 +125,8 @@ class Backend:
         return self._hooks.hwqat_profiler()
 
     def activate(self) -> None:
+        if (threads := thread_count(torch.get_num_threads())) < torch.get_num_threads():
+            torch.set_num_threads(threads)
         self._act("hwqat_activate", ranks=world.size())
 
     def synchronize(self) -> None:

@@ -1,7 +1,6 @@
 """`hwqat backends`: see the installed device plugins, check them, and start a new one."""
 
 import json
-import os
 from pathlib import Path
 
 import click
@@ -11,6 +10,7 @@ from rich.text import Text
 
 from hwqat.backend import discovery
 from hwqat.backend.scaffold import write_project
+from hwqat.host import cpu_count
 
 OUTPUT_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -78,7 +78,7 @@ def show(name: str) -> None:
 )
 @click.option("-k", "keyword", default="", metavar="EXPRESSION", help="Select checks, as pytest's -k does.")
 @click.option(
-    "-j", "--jobs", type=click.IntRange(1), default=min(os.cpu_count() or 1, 4), help="Processes at a time."
+    "-j", "--jobs", type=click.IntRange(1), default=min(cpu_count(), 4), help="Processes at a time."
 )
 def check(
     names: tuple[str, ...],

@@ -16,7 +16,7 @@ from hwqat.targets.registry import export_formats, format_named
     "format_name",
     metavar="|".join(export_formats()),
     required=True,
-    help="For MLX, llama.cpp, vLLM, torchao, any reader of plain floats, or ExecuTorch. A runtime's name works too.",
+    help="For MLX, llama.cpp, vLLM, torchao, any reader of floats, or ExecuTorch. Their names work too.",
 )
 @click.option("--output", type=click.Path(path_type=Path), required=True, help="The file or folder to write.")
 @click.option("--overwrite", is_flag=True, help="Replace the file or the model that is there.")

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from hwqat.errors import UserError
+from hwqat.host import cpu_count
 from hwqat.signals import stopping_signals
 from hwqat.terminal import say
 
@@ -76,7 +77,7 @@ def launch(flags: dict[str, str], arguments: Sequence[str]) -> int:
     if flags.get("nnodes", "1") == "1" and flags.keys() <= {"nproc-per-node", "nnodes", "max-restarts"}:
         given += ["--standalone", "--local-addr=127.0.0.1"]
     given += [f"--signals-to-handle={','.join(one.name for one in (*stopping_signals(), signal.SIGQUIT))}"]
-    threads = max(1, (os.cpu_count() or 1) // int(flags.get("nproc-per-node", 1)))
+    threads = max(1, cpu_count() // int(flags.get("nproc-per-node", 1)))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))
     os.environ[LAUNCHER] = str(os.getpid())

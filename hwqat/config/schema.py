@@ -152,7 +152,7 @@ class Kernels(Section):
 
 class Quantization(Kernels):
     scheme: SchemeName | None = None
-    """How weights are stored, such as w4a8, w4a16, w8a8, fp8, q4_k_m or mlx4. docs/schemes.md has them all."""
+    """How weights are stored, such as w4a8, w4a16, w8a8, fp8, q4_k_m or mlx4. docs/schemes.md has all."""
     size: Annotated[ByteSize, Field(gt=0), BeforeValidator(file_size)] | None = None
     """A size limit for the weight files, such as 90MB. hwqat chooses each layer's scheme to meet it."""
     bits: Annotated[float, Field(gt=0, le=64), BeforeValidator(bits_per_parameter)] | None = None

@@ -1,6 +1,7 @@
 """This process's place among a run's ranks, as torchrun or Slurm put it in the environment."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,8 +38,10 @@ def size() -> int:
 
 
 def local_size() -> int:
-    """Return the number of ranks on this machine."""
-    return _read("LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE", 1)
+    """Return the number of ranks on this machine, or under Slurm on the fullest one."""
+    # Slurm writes the tasks of each machine as in 8(x2),4.
+    tasks = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "") * started_by_srun())
+    return _read("LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE", max(map(int, tasks), default=1))
 
 
 def rank() -> int:

@@ -1,7 +1,7 @@
 """How a run makes a model of a source's weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,10 @@ class ModelSetup:
         return self.learn in ("scales", "gains")
 
     @property
+    def packs_base(self) -> bool:
+        return bool(self.lora and self.lora.quantize_base)
+
+    @property
     def calibrated_dtype(self) -> torch.dtype:
         """The dtype in which calibration hands over its weights."""
         return self.source.dtype if self.fixes_codes else self.dtype
@@ -82,6 +86,8 @@ class ModelSetup:
 
     def packed_model(self, saved: ModelSource, weights: Weights) -> LanguageModel:
         """Return a model that the run has saved, likewise. On a CPU its packed layers are in the spill."""
+        if not (self.quant or self.sharding):
+            return replace(self, source=saved).float_model(weights)
         streams = self.context.memory.streams_blocks and self.context.device != HOST
         model = inference_model(saved, weights, self.context, shardable=streams or self.sharding is not None)
         if self.sharding:
@@ -110,6 +116,9 @@ class ModelSetup:
             model = self._apply(source.float_model(weights, source.dtype))
             for parameter in () if sharding else model.parameters():
                 parameter.data = parameter.data.to(dtype, copy=True)
+        elif not (sharding or source.adapter) and (self.packs_base or not stays_on_host):
+            model = self._apply(weights.assemble(dtype, widen_blocks=False).requires_grad_(True))
+            self._move_blocks(model)
         else:
             model = self._apply(source.float_model(weights, dtype, writable=changes and stays_on_host))
         use_kernels(model, context, compiled=bool(options and options.compiler))
@@ -121,6 +130,20 @@ class ModelSetup:
         else:
             model.to(context.device)
         return LanguageModel(model, source, context)
+
+    def _move_blocks(self, model: Any) -> None:
+        """Widen and move one block at a time, so that the host never holds the whole float model.
+
+        What stays on the host is copied, since a single mapped tensor would keep its whole file mapped.
+        """
+        device, skeleton = self.context.device, self.skeleton().module
+        wide = {name for name, x in skeleton.state_dict().items() if x.dtype == torch.float32}
+        widened = {id(x) for name, x in model.state_dict(keep_vars=True).items() if name in wide}
+        for part in (*self.source.structure.blocks_of(model), model):
+            for x in (*part.parameters(), *part.buffers()):
+                dtype = torch.float32 if id(x) in widened else x.dtype
+                x.data = x.data.to(dtype, copy=part is model and device == HOST)
+            part.to(device)
 
     def _apply(self, model: Any) -> Any:
         if not self.dropout:

@@ -1,112 +1,23 @@
 """What the stages around training cost in memory, disk and time, from the model's shapes alone."""
 
 import time
-from dataclasses import dataclass
 
 import torch
 
-from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
 from hwqat.distributed import world
-from hwqat.inference.model import frozen_dtype
-from hwqat.kernels.device import HOST, DeviceContext
-from hwqat.memory.plan import MemoryPlan
-from hwqat.models.prediction import LOGITS_AT_ONCE, MIN_TOKENS_AT_ONCE
-from hwqat.models.structure import ModelStructure
-from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.kernels.device import DeviceContext
 from hwqat.pipeline.run import RunPlan
+from hwqat.planning.stage_memory import BlockSizes
 from hwqat.targets.registry import RUNTIMES
 from hwqat.targets.saving import store_of
 from hwqat.train.stored_teacher import bytes_a_token
 
-HEAP_GAPS = 2  # on a CPU, the tensors that wait lie among those that pass, which takes so many times the room
 LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
 # These were fitted to SmolLM2-135M on a CPU.
 HALF_RATE_WIDTH = 250  # at this width, norms, attention and rounding take as long as fp32 products
 WRITING, CALIBRATING, BUDGETING, STEPPING = 1.5, 5.5, 1, 3.5  # what a token costs, in forward passes
 SEARCH = 10_000  # in operations a weight
 SECONDS_AN_INPUT = 5e-5  # inputs are rounded one after the other, however fast the device is
-
-
-@dataclass(frozen=True)
-class BlockSizes:
-    """Numbers of values, in the largest block unless it is said otherwise."""
-
-    parameters: int
-    matrix: int
-    """In its largest linear layer."""
-    widest: int
-    """Of the inputs of a linear layer."""
-    inputs: int
-    """For one token, over all its linear layers."""
-    squared_inputs: int
-    outputs: int
-    width: int
-    """Of a hidden state."""
-    vocabulary: int
-    in_blocks: int
-    """The parameters of all blocks together."""
-
-    @classmethod
-    def of(cls, structure: ModelStructure) -> "BlockSizes":
-        def inside(block: str) -> list[str]:
-            return [key for key in structure.keys if key.startswith(f"{block}.")]
-
-        def count(keys: list[str]) -> int:
-            return sum(structure.shapes[key].numel() for key in keys)
-
-        keys = max(map(inside, structure.blocks), key=count, default=[])
-        shapes = [
-            structure.layout(key).features for key in keys if key.removesuffix(".weight") in structure.linear
-        ]
-        vocabulary, width = structure.shapes[f"{structure.embedding}.weight"]
-        return cls(
-            parameters=count(keys),
-            matrix=max((out * inputs for out, inputs in shapes), default=0),
-            widest=max((inputs for _, inputs in shapes), default=0),
-            inputs=sum(inputs for _, inputs in shapes),
-            squared_inputs=sum(inputs**2 for _, inputs in shapes),
-            outputs=sum(out for out, _ in shapes),
-            width=width,
-            vocabulary=vocabulary,
-            in_blocks=count(list(filter(structure.is_in_block, structure.keys))),
-        )
-
-
-def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[str, float]:
-    """Return the bytes on the device at the peak of each stage of a quantized run, but for training."""
-    if setup.quant is None:
-        return {}
-    source, context, structure = setup.source, setup.context, setup.source.structure
-    sizes, tokens, is_host = BlockSizes.of(structure), setup.calibration_tokens, context.device == HOST
-    batch = min(tokens, TOKENS_AT_ONCE)
-    head = sizes.vocabulary * sizes.width
-    itemsize = context.dtype.itemsize
-    logits = max(MIN_TOKENS_AT_ONCE * sizes.vocabulary, LOGITS_AT_ONCE)
-    packed_head = head if setup.quant.assignment.of_role("embedding") else 0
-    # A runtime's file is judged beside a model whose head is expanded to fp32, from two copies of its codes.
-    stages: dict[str, float] = {"saving": max(4 * 4 * sizes.matrix, (4 + 2) * packed_head) if is_host else 0}
-    if tokens:
-        backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        held = 4 * len(structure.blocks) * (sizes.parameters + batch * (sizes.inputs + sizes.outputs))
-        stages["measuring sensitivity"] = 4 * sizes.parameters + backward + held * memory.holds_blocks
-        stages["measuring sensitivity"] += 0 if is_host else head * itemsize
-        # Five hidden states wait, and each layer's input in the float model. Siblings share theirs.
-        waiting = tokens * (5 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
-        waiting *= 0 if memory.spills_activations else HEAP_GAPS if is_host else 1
-        solver = 4 * (2 * sizes.widest**2 + 8 * sizes.matrix + 4 * batch * sizes.widest)
-        stages["calibrating a block"] = 4 * sizes.parameters + waiting + solver
-    if measures and not setup.sharding:
-        dtype, loaded = frozen_dtype(source, context), sizes.parameters
-        if not is_host:  # beside the model is the float model's head
-            loaded += head + structure.parameters - sizes.in_blocks * memory.streams_blocks
-        elif dtype != source.dtype and not memory.streams_blocks:
-            loaded += structure.parameters
-        passing = 4 * (6 * logits + TOKENS_AT_ONCE * sizes.outputs) + (itemsize + 2) * packed_head
-        stages["measuring"] = dtype.itemsize * loaded + passing
-    # Weights that are merged or expanded are held, in the float model and in the one that is calibrated.
-    is_held = is_host and (source.adapter or source.assignment)
-    unmapped = 2 * structure.parameters * source.dtype.itemsize if is_held else 0
-    return {name: size + unmapped for name, size in stages.items()}
 
 
 def disk_bytes(plan: RunPlan) -> float:

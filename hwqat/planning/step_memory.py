@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from torch import Tensor
 
 from hwqat.config.schema import TrainingConfig
 from hwqat.distributed import world
-from hwqat.kernels.device import HOST
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.packed_attention import GROUP_TOKENS, takes_sample_mask
 from hwqat.layers.qat_linear import QatLinear
@@ -80,12 +80,14 @@ class Estimate:
         row_length: int,
         sample_length: int | None = None,
         process: int = 0,
+        host_room: float = inf,
     ) -> None:
         """Take a `model` and any `teacher` on the meta device. `sample_length` is the longest sample's.
 
-        `process` is what the device holds before the run starts.
+        `process` is what the device holds before the run starts, and `host_room` the most that may be
+        offloaded.
         """
-        self._process = process
+        self._process, self._host_room = process, host_room
         self._config = config
         self._context = context = model.context
         self._model, structure = model.module, model.structure
@@ -101,7 +103,7 @@ class Estimate:
             for layer in model.module.modules()
             if isinstance(layer, QatLinear) and not isinstance(layer, FixedCodesLinear)
         )
-        self._is_host = context.device == HOST
+        self._is_host = context.backend.shares_host_memory
         away = not self._is_host
         self.chosen = Choices(
             shards=world.size() // config.sharding.replicas,
@@ -140,12 +142,19 @@ class Estimate:
             parts["gathered"] = weights.root + teacher.root + 2 * weights.block + 2 * gradients.block
         return parts
 
+    def on_host(self, choices: Choices) -> float:
+        """Return the bytes that a step keeps on the host, beside a device with memory of its own."""
+        gradients, held = self._gradients, 0.0
+        if choices.weights_on_host or choices.optimizer_on_host:
+            models = self._weights.total + self._teacher.total
+            weights = models if choices.weights_on_host else gradients.total
+            waiting = max(gradients.block, gradients.root) if choices.in_backward else gradients.total
+            held = (weights + waiting + self._state(choices.optimizer)) / choices.shards
+        kept = self._activations(replace(choices, activations_on_host=False))
+        return held + kept - self._activations(choices)
+
     def _state(self, optimizer: str) -> float:
-        if optimizer == "sgd":
-            return self._gradients.total if self._config.optimizer.momentum else 0
-        trained = sum(p.numel() for p in self._model.parameters() if p.requires_grad)
-        moment = MOMENT_BYTES.get(optimizer.partition("-")[2])
-        return 2 * (trained * moment if moment else self._gradients.total)
+        return state_bytes(self._model, optimizer, self._config.optimizer.momentum)
 
     def _activations(self, choices: Choices) -> float:
         """Return the bytes kept for the backward pass: each matrix's input and output, and two norms'."""
@@ -187,11 +196,16 @@ class Estimate:
 
     def savers_to_fit(self, room: float, fixed: Collection[str]) -> Settings:
         """Return savers that leave the result alone, and set none of the `fixed` keys."""
-        return self._pick(self.chosen, room, {*fixed, *CHANGE_THE_RESULT})
+        return self._pick(self.chosen, room, {*fixed, *CHANGE_THE_RESULT}, self._host_room)
+
+    def host_bytes_to_fit(self, room: float, fixed: Collection[str]) -> float:
+        """Return what savers would put on the host, if they are not taken because it is too small, or 0."""
+        settings = self._pick(self.chosen, room, {*fixed, *CHANGE_THE_RESULT}, inf)
+        return 0 if settings == self.savers_to_fit(room, fixed) else self.on_host(self.chosen.under(settings))
 
     def advice(self, choices: Choices, room: float) -> str:
         """Return a sentence on what else the user could change."""
-        settings = self._pick(choices, room, ())
+        settings = self._pick(choices, room, (), self._host_room)
         needed = self.total(choices := choices.under(settings))
         advice = f"With {as_overrides(settings)} it needs about {needed / 1e9:.1f} GB." if settings else ""
         if needed <= room:
@@ -201,12 +215,13 @@ class Estimate:
         more = f"Sharded over {enough} devices it would fit." if enough and not self._is_host else ""
         return f"{advice} {more} LoRA, or a lower data.max_seq_len, needs less.".replace("  ", " ").strip()
 
-    def _pick(self, start: Choices, room: float, fixed: Collection[str]) -> Settings:
+    def _pick(self, start: Choices, room: float, fixed: Collection[str], host_room: float) -> Settings:
         """Take savers, cheapest first and each if it saves a twentieth, until the run fits."""
         taken, needed = Settings(), self.total(start)
         for settings in self._savers(start):
             choices = start.under(taken | settings)
             is_open = not settings.keys() & fixed and not (choices.in_backward and choices.grad_accum > 1)
+            is_open = is_open and self.on_host(choices) <= max(host_room, self.on_host(start))
             if is_open and needed > room and self.total(choices) < 0.95 * needed:
                 taken, needed = taken | settings, self.total(choices)
         return taken
@@ -227,6 +242,14 @@ class Estimate:
             yield {"train.activation_offloading": True}
             if world.size() > 1:
                 yield {"sharding.cpu_offload": True}
+
+
+def state_bytes(model: Any, optimizer: str, momentum: float) -> float:
+    """Return the bytes of the optimizer's state for the model's trained parameters."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    moments = bool(momentum) if optimizer == "sgd" else 2
+    moment = MOMENT_BYTES.get(optimizer.partition("-")[2])
+    return float(moments * sum(one.numel() * (moment or one.itemsize) for one in trained))
 
 
 def _sides(module: Any) -> int:

@@ -12,7 +12,7 @@ from hwqat.distributed import collectives
 from hwqat.distributed.dtensors import whole
 from hwqat.errors import UserError
 from hwqat.grids.schemes import grid_of, make_scheme
-from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.device import DeviceContext, host_memory
 from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
 from hwqat.layers.lora import base_layer
 from hwqat.layers.packed import PackedLinear
@@ -84,12 +84,12 @@ def _start_in_fp32(layer: Any) -> None:
 def _pack_base(model: Any, spec: ModelSpec, context: DeviceContext) -> None:
     grid = grid_of(make_scheme("w4a16", scale_dtype=spec.dtype))
     spared = {*spec.structure.sensitive, *spec.structure.tower_layers}
-    for name in (name for name in spec.structure.linear if name not in spared):
+    for name in host_memory().each(name for name in spec.structure.linear if name not in spared):
         module = model.get_submodule(name)
         layer, layout = base_layer(module), spec.structure.layout(f"{name}.weight")
         if layout.inputs_first or layer.weight.shape[1] % grid.block_size:
             needed = f"plain linear layers whose width {grid.block_size} divides"
             raise UserError(f"lora.quantize_base needs {needed}, which {name} is not.")
         kernels = LayerKernels(grid, layout, context.dtype, context.matmul, REFERENCE)
-        packed = PackedLinear(grid.encode(layer.weight), layer.bias, kernels, shardable=True)
+        packed = PackedLinear(grid.encode_by_rows(layer.weight), layer.bias, kernels, shardable=True)
         model.set_submodule(name if layer is module else f"{name}.base_layer", packed)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from hwqat.plugin import MemoryStats
+from hwqat.plugin import MemoryStats, host_memory_bytes
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 WORTH_RELEASING = 1 << 25
@@ -72,7 +72,7 @@ def _use_huge_pages(libc: ctypes.CDLL) -> None:
 
 def stats() -> MemoryStats:
     """Return the resident memory, whose peak only Linux tells."""
-    total = psutil.virtual_memory().total
+    total = host_memory_bytes()
     if platform.system() != "Linux":
         return MemoryStats(allocated=psutil.Process().memory_info().rss, total=total)
     return MemoryStats(allocated=_status("VmRSS"), peak_allocated=_status("VmHWM"), total=total)

@@ -18,6 +18,7 @@ from hwqat.plugin import (
     QuantKernels,
     Scheme,
     hookimpl,
+    thread_count,
 )
 from hwqat_cpu import dispatch, memory
 from hwqat_cpu.adam import adam_step
@@ -35,7 +36,7 @@ def hwqat_probe() -> Probe:
         allowed_instruction_sets()
     except ValueError as error:
         return Probe(reason=str(error), remedy="Correct or unset the variable.")
-    threads = torch.get_num_threads()
+    threads = thread_count(torch.get_num_threads())
     return Probe(devices=(f"{_cpu_name()} ({threads} thread{'s' if threads > 1 else ''})",))
 
 
