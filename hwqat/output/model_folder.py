@@ -18,13 +18,13 @@ from hwqat.config.schema import RunConfig
 from hwqat.config.writing import to_yaml
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
-from hwqat.output.atomic import complete, files_in, make_empty, partial, write_whole
+from hwqat.output.atomic import complete, make_empty, partial, write_whole
 from hwqat.output.folder import LOCK, LOGS, RESULTS, Output
 from hwqat.output.ledger import LEDGER, Ledger, free_name
 from hwqat.output.manifest import stored_object
 from hwqat.output.migration import OLD_STAGES
 from hwqat.output.pages import model_card
-from hwqat.output.protection import CHECKPOINT, check_free_disk, protect_inputs, protect_users_files
+from hwqat.output.protection import CHECKPOINT, protect_inputs, protect_users_files
 from hwqat.output.report import Report
 from hwqat.output.report_files import write_report
 from hwqat.terminal import say
@@ -44,7 +44,6 @@ class Claim:
     resumed_step: int = 0
     bases: Sequence[str] = ()
     """The models that its adapters name, which must not be replaced."""
-    disk_bytes: float = 0
     identity: Callable[[], dict[str, Any]] = dict
 
 
@@ -240,8 +239,6 @@ class ModelOutput(Output):
         if not self._is_locked:
             self._lock()
         self._check_claim()
-        finished = sum(path.stat().st_size for path in files_in(self / STAGES))
-        check_free_disk(self.root, self._claim.disk_bytes - finished, "the run")
         ledger, steps, resumed_step = self.ledger, self.checkpoint_steps(), self._claim.resumed_step
         if resumed_step:
             for folder in (self.checkpoint(step) for step in steps if step > resumed_step):

@@ -41,9 +41,9 @@ def protect_users_files(ledger: Ledger, patterns: Iterable[str], steps: int = 0)
         )
 
 
-def check_free_disk(folder: Path, needed: float, what: str = "the result") -> None:
+def check_free_disk(folder: Path, needed: float) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise RunError(
-            f"The disk is too full: {what} takes at least {needed / 1e6:,.1f} MB, and {folder} has "
+            f"The disk is too full: the result takes at least {needed / 1e6:,.1f} MB, and {folder} has "
             f"{free / 1e6:,.1f} MB left. Free some space."
         )

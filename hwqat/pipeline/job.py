@@ -1,5 +1,6 @@
 """The one pipeline of every recipe that makes a model, whether it trains or only quantizes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,6 +45,7 @@ def make_model(run: Run) -> Results:
 @dataclass(frozen=True)
 class ModelJob:
     plan: RunPlan
+    check_disk: Callable[[], None] = lambda: None
 
     @property
     def config(self) -> MakingConfig:
@@ -51,4 +53,6 @@ class ModelJob:
 
     def run(self, output: Output) -> Results:
         assert isinstance(output, ModelOutput)
-        return make_model(Run.start(self.plan, output))
+        run = Run.start(self.plan, output)
+        self.check_disk()  # again, now that any download has taken its room
+        return make_model(run)

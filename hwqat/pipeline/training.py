@@ -10,11 +10,15 @@ from typing import Any
 from hwqat.data.batches import deal
 from hwqat.data.splits import Splits
 from hwqat.distributed import world
+from hwqat.errors import Stopped
+from hwqat.output.atomic import make_empty
 from hwqat.output.report import Speed
 from hwqat.pipeline.measuring import Candidate, Reference, candidate
 from hwqat.pipeline.quantizing import Calibration
 from hwqat.pipeline.run import Run
 from hwqat.pipeline.training_plan import TrainingPlan
+from hwqat.signals import stopping_later
+from hwqat.targets.registry import RUNTIMES
 from hwqat.targets.saving import Saved, read_weights
 from hwqat.terminal import progress, say
 from hwqat.train.adapters import save_adapter
@@ -23,38 +27,70 @@ from hwqat.train.objectives import Distill, StoredDistill
 from hwqat.train.observers import observing
 from hwqat.train.stored_teacher import StoredTeacher
 
+REPORT_BYTES = 200_000
+
 
 def train(run: Run, reference: Reference, data: Splits, calibration: Calibration) -> Candidate:
     """Train from the checkpoint, or else from the calibrated weights, or else from the float ones."""
-
-    def make(folder: Path) -> tuple[Saved, dict[str, Any]]:
-        model, speed = _trained_model(run, data, calibration)
-        say("Saving the model and loading it back")
-        saved = run.setup.save(model, folder)
-        if run.setup.saves_adapter:
-            save_adapter(model, run.setup.source, folder / "adapter")
-        return saved, {"speed": speed}
-
-    return candidate(run, reference, partial(run.cache.store, "trained"), make)
+    return candidate(
+        run, reference, partial(run.cache.store, "trained"), partial(_train_and_save, run, data, calibration)
+    )
 
 
-def _trained_model(run: Run, data: Splits, calibration: Calibration) -> tuple[Any, Speed]:
-    """Return the module alone, so that the teacher and the optimizer are gone before it is saved."""
+def _train_and_save(
+    run: Run, data: Splits, calibration: Calibration, folder: Path
+) -> tuple[Saved, dict[str, Any]]:
+    """Return the saved model. The last checkpoint comes after it, and so cannot take its room."""
     assert run.plan.training is not None
-    plan = _with_stored_teacher(run, run.plan.training, data)
+    plan, note = _with_stored_teacher(run, run.plan.training, data), run.plan.log.note
     with run.context.stage("training"):
         trainer = plan.trainer(run.setup, run.weights(), data, [] if plan.resumed else calibration())
         calibration.release()
         run.weights.release()
         if not run.plan.imitates:
             _stop_at_turn_ends(run, trainer.model.module, data)
-        checkpoints = Checkpoints(run.output, plan.config.train, run.plan.identity, run.allocation)
-        with observing(
-            plan.config, range(plan.done.step, plan.steps), run.output, run.context.backend
-        ) as observe:
-            speed = trainer.run(plan.done, observe, checkpoints)
+        steps, backend = range(plan.done.step, plan.steps), run.context.backend
+        checkpoints = Checkpoints(
+            run.output, plan.config.train, run.plan.identity, run.allocation, steps.start
+        )
+        with stopping_later() as signals:
+            with observing(plan.config, steps, run.output, backend) as observe:
+                done, peak = trainer.run(plan.done, observe, checkpoints, signals)
+            trainer.frozen = None
+            try:
+                saved = _save(run, trainer.model.module, folder)
+            except Exception:
+                if world.size() == 1:  # other ranks may not have failed, and would not join
+                    make_empty(folder)
+                    checkpoints.save_last(done, trainer.write, 0, note)
+                raise
+            checkpoints.save_last(done, trainer.write, _bytes_to_finish(run, saved), note)
+            trainer.stop_if_asked(done, checkpoints, signals)
+        if signals:  # it came too late for the ranks to agree on
+            raise Stopped(signals[0])
         trainer.updater.close()
-    return trainer.model.module, speed
+    speed = Speed(
+        steps=done.step,
+        tokens=done.tokens,
+        seconds=done.seconds,
+        tokens_per_second=done.tokens / done.seconds,
+        peak_memory_bytes=peak,
+    )
+    return saved, {"speed": speed}
+
+
+def _save(run: Run, model: Any, folder: Path) -> Saved:
+    say("Saving the model and loading it back")
+    saved = run.setup.save(model, folder)
+    if run.setup.saves_adapter:
+        save_adapter(model, run.setup.source, folder / "adapter")
+    return saved
+
+
+def _bytes_to_finish(run: Run, saved: Saved) -> int:
+    """Return the room for the report, a runtime's file, a copy of a better stage, and a spilled model."""
+    exports = run.plan.config.target in RUNTIMES
+    return REPORT_BYTES + saved.bytes * (exports + run.plan.imitates + bool(exports or run.setup.quant))
 
 
 def _with_stored_teacher(run: Run, plan: TrainingPlan, data: Splits) -> TrainingPlan:

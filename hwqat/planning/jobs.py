@@ -19,9 +19,10 @@ from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.run import RunPlan
 from hwqat.pipeline.training_plan import TrainingPlan
-from hwqat.planning import costs
 from hwqat.planning.context import RunContext
 from hwqat.planning.defaults import calibration_rows, with_defaults
+from hwqat.planning.disk import DiskPlan
+from hwqat.planning.duration import log_time
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
 from hwqat.planning.methods import Method
@@ -124,7 +125,7 @@ def _completed(splits: Splits, data: TrainData, setup: ModelSetup, run: RunConte
 
 def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:
     """Return the job, once the output folder has taken it."""
-    costs.log_time(plan)
+    training_seconds = log_time(plan)
     if not isinstance(run.output, ModelOutput):
         return ModelJob(plan)
     if earlier:
@@ -135,10 +136,13 @@ def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob
         files += runtime.files + (runtime.for_towers if plan.setup.source.structure.towers else ())
     steps = (plan.training.steps, plan.training.done.step) if plan.training else (0, 0)
     bases = [source.name for source in plan.sources if source.adapter]
-    run.output.claim(
-        Claim(files, *steps, bases, costs.disk_bytes(plan), lambda: plan.identity.model_dump(mode="json"))
-    )
-    return ModelJob(plan)
+    run.output.claim(Claim(files, *steps, bases, lambda: plan.identity.model_dump(mode="json")))
+    plan.log.decide("disk", str(disk := DiskPlan.of(plan, run.output, training_seconds)))
+    if not run.is_dry:
+        disk.check()
+    elif shortage := disk.shortage():
+        plan.log.note(shortage)
+    return ModelJob(plan, disk.check)
 
 
 def _trained_setup(

@@ -85,6 +85,9 @@ class _Training:
         savers = estimate.savers_to_fit(room.size, run.given_keys)
         step = estimate.total(choices := estimate.chosen.under(savers))
         setup, peaks = _placed(method.setup, room, True, step)
+        if "saving" in peaks:  # the trained model and its optimizer are still there, and the source is not
+            kept = sum(estimate.parts(choices)[name] for name in ("weights", "optimizer"))
+            peaks["saving"] += kept - held_bytes(setup) * setup.context.backend.shares_host_memory
         loading = max(held_bytes(one) + loading_bytes(one) for one in (setup, method.frozen) if one)
         on_host = host_bytes(setup) | {"loading": loading, "training": estimate.on_host(choices)}
         return cls(method.under(savers, setup), savers, estimate, {"training": step} | peaks, on_host)

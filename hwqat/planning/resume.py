@@ -67,11 +67,10 @@ def check_continues(earlier: EarlierRun, plan: RunPlan, output: ModelOutput) -> 
             + "".join(f"  {line}\n" for line in conflicts)
             + f"--config {output / 'config.yaml'} gives the run's own settings, and --overwrite starts again."
         )
-    if (
-        earlier.report
-        and now.steps == then.steps
-        and (not checkpoint or checkpoint.progress.step == now.steps)
-    ):
+    finished = earlier.report and (earlier.report.speed.steps if earlier.report.speed else 0)
+    # The last checkpoint may have found no room, but a damaged one is made again.
+    is_newest = not checkpoint or checkpoint.progress.step == collectives.on_lead(output.checkpoint_steps)[-1]
+    if earlier.report and now.steps == finished and is_newest:
         log.decide("resume", "the run is finished, so there is nothing to do")
         raise AlreadyFinished(earlier.report)
     if earlier.report and not checkpoint:

@@ -65,37 +65,55 @@ def newest_checkpoint(output: ModelOutput, note: Callable[[str], None]) -> Check
     return None
 
 
+class NotSaved(RunError):
+    """A checkpoint could not be written, and nothing of it is left."""
+
+
 class Checkpoints:
     def __init__(
-        self, output: ModelOutput, config: Train, run: Identity, allocation: BitAllocation | None
+        self, output: ModelOutput, config: Train, run: Identity, allocation: BitAllocation | None, step: int
     ) -> None:
+        """Start after `step`, which is saved already."""
         self._allocation = allocation
         self._output = output
         self._config = config
         self._run = run
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), step
 
     def is_due(self, step: int) -> bool:
-        """Return whether to save after that step. The ranks' clocks differ, so they must agree on this."""
+        """Return whether to save between that step and the next. The ranks' clocks differ, so they must
+        agree on this."""
         every = self._config.save_every
-        if every is None:
-            return step == self._run.steps or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
-        return every > 0 and (step == self._run.steps or step % every == 0)
+        is_time = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        return step < self._run.steps and (is_time if every is None else every > 0 and step % every == 0)
 
-    def save(self, progress: Progress, write: Callable[[Path], None]) -> Path:
-        final = self._output.checkpoint(progress.step)
-        with self._output.checkpointing(progress.step, self._config.keep_last) as folder:
+    def save(self, progress: Progress, write: Callable[[Path], None], reserve: int = 0) -> Path:
+        """Write the step's checkpoint, which must leave `reserve` bytes free, and return its folder."""
+        final, output = self._output.checkpoint(progress.step), self._output
+        if progress.step == self._saved_step:
+            return final
+        with output.checkpointing(progress.step, self._config.keep_last) as folder:
             try:
                 write(folder)
+                if collectives.on_lead(lambda: shutil.disk_usage(output.root).free) < reserve:
+                    raise OSError("it would leave no room for the result")
             except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
-                free = shutil.disk_usage(folder).free
-                raise RunError(
-                    f"Cannot write {final}, as happens when the disk or a quota is full: {error}\n"
-                    f"The disk has {free / 1e9:.1f} GB left. Free some space: it must hold one checkpoint "
-                    f"more than train.keep_last. {self._output.resume_hint()}".strip()
-                ) from error
-            stages = {name: at for name, at in self._output.lasting_stages.items() if name in PINNED}
+                collectives.on_lead(lambda: shutil.rmtree(folder))
+                cause = f"Cannot write {final}, as happens when the disk or a quota is full: {error}"
+                remedy = "Free some space: it must hold one checkpoint more than train.keep_last."
+                raise NotSaved(f"{cause}\n{remedy} {output.resume_hint()}".strip()) from error
+            stages = {name: at for name, at in output.lasting_stages.items() if name in PINNED}
             record = Checkpoint(progress=progress, run=self._run, allocation=self._allocation, stages=stages)
             write_manifest(folder, record.model_dump(mode="json"))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), progress.step
         return final
+
+    def save_last(
+        self, progress: Progress, write: Callable[[Path], None], reserve: int, note: Callable[[str], None]
+    ) -> None:
+        """Write the checkpoint from which a finished run can train further. The result does not need it."""
+        if self._config.save_every != 0:
+            try:
+                self.save(progress, write, reserve)
+            except NotSaved as error:
+                note(f"{str(error).splitlines()[0].rstrip('.')}. The run goes on without it.")

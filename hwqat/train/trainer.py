@@ -18,8 +18,6 @@ from hwqat.errors import RunError, Stopped
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.weight_quantizer import set_quantization
 from hwqat.models.prediction import LanguageModel
-from hwqat.output.report import Speed
-from hwqat.signals import stopping_later
 from hwqat.train.block_options import BlockOptions
 from hwqat.train.checkpoints import Checkpoints, Progress
 from hwqat.train.fsdp import reshard
@@ -51,34 +49,31 @@ class Trainer:
     rewrites_frozen: bool
     """Whether frozen weights may differ from the input model's, so that checkpoints must hold them."""
 
-    def run(self, done: Progress, observe: Observer, checkpoints: Checkpoints) -> Speed:
+    def run(
+        self, done: Progress, observe: Observer, checkpoints: Checkpoints, signals: list[int]
+    ) -> tuple[Progress, int | None]:
+        """Take the steps that are left, and return how far that is, with the peak of memory."""
         every, peak = self.config.train.eval_every, None
         self.model.context.backend.reset_peak_memory()
-        with stopping_later() as signals:
-            for step in range(done.step, self.steps):
-                metrics = self.step(step)
-                if every and ((step + 1) % every == 0 or step + 1 == self.steps):
-                    metrics |= self.validate()
-                observe(metrics)
-                peak = metrics["peak_memory_bytes"]
-                tokens, seconds = done.tokens + metrics["tokens"], done.seconds + metrics["seconds"]
-                done = Progress(step=step + 1, tokens=tokens, seconds=seconds)
-                stop, due = collectives.largest([max(signals, default=0), checkpoints.is_due(done.step)])
-                if stop or due:
-                    folder = checkpoints.save(done, self._write)
-                    (stop,) = collectives.largest([max(signals, default=0)])
-                if stop:
-                    message = f"Stopped after step {done.step}, and saved {folder}. Continue with --resume."
-                    raise Stopped(int(stop), message)
-        if signals:  # it came too late for the last step to see it
-            raise Stopped(signals[0])
-        return Speed(
-            steps=self.steps,
-            tokens=done.tokens,
-            seconds=done.seconds,
-            tokens_per_second=done.tokens / done.seconds,
-            peak_memory_bytes=peak,
-        )
+        for step in range(done.step, self.steps):
+            metrics = self.step(step)
+            if every and ((step + 1) % every == 0 or step + 1 == self.steps):
+                metrics |= self.validate()
+            observe(metrics)
+            peak = metrics["peak_memory_bytes"]
+            tokens, seconds = done.tokens + metrics["tokens"], done.seconds + metrics["seconds"]
+            done = Progress(step=step + 1, tokens=tokens, seconds=seconds)
+            if collectives.largest([checkpoints.is_due(done.step)])[0]:
+                checkpoints.save(done, self.write)
+            self.stop_if_asked(done, checkpoints, signals)
+        return done, peak
+
+    def stop_if_asked(self, done: Progress, checkpoints: Checkpoints, signals: list[int]) -> None:
+        """Save and stop if any rank has received one of the `signals`."""
+        if stop := collectives.largest([max(signals, default=0)])[0]:
+            folder = checkpoints.save(done, self.write)
+            message = f"Stopped after step {done.step}, and saved {folder}. Continue with --resume."
+            raise Stopped(int(stop), message)
 
     def step(self, step: int) -> Metrics:
         started, backend = time.perf_counter(), self.model.context.backend
@@ -139,6 +134,7 @@ class Trainer:
         summed = collectives.totals([float(total) for total in totals.values()])
         return {name: total / weight for name, total in zip(totals, summed, strict=True)}
 
-    def _write(self, folder: Path) -> None:
+    def write(self, folder: Path) -> None:
+        """Write a checkpoint's tensors."""
         model = self.model
         write_snapshot(folder, model.module, self.updater, model.context.backend, self.rewrites_frozen)

@@ -1,4 +1,4 @@
-"""What the stages around training cost in memory, disk and time, from the model's shapes alone."""
+"""Roughly how long a run takes, from the model's shapes and one timed product."""
 
 import time
 
@@ -8,9 +8,6 @@ from hwqat.distributed import world
 from hwqat.kernels.device import DeviceContext
 from hwqat.pipeline.run import RunPlan
 from hwqat.planning.stage_memory import BlockSizes
-from hwqat.targets.registry import RUNTIMES
-from hwqat.targets.saving import store_of
-from hwqat.train.stored_teacher import bytes_a_token
 
 LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
 # These were fitted to SmolLM2-135M on a CPU.
@@ -20,25 +17,12 @@ SEARCH = 10_000  # in operations a weight
 SECONDS_AN_INPUT = 5e-5  # inputs are rounded one after the other, however fast the device is
 
 
-def disk_bytes(plan: RunPlan) -> float:
-    """Return the least that the stages and the result take at once. Checkpoints are not counted."""
-    setup, data, training, needed = plan.setup, plan.data, plan.training, 0.0
-    if training and (count := training.config.train.teacher_top_k):
-        needed += bytes_a_token(count) * min(training.tokens(data), data.train_tokens)
-    if setup.quant:
-        models = len(plan.stages) + (plan.config.target in RUNTIMES)
-        needed += models * store_of(setup.source, setup.quant.assignment).size(setup.quant.assignment)
-    if setup.calibration_tokens:
-        needed += BlockSizes.of(setup.source.structure).in_blocks * setup.calibrated_dtype.itemsize
-    return needed
-
-
-def log_time(plan: RunPlan) -> None:
-    """Write a rough time in the plan: a count of the run's arithmetic, over the rate of one timed product."""
+def log_time(plan: RunPlan) -> float:
+    """Write the time in the plan, and return the seconds of training. A tiny model gets none, and 0."""
     data, context, structure = plan.data, plan.setup.context, plan.setup.source.structure
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
     if not held_out or structure.parameters < LEAST_TIMED_PARAMETERS:
-        return
+        return 0
     available = data.self_calibration_rows * data.self_length or data.train_tokens
     sizes, tokens = BlockSizes.of(structure), min(plan.setup.calibration_tokens, available)
     rate = _rate(context, context.dtype)
@@ -48,14 +32,16 @@ def log_time(plan: RunPlan) -> None:
         WRITING * sum(rows * length for rows, length in data.to_write) + (1 + len(plan.stages)) * held_out
     )
     passes += tokens * (CALIBRATING + BUDGETING * has_budget)
-    passes += STEPPING * plan.training.tokens(data) / world.size() if plan.training else 0
-    seconds = 2 * structure.parameters * passes * (1 / rate + HALF_RATE_WIDTH / sizes.width / fp32_rate)
+    stepping = STEPPING * plan.training.tokens(data) / world.size() if plan.training else 0
+    each = 2 * structure.parameters * (1 / rate + HALF_RATE_WIDTH / sizes.width / fp32_rate)
+    seconds = (passes + stepping) * each
     if tokens:
         grams = 2 * tokens * len(structure.blocks) * sizes.squared_inputs * (1 + has_budget)
         seconds += (grams + SEARCH * structure.parameters) / fp32_rate
         seconds += SECONDS_AN_INPUT * len(structure.blocks) * sizes.inputs
     amount = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(2, seconds / 60):.0f} minutes"
     plan.log.decide("time", f"roughly {amount} in all")
+    return stepping * each
 
 
 def _rate(context: DeviceContext, dtype: torch.dtype) -> float:
