@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hwqat.data.file_formats import SUFFIXES, suffix_of
+from hwqat.data.outputs import without_outputs
 
 # The words by which `datasets` tells a file's split.
 SPLIT_WORDS = {
@@ -31,9 +32,10 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(files, key=str)
 
 
-def data_files(files: Iterable[Path]) -> list[Path]:
+def data_files(files: Iterable[Path], source: Path) -> list[Path]:
+    """Return those files of a `source` folder or pattern that hold data."""
     wanted = (file for file in files if suffix_of(file) in SUFFIXES and not file.name.startswith("."))
-    return [file for file in wanted if not ABOUT_THE_DATA.fullmatch(file.name)]
+    return without_outputs((file for file in wanted if not ABOUT_THE_DATA.fullmatch(file.name)), source)
 
 
 def splits_of(folder: Path, subset: str | None) -> dict[str, list[Path]]:
@@ -43,9 +45,9 @@ def splits_of(folder: Path, subset: str | None) -> dict[str, list[Path]]:
         from datasets import load_dataset_builder
 
         listed = load_dataset_builder(str(folder), subset).config.data_files
-        return {str(split): [Path(file) for file in files] for split, files in listed.items()}
+        return {str(split): without_outputs(map(Path, files), folder) for split, files in listed.items()}
     splits: dict[str, list[Path]] = {}
-    for file in data_files(files_under(folder)):
+    for file in data_files(files_under(folder), folder):
         splits.setdefault(_split_of(file.relative_to(folder).as_posix()), []).append(file)
     unnamed = splits.pop("", [])
     names = (file.relative_to(folder).as_posix() for file in splits.get("train", ()))

@@ -131,7 +131,7 @@ class DataSource:
             return [self.path], {"train": [self.path]}
         if self._is_pattern:
             found = self._matches()
-            splits = {"train": data_files(found)}
+            splits = {"train": data_files(found, self.path)}
         else:
             with self._reading():
                 found, splits = files_under(self.path), splits_of(self.path, self.subset)

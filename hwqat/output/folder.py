@@ -7,13 +7,9 @@ from pathlib import Path
 from hwqat.config.schema import RunConfig
 from hwqat.distributed import collectives
 from hwqat.errors import UserError, is_full_disk
+from hwqat.output.names import LOCK, LOGS, RESULTS
 from hwqat.output.report import Report
 from hwqat.output.report_files import free_report_path, write_report
-
-FOR_RUNTIMES = ("model.gguf", "mmproj.gguf", "Modelfile", "vllm", "mlx", "model.pte")
-RESULTS = ("model", "adapter", *FOR_RUNTIMES, "report.html", "report.json")
-LOGS = ("config.yaml", "metrics.jsonl", "profile", "tensorboard")
-LOCK = ".lock"
 
 
 class Output(ExitStack):

@@ -4,7 +4,6 @@ A change is written into the record before it is made, so that the next run comp
 """
 
 import filecmp
-import json
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -15,15 +14,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from hwqat.errors import UserError
 from hwqat.output.atomic import files_in, sync, write_whole
+from hwqat.output.checked_json import Damaged, checked_text, read_checked
 from hwqat.output.manifest import MANIFEST, listed_files, measure_file
 from hwqat.output.migration import EDITED, OLD_LIST, state_without_ledger
 from hwqat.output.report import Record
 from hwqat.terminal import say
 
 LEDGER = ".hwqat.json"
-FORMAT_VERSION = 1
+SPARE = ".hwqat.spare.json"  # a run's folder has the ledger twice, since nothing else could tell all of it
 NOTHING: Mapping[Any, str] = {}
 
 
@@ -57,7 +56,6 @@ class Change(Record):
 
 
 class _Stored(Record):
-    format_version: int = FORMAT_VERSION
     state: State
     change: Change | None = None
 
@@ -67,7 +65,10 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        stored = self._read() or _Stored(state=State(**state_without_ledger(folder)))
+        stored = self._read(LEDGER)
+        self._is_damaged = stored is None and (folder / LEDGER).is_file()
+        stored = stored or self._read(SPARE)
+        stored = stored or _Stored(state=State(**state_without_ledger(folder, self._is_damaged)))
         # A checkpoint proves itself, so one that was copied in can be resumed.
         listed = (path for one in folder.glob("checkpoints/step_*") for path in listed_files(one))
         files = stored.state.files | dict.fromkeys(map(self._name, listed))
@@ -135,7 +136,9 @@ class Ledger:
             self._store(self.state.model_copy(update={"files": files, "growing": []}))
 
     def complete_change(self) -> None:
-        """Carry out the recorded change, if there is one. Each of its steps can be repeated."""
+        """Mend a damaged record, and carry out any change in it. Each step of that can be repeated."""
+        if self._is_damaged:
+            self._store(self.state, self._change)
         if (change := self._change) is None:
             return
         for source, destination in change.moves.items():
@@ -185,20 +188,19 @@ class Ledger:
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self.folder))
 
-    def _read(self) -> _Stored | None:
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            entries = json.loads((self.folder / LEDGER).read_bytes())
-            if entries["format_version"] != FORMAT_VERSION:
-                raise UserError(
-                    f"{self.folder / LEDGER} has format version {entries['format_version']}; this hwqat "
-                    f"reads version {FORMAT_VERSION}. Upgrade hwqat."
-                )
-            return _Stored.model_validate(entries)
+    def _read(self, name: str) -> _Stored | None:
+        with suppress(Damaged, ValueError):
+            return _Stored.model_validate(read_checked(self.folder / name, "state", "change"))
         return None
 
     def _store(self, state: State, change: Change | None = None) -> None:
-        write_whole(self.folder / LEDGER, _Stored(state=state, change=change).model_dump_json() + "\n")
-        self.state, self._change = state, change
+        if self._is_damaged:
+            say(f"Note: {self.folder / LEDGER} was damaged, and is made again from the folder's other files.")
+        text = checked_text(_Stored(state=state, change=change).model_dump(mode="json"))
+        is_run = "config.yaml" in state.files or (self.folder / SPARE).exists()
+        for name in (SPARE, LEDGER) if is_run else (LEDGER,):
+            write_whole(self.folder / name, text)
+        self.state, self._change, self._is_damaged = state, change, False
 
 
 def keep_as_yours(path: Path) -> None:

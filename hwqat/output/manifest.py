@@ -8,15 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hwqat.distributed import collectives, world
-from hwqat.errors import UserError
 from hwqat.output.atomic import files_in
+from hwqat.output.checked_json import Damaged, checked_text, read_checked
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
-
-
-class Damaged(Exception):
-    """A folder does not match its manifest. The message names the file."""
 
 
 def write_manifest(folder: Path, record: dict[str, Any]) -> None:
@@ -25,30 +20,21 @@ def write_manifest(folder: Path, record: dict[str, Any]) -> None:
     files = _measure(
         folder, collectives.on_lead(lambda: [str(path.relative_to(folder)) for path in files_in(folder)])
     )
-    text = json.dumps({"format_version": FORMAT_VERSION, "record": record, "files": files}, indent=2)
-    collectives.on_lead(lambda: (folder / MANIFEST).write_text(text + "\n", encoding="utf-8"))
+    text = checked_text({"record": record, "files": files}, indent=2)
+    collectives.on_lead(lambda: (folder / MANIFEST).write_text(text, encoding="utf-8"))
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Return the record that `write_manifest` was given. Raises `Damaged` on every rank, or on none."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format_version"] != FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format version {manifest['format_version']}; this hwqat reads version "
-                f"{FORMAT_VERSION}. Upgrade hwqat."
-            )
-        record, expected = dict(manifest["record"]), dict(manifest["files"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{folder / MANIFEST} is missing or unreadable") from error
+    record, expected = read_checked(folder / MANIFEST, "record", "files").values()
     for name, found in _measure(folder, expected).items():
         if found is None:
             raise Damaged(f"{folder / name} is missing or unreadable")
-        if found["bytes"] != expected[name]["bytes"]:
-            raise Damaged(f"{folder / name} has {found['bytes']:,} of its {expected[name]['bytes']:,} bytes")
+        if found["bytes"] != (size := expected[name].get("bytes", found["bytes"])):
+            raise Damaged(f"{folder / name} has {found['bytes']:,} of its {size:,} bytes")
         if found != expected[name]:
             raise Damaged(f"{folder / name} does not match its checksum")
-    return record
+    return dict(record)
 
 
 def _measure(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int] | None]:

@@ -1,11 +1,13 @@
-"""Making a ledger for a folder that has none, as earlier releases left theirs."""
+"""Making a ledger for a folder that has none, as earlier releases left theirs, or only a damaged one."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hwqat.output.atomic import files_in
 from hwqat.output.manifest import MANIFEST, listed_files, measure_file, stored_object
 from hwqat.output.model_files import MODEL_FILES
+from hwqat.output.names import LOGS, RESULTS
 
 OLD_STAGES = ".baseline", ".calibrated"
 OLD_LIST = ".hwqat-files.json"
@@ -20,8 +22,19 @@ OPENINGS = {
 }
 
 
-def state_without_ledger(folder: Path) -> dict[str, Any]:
-    """Return the ledger's state, from an export's list of files or else from what the files hold."""
+def state_without_ledger(folder: Path, had_one: bool) -> dict[str, Any]:
+    """Return the ledger's state, from an export's list of files or else from what the files hold.
+
+    If the folder `had_one`, all under a run's names may be hwqat's. What nothing proves counts as edited, so
+    that it is kept when a run replaces it.
+    """
+    names = (*RESULTS, *LOGS, ".stages", ".displaced", ".result") if had_one else ()
+    likely = {str(path.relative_to(folder)): EDITED for name in names for path in files_in(folder / name)}
+    state = _proven_state(folder)
+    return state | {"files": likely | state["files"]}
+
+
+def _proven_state(folder: Path) -> dict[str, Any]:
     if exported := stored_object(folder / OLD_LIST).get("files"):
         return {"files": exported | {OLD_LIST: None}}
     texts = [folder / name for name, words in OPENINGS.items() if words in _opening(folder / name)]

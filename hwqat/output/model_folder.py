@@ -19,14 +19,14 @@ from hwqat.config.writing import to_yaml
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.output.atomic import complete, make_empty, partial, write_whole
-from hwqat.output.folder import LOCK, LOGS, RESULTS, Output
+from hwqat.output.folder import Output
 from hwqat.output.ledger import LEDGER, Ledger, free_name
-from hwqat.output.manifest import stored_object
 from hwqat.output.migration import OLD_STAGES
+from hwqat.output.names import LOCK, LOGS, RESULTS
 from hwqat.output.pages import model_card
 from hwqat.output.protection import CHECKPOINT, protect_inputs, protect_users_files
 from hwqat.output.report import Report
-from hwqat.output.report_files import write_report
+from hwqat.output.report_files import read_report, write_report
 from hwqat.terminal import say
 
 STAGES = ".stages"
@@ -75,10 +75,10 @@ class ModelOutput(Output):
 
     def finished_run(self) -> tuple[dict[str, Any], Report] | None:
         """Return the identity and the report of the result's run, unless that has been trained further."""
-        ledger, report = self.ledger, stored_object(self.root / "report.json")
-        if not (ledger.state.finished and "plan" in report and _has_whole_model(ledger)):
+        ledger, report = self.ledger, read_report(self.root / "report.json")
+        if not (ledger.state.finished and report and _has_whole_model(ledger)):
             return None
-        return ledger.state.finished, self._with_final_paths(Report.model_validate(report))
+        return ledger.state.finished, self._with_final_paths(report)
 
     def check(self) -> None:
         super().check()

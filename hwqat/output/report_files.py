@@ -1,7 +1,8 @@
-"""Writing `report.json` and `report.html`, under names that no other run has taken."""
+"""The files `report.json` and `report.html`, under names that no other run has taken."""
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +19,13 @@ def write_report(report: Report, path: Path, metrics: Path | None = None) -> Non
         keep_as_yours(page)
     write_whole(page, report_page(report, metrics))
     write_whole(path, report.model_dump_json(indent=2, exclude_none=True) + "\n")
+
+
+def read_report(path: Path) -> Report | None:
+    """Return the report in a file, or None if that is absent or damaged."""
+    with suppress(ValueError):
+        return Report.model_validate(stored_object(path))
+    return None
 
 
 def free_report_path(folder: Path, recipe: str, overwrite: bool, others: Sequence[str]) -> Path:

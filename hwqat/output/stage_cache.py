@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hwqat.distributed import collectives
-from hwqat.output.manifest import MANIFEST, Damaged, read_manifest, write_manifest
+from hwqat.output.checked_json import Damaged
+from hwqat.output.manifest import MANIFEST, read_manifest, write_manifest
 from hwqat.output.model_folder import STAGES, ModelOutput
+from hwqat.terminal import say
 
 FILE = "tensors.safetensors"
 Tensors = dict[str, Tensor]
@@ -56,8 +57,11 @@ class StageCache:
     def find(self, name: str) -> Entry | None:
         if self.output and not self.output.overwrite:
             for place in filter(None, (self.pinned.get(name), f"{STAGES}/{name}-{self.digest}")):
-                with suppress(Damaged):
+                try:
                     return Entry(self.output / place, read_manifest(self.output / place))
+                except Damaged as fault:
+                    if (self.output / place).exists():
+                        say(f"Note: {fault}, so that stage is made again.")
         return None
 
     def store(self, name: str, write: Write, lasting: bool = False) -> Entry:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from hwqat.config.schema import EvalData, MakingConfig, RunConfig
+from hwqat.data.outputs import writing_to
 from hwqat.data.splits import Splits, read_splits
 from hwqat.data.tokenizing import Tokenizing
 from hwqat.evaluation.perplexity import score, scored_tokens
@@ -49,7 +50,8 @@ class RunContext:
         """Read and tokenize the data for that model. `pairs`: the rows are preference pairs."""
         limits = source.vocabulary, source.context_length
         tokenizing = Tokenizing(config, source.tokenizer, *limits, self.log, pairs, lambda: source.processor)
-        return read_splits(config, tokenizing, self.log)
+        with writing_to(self.output.folder if self.output else None):
+            return read_splits(config, tokenizing, self.log)
 
     def load_model(self, source: ModelSource) -> LanguageModel:
         """Load a model on the device, for inference. Quantized layers stay packed."""

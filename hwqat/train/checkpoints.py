@@ -10,7 +10,8 @@ from pydantic import Field
 from hwqat.config.schema import Train
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
-from hwqat.output.manifest import Damaged, read_manifest, write_manifest
+from hwqat.output.checked_json import Damaged
+from hwqat.output.manifest import MANIFEST, read_manifest, write_manifest
 from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import BitAllocation, Record
 from hwqat.train.identity import Identity
@@ -46,8 +47,7 @@ def newest_checkpoint(output: ModelOutput, note: Callable[[str], None]) -> Check
     faults = []
     for step in reversed(collectives.on_lead(output.checkpoint_steps)):
         try:
-            record = migrate_record(read_manifest(folder := output.checkpoint(step)), output.root)
-            checkpoint = Checkpoint(**record, folder=folder)
+            checkpoint = _read(output.checkpoint(step), output.root)
         except Damaged as fault:
             faults.append(str(fault))
             continue
@@ -63,6 +63,14 @@ def newest_checkpoint(output: ModelOutput, note: Callable[[str], None]) -> Check
     if faults:
         raise UserError(f"No checkpoint is whole: {'; '.join(faults)}.\nPass --overwrite to start again.")
     return None
+
+
+def _read(folder: Path, root: Path) -> Checkpoint:
+    record = read_manifest(folder)
+    try:
+        return Checkpoint(**migrate_record(record, root), folder=folder)
+    except (KeyError, ValueError) as error:  # an earlier release's manifest has no checksum of its own
+        raise Damaged(f"{folder / MANIFEST} lacks some of its entries") from error
 
 
 class NotSaved(RunError):

@@ -37,6 +37,11 @@ def put(path, text="theirs"):
     path.write_text(text)
 
 
+def remove_ledger(folder):
+    for path in folder.glob(".hwqat.*"):
+        path.unlink()
+
+
 def small_run(assets, folder):
     short = {"train.steps": 2, "train.save_every": 1, "data.max_seq_len": 24, "data.max_eval_tokens": 24}
     return Run("full", find_recipe("full").example(assets) | short | {"data.train": assets.text}, folder)
@@ -154,7 +159,7 @@ def test_resuming_a_finished_run_changes_nothing(one, has_ledger):
     report = one.start()
     put(one.folder / "model/README.md")
     if not has_ledger:
-        (one.folder / ".hwqat.json").unlink()
+        remove_ledger(one.folder)
     before = contents(one.folder)
     assert one.start(resume=True).quality == report.quality
     assert contents(one.folder) == before
@@ -173,7 +178,7 @@ def test_a_run_is_finished_without_its_card_but_not_with_its_weights_cut_short(o
 
 def test_without_a_ledger_the_users_weights_are_told_from_the_runs(one):
     one.start()
-    (one.folder / ".hwqat.json").unlink()
+    remove_ledger(one.folder)
     for name in "adapter/adapter_model.safetensors", "model/model.safetensors":
         put(one.folder / name)
     os.utime(one.folder / "adapter/adapter_model.safetensors", (0, 0))
@@ -230,7 +235,7 @@ def test_checkpoints_go_only_once_the_new_run_has_one(one):
     with during(1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
         one.start("seed=1", overwrite=True)
     assert {
-        name: data for name, data in contents(one.folder).items() if name != ".hwqat.json"
+        name: data for name, data in contents(one.folder).items() if not name.startswith(".hwqat.")
     }.items() <= before.items()
     assert one.start(resume=True).plan.decisions["resume"] == "after step 1"
 

@@ -312,6 +312,7 @@ def test_a_checkpoint_of_a_wrappers_language_model_alone_resumes(assets, tmp_pat
         patch.setattr(torch.distributed.checkpoint, "save", save_alone)
         broken.stop_in(1)
     manifest = broken.folder / "checkpoints/step_1/manifest.json"
-    manifest.write_text(manifest.read_text().replace(f'"method": {checkpoints.METHOD}', '"method": 1'))
+    entries = json.loads(manifest.read_text().replace(f'"method": {checkpoints.METHOD}', '"method": 1'))
+    manifest.write_text(json.dumps({key: entries[key] for key in entries.keys() - {"crc32"}}))
     assert any("towers in float" in note for note in broken.start(resume=True).plan.notes)
     assert (broken.steps, broken.files) == (unbroken.steps, unbroken.files)

@@ -93,3 +93,12 @@ def test_triton_kernels_do_not_hide_a_nan(backend):
     assert rounded(x.to(backend.device)).isnan().any(1).tolist() == [True, False]
     for kernel in (offer.quantize_weight, offer.quantize_activations):
         assert kernel(x.to(backend.device)).scales.isnan().any(1).tolist() == [True, False]
+
+
+def test_a_view_that_is_larger_than_its_storage_counts_as_a_copy(backend):
+    values, first = torch.ones(2**18, device=backend.device), torch.tensor([0], device=backend.device)
+    backend.reset_peak_memory()
+    values[:2048].unfold(0, 1024, 1).index_select(0, first)
+    assert backend.memory_stats().peak_allocated > 4 * 1024**2
+    with pytest.raises(torch.OutOfMemoryError):
+        values.unfold(0, 2**17, 1).index_select(0, first)
