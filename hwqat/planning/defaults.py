@@ -9,7 +9,7 @@ from hwqat.data.tokenizing import BLOCK_LENGTH
 from hwqat.distributed import world
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.planning.context import RunContext
-from hwqat.planning.methods import LEARN, has_learnable_scales, obstacle_to_fixed_codes
+from hwqat.planning.methods import LEARN, TOP_K, has_learnable_scales, obstacle_to_fixed_codes
 from hwqat.planning.resume import EarlierRun
 
 MOST_SELF_ROWS = 65_536
@@ -44,6 +44,8 @@ def with_defaults(
         )
     if data.self_rows is None and SELF in sources:
         chosen["data.self_rows"] = None if earlier else _self_rows(with_values(config, chosen), setup, run)
+    if earlier and TOP_K not in run.given_keys and "teacher_top_k" in earlier.identity.settings["train"]:
+        chosen[TOP_K] = None
     return with_values(config, {key: earlier.value(key) for key in chosen} if earlier else chosen)
 
 

@@ -14,6 +14,7 @@ from hwqat.inference.self_text import MAX_ROWS_AT_ONCE
 from hwqat.kernels.device import HOST
 from hwqat.output.model_folder import STAGES, ModelOutput
 from hwqat.pipeline.run import RunPlan
+from hwqat.planning.duration import calibration_tokens
 from hwqat.planning.room import gigabytes
 from hwqat.planning.stage_memory import BlockSizes
 from hwqat.planning.step_memory import state_bytes
@@ -125,7 +126,7 @@ def _stage_bytes(plan: RunPlan) -> float:
     scored += data.self_validation_rows * data.self_validation_length
     needed = 7 * sum(rows * length for rows, length in data.to_write)
     needed += 4 * scored * sizes.width + _head_bytes(plan) * bool(scored)
-    if setup.quant and (tokens := _calibration_tokens(plan)):
+    if setup.quant and (tokens := calibration_tokens(plan)):
         blocks, embedded = len(setup.source.structure.blocks), setup.quant.assignment.of_role("embedding")
         weights = sizes.in_blocks + sizes.vocabulary * sizes.width * (len(embedded) + bool(embedded))
         # A step, a scale and a zero point in fp32 for every 16 weights, or packed codes, take under a byte.
@@ -137,7 +138,7 @@ def _stage_bytes(plan: RunPlan) -> float:
 
 def _early_bytes(plan: RunPlan) -> float:
     """Return the most that waits in nameless files while text is written and blocks are calibrated."""
-    setup, sizes, tokens = plan.setup, BlockSizes.of(plan.setup.source.structure), _calibration_tokens(plan)
+    setup, sizes, tokens = plan.setup, BlockSizes.of(plan.setup.source.structure), calibration_tokens(plan)
     memory, blocks = setup.context.memory, len(setup.source.structure.blocks)
     written = max(min(rows, MAX_ROWS_AT_ONCE) * length for rows, length in plan.data.to_write)
     most = min(memory.kv_cache_bytes, max(4 * setup.source.structure.parameters, 1e9))
@@ -145,11 +146,6 @@ def _early_bytes(plan: RunPlan) -> float:
     states = 4 * min(tokens, TOKENS_A_ROUND) * (blocks + 1) * sizes.width
     waiting = 4 * tokens * (5 * sizes.width + sizes.inputs + sizes.widest) * memory.spills_activations
     return (max(cache, states, waiting) + _head_bytes(plan)) * world.size()
-
-
-def _calibration_tokens(plan: RunPlan) -> int:
-    available = plan.data.self_calibration_rows * plan.data.self_length or plan.data.train_tokens
-    return 0 if plan.resumed else min(plan.setup.calibration_tokens, available)
 
 
 def _head_bytes(plan: RunPlan) -> int:

@@ -23,8 +23,7 @@ def log_time(plan: RunPlan) -> float:
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
     if not held_out or structure.parameters < LEAST_TIMED_PARAMETERS:
         return 0
-    available = data.self_calibration_rows * data.self_length or data.train_tokens
-    sizes, tokens = BlockSizes.of(structure), min(plan.setup.calibration_tokens, available)
+    sizes, tokens = BlockSizes.of(structure), calibration_tokens(plan)
     rate = _rate(context, context.dtype)
     fp32_rate = _rate(context, torch.float32)
     has_budget = bool(plan.budget)
@@ -42,6 +41,13 @@ def log_time(plan: RunPlan) -> float:
     amount = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(2, seconds / 60):.0f} minutes"
     plan.log.decide("time", f"roughly {amount} in all")
     return stepping * each
+
+
+def calibration_tokens(plan: RunPlan) -> int:
+    """Return how many tokens calibration reads. A run that has a checkpoint is past that."""
+    data = plan.data
+    available = data.own_calibration.tokens + data.self_calibration_rows * data.self_length
+    return 0 if plan.resumed else min(plan.setup.calibration_tokens, available or data.train_tokens)
 
 
 def _rate(context: DeviceContext, dtype: torch.dtype) -> float:

@@ -25,7 +25,7 @@ from hwqat.planning.disk import DiskPlan
 from hwqat.planning.duration import log_time
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
-from hwqat.planning.methods import Method
+from hwqat.planning.methods import LEARN, TOP_K, Method
 from hwqat.planning.prompting import trained_tokenizer
 from hwqat.planning.resume import EarlierRun, check_continues, earlier_run
 from hwqat.planning.schemes import plan_schemes
@@ -86,6 +86,8 @@ def training_job(
     setup = replace(setup, dropout=dropout, targets=config.train.targets)
     config = with_defaults(config, setup, run, earlier, default_lr, default_steps)
     run.log.decide("objective", str(objective))
+    if earlier:  # it keeps its method, however much memory it finds now
+        run = replace(run, given_keys=run.given_keys | {LEARN, TOP_K})
     method, splits = _fit_to_memory(Method.of(config, setup, objective), run)
     config, setup = method.config, method.setup
     check_images(config, setup, objective, splits, run.log)

@@ -83,7 +83,7 @@ def _prompt(config: GenerateConfig, source: recipe.ModelSource) -> tuple[list[in
         if config.system is not None or images:
             key = "images" if images else "system"
             raise UserError(f"{key} needs a chat, but chat=false or the model has no chat template.")
-        return TextGenerator.text_prompt(tokenizer, config.prompt), {}
+        return recipe.TextGenerator.text_prompt(tokenizer, config.prompt), {}
     turns = {"system": config.system, "user": config.prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     if images:
