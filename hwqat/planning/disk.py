@@ -49,18 +49,24 @@ class DiskPlan:
         if runtime := RUNTIMES.get(plan.config.target):
             own = weights if plan.budget else find_target(runtime.format)(source, None).size(assignment)
             result += own + beside
-        checkpoints, stored, steps = 0.0, 0.0, training.steps if training else 0
+        one = checkpoints = stored = 0.0
         if training:
             one, trained = _checkpoint_bytes(plan)
-            result += BYTES_A_STEP * steps + (trained + beside) * plan.setup.saves_adapter
+            result += BYTES_A_STEP * training.steps + (trained + beside) * plan.setup.saves_adapter
             checkpoints = one * _checkpoint_count(plan, output, training_seconds)
             if count := training.config.train.teacher_top_k:
                 stored = bytes_a_token(count) * min(training.tokens(plan.data), plan.data.train_tokens)
-        # Beside a checkpoint, a model that is shipped in place of the trained one is a copy of its stage.
-        stages = model * (len(plan.stages) - 1 + bool(checkpoints and plan.imitates)) + _stage_bytes(plan)
         # Each tensor waits in a file until its model's file is written, and again while it is measured.
-        saving = weights if quant else min(weights, 2 * FILE_BYTES)
-        passing = max(_early_bytes(plan) - checkpoints - result, stored + saving + _head_bytes(plan))
+        saving = stored + (weights if quant else min(weights, 2 * FILE_BYTES)) + _head_bytes(plan)
+        # Beside a checkpoint, a model that is shipped in place of the trained one is a copy of its stage.
+        copy = model * bool(checkpoints and plan.imitates)
+        # Calibration's stages go at the first checkpoint, and what comes after that takes their room.
+        later = checkpoints - one + copy + result - model + min(one, saving) if checkpoints else 0
+        stages = model * (len(plan.stages) - 1) + copy + _float_bytes(plan)
+        stages += max(0, _calibration_bytes(plan) - later)
+        passing = max(
+            _early_bytes(plan) + min(later, _calibration_bytes(plan)) - checkpoints - result, saving
+        )
         parts = {"result": result, "stages": stages, CHECKPOINTS: checkpoints, "temporary files": passing}
         return cls(output, {name: size for name, size in parts.items() if size}, bool(plan.resumed))
 
@@ -119,21 +125,27 @@ def _checkpoint_count(plan: RunPlan, output: ModelOutput, seconds: float) -> int
     return min(train.keep_last + 1, new + (len(output.checkpoint_steps()) if done else 0))
 
 
-def _stage_bytes(plan: RunPlan) -> float:
-    """Return the bytes of the stages that are no whole model."""
-    setup, data, sizes = plan.setup, plan.data, BlockSizes.of(plan.setup.source.structure)
+def _float_bytes(plan: RunPlan) -> float:
+    """Return the bytes of the float model's text and predictions."""
+    data, width = plan.data, BlockSizes.of(plan.setup.source.structure).width
     scored = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
     scored += data.self_validation_rows * data.self_validation_length
-    needed = 7 * sum(rows * length for rows, length in data.to_write)
-    needed += 4 * scored * sizes.width + _head_bytes(plan) * bool(scored)
-    if setup.quant and (tokens := calibration_tokens(plan)):
-        blocks, embedded = len(setup.source.structure.blocks), setup.quant.assignment.of_role("embedding")
-        weights = sizes.in_blocks + sizes.vocabulary * sizes.width * (len(embedded) + bool(embedded))
-        # A step, a scale and a zero point in fp32 for every 16 weights, or packed codes, take under a byte.
-        needed += weights * (setup.calibrated_dtype.itemsize + 1) + blocks * SMALL_FILES // 10
-        # The float and the quantized activations are stored before those of the block before are removed.
-        needed += 4 * tokens * (2 * 2 * sizes.width + 8 * blocks) + 2 * 4 * sizes.width**2
-    return needed
+    text = 7 * sum(rows * length for rows, length in data.to_write)
+    return text + 4 * scored * width + _head_bytes(plan) * bool(scored)
+
+
+def _calibration_bytes(plan: RunPlan) -> float:
+    """Return the bytes of the sensitivities, the calibrated weights and the last block's outputs."""
+    setup, sizes, tokens = plan.setup, BlockSizes.of(plan.setup.source.structure), calibration_tokens(plan)
+    if not (setup.quant and tokens):
+        return 0
+    blocks, embedded = len(setup.source.structure.blocks), setup.quant.assignment.of_role("embedding")
+    weights = sizes.in_blocks + sizes.vocabulary * sizes.width * (len(embedded) + bool(embedded))
+    groups = (scheme.group_size or sizes.width for scheme in setup.quant.assignment.schemes.values())
+    each = setup.calibrated_dtype.itemsize + 3 * 4 / min(groups)  # a group has a step, a scale and a zero
+    # The float and the quantized outputs are stored before those of the block before are removed.
+    measured = 4 * tokens * (2 * 2 * sizes.width + 8 * blocks) + 2 * 4 * sizes.width**2
+    return weights * each + measured + blocks * SMALL_FILES // 10
 
 
 def _early_bytes(plan: RunPlan) -> float:

@@ -1,7 +1,6 @@
 """The memory that the stages around training need, from the model's shapes alone."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
@@ -120,8 +119,7 @@ def held_bytes(setup: ModelSetup) -> float:
     if source.adapter or source.assignment or source.foreign_method:
         # They are merged or expanded, in the float model and in any that is calibrated.
         return (2 if setup.quant else 1) * parameters * source.dtype.itemsize
-    is_pickled = any(Path(source.name).glob("*.bin")) and not any(Path(source.name).glob("*.safetensors"))
-    return (parameters if is_pickled else _converted(setup)) * source.dtype.itemsize
+    return _converted(setup) * source.dtype.itemsize
 
 
 def loading_bytes(setup: ModelSetup) -> float:
