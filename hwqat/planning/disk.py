@@ -57,7 +57,7 @@ class DiskPlan:
             if count := training.config.train.teacher_top_k:
                 stored = bytes_a_token(count) * min(training.tokens(plan.data), plan.data.train_tokens)
         # Each tensor waits in a file until its model's file is written, and again while it is measured.
-        saving = stored + (weights if quant else min(weights, 2 * FILE_BYTES)) + _head_bytes(plan)
+        saving = stored + (weights if quant else min(weights, FILE_BYTES)) + _head_bytes(plan)
         # Beside a checkpoint, a model that is shipped in place of the trained one is a copy of its stage.
         copy = model * bool(checkpoints and plan.imitates)
         # Calibration's stages go at the first checkpoint, and what comes after that takes their room.
