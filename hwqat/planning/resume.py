@@ -5,6 +5,7 @@ from typing import Any
 
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
+from hwqat.output.manifest import MANIFEST
 from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import Report
 from hwqat.pipeline.run import RunPlan
@@ -68,9 +69,10 @@ def check_continues(earlier: EarlierRun, plan: RunPlan, output: ModelOutput) -> 
             + f"--config {output / 'config.yaml'} gives the run's own settings, and --overwrite starts again."
         )
     finished = earlier.report and (earlier.report.speed.steps if earlier.report.speed else 0)
-    # The last checkpoint may have found no room, but a damaged one is made again.
-    is_newest = not checkpoint or checkpoint.progress.step == collectives.on_lead(output.checkpoint_steps)[-1]
-    if earlier.report and now.steps == finished and is_newest:
+    # A last checkpoint that is damaged or deleted is made again, unlike one that was never written.
+    last = f"checkpoints/step_{finished}/{MANIFEST}"
+    is_lost = checkpoint and checkpoint.progress.step != finished and last in output.ledger.state.files
+    if earlier.report and now.steps == finished and not collectives.on_lead(lambda: bool(is_lost)):
         log.decide("resume", "the run is finished, so there is nothing to do")
         raise AlreadyFinished(earlier.report)
     if earlier.report and not checkpoint:
