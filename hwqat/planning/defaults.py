@@ -45,7 +45,7 @@ def with_defaults(
     if data.self_rows is None and SELF in sources:
         chosen["data.self_rows"] = None if earlier else _self_rows(with_values(config, chosen), setup, run)
     if earlier and TOP_K not in run.given_keys and "teacher_top_k" in earlier.identity.settings["train"]:
-        chosen[TOP_K] = None
+        chosen[TOP_K] = None  # the plan may have set it, to fit the memory that it found then
     return with_values(config, {key: earlier.value(key) for key in chosen} if earlier else chosen)
 
 

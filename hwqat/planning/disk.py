@@ -63,10 +63,9 @@ class DiskPlan:
         # Calibration's stages go at the first checkpoint, and what comes after that takes their room.
         later = checkpoints - one + copy + result - model + min(one, saving) if checkpoints else 0
         stages = model * (len(plan.stages) - 1) + copy + _float_bytes(plan)
-        stages += max(0, _calibration_bytes(plan) - later)
-        passing = max(
-            _early_bytes(plan) + min(later, _calibration_bytes(plan)) - checkpoints - result, saving
-        )
+        calibration = _calibration_bytes(plan)
+        stages += max(0, calibration - later)
+        passing = max(_early_bytes(plan) + min(later, calibration) - checkpoints - result, saving)
         parts = {"result": result, "stages": stages, CHECKPOINTS: checkpoints, "temporary files": passing}
         return cls(output, {name: size for name, size in parts.items() if size}, bool(plan.resumed))
 
@@ -119,10 +118,10 @@ def _checkpoint_count(plan: RunPlan, output: ModelOutput, seconds: float) -> int
     train, steps, done = plan.training.config.train, plan.training.steps, plan.training.done.step
     if train.save_every is None:
         seconds = max(SLOWER * seconds / steps, LEAST_SECONDS_A_STEP) * (steps - done)
-        new = min(steps - done, ceil(seconds / SECONDS_BETWEEN_SAVES))
+        new = ceil(seconds / SECONDS_BETWEEN_SAVES)
     else:
         new = train.save_every and ceil(steps / train.save_every) - done // train.save_every
-    return min(train.keep_last + 1, new + (len(output.checkpoint_steps()) if done else 0))
+    return min(train.keep_last + 1, min(new, steps - done) + (len(output.checkpoint_steps()) if done else 0))
 
 
 def _float_bytes(plan: RunPlan) -> float:

@@ -71,8 +71,9 @@ def check_continues(earlier: EarlierRun, plan: RunPlan, output: ModelOutput) -> 
     finished = earlier.report and (earlier.report.speed.steps if earlier.report.speed else 0)
     # A last checkpoint that is damaged or deleted is made again, unlike one that was never written.
     last = f"checkpoints/step_{finished}/{MANIFEST}"
-    is_lost = checkpoint and checkpoint.progress.step != finished and last in output.ledger.state.files
-    if earlier.report and now.steps == finished and not collectives.on_lead(lambda: bool(is_lost)):
+    was_written = collectives.on_lead(lambda: last in output.ledger.state.files)
+    is_lost = was_written and checkpoint and checkpoint.progress.step != finished
+    if earlier.report and now.steps == finished and not is_lost:
         log.decide("resume", "the run is finished, so there is nothing to do")
         raise AlreadyFinished(earlier.report)
     if earlier.report and not checkpoint:

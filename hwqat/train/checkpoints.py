@@ -106,7 +106,7 @@ class Checkpoints:
                 if collectives.on_lead(lambda: shutil.disk_usage(output.root).free) < reserve:
                     raise OSError("it would leave no room for the result")
             except (OSError, RuntimeError) as error:  # torch.save turns a failed write into the second
-                collectives.on_lead(lambda: shutil.rmtree(folder))
+                shutil.rmtree(folder, ignore_errors=True)
                 cause = f"Cannot write {final}, as happens when the disk or a quota is full: {error}"
                 remedy = "Free some space: it must hold one checkpoint more than train.keep_last."
                 raise NotSaved(f"{cause}\n{remedy} {output.resume_hint()}".strip()) from error

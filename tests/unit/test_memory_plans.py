@@ -116,3 +116,9 @@ def test_drawing_from_the_logits_gives_no_operator_more_than_the_logits():
     with Largest() as largest:
         fisher_draw(logits, torch.Generator())
     assert largest.values == logits.numel()
+
+
+def test_a_resumed_run_keeps_the_method_that_its_memory_once_asked_for(run):
+    first = run("distill", "train.steps=1", "train.teacher_top_k=8")
+    again = run("distill", "train.steps=2", f"output_dir={first.folder}", resume=True, dry_run=True)
+    assert "8 likeliest tokens" in again.report.plan.decisions["objective"]
