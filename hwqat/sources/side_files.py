@@ -21,18 +21,9 @@ LICENCES = "licen[cs]e*", "notice*", "copying*", "use_policy*"
 VOCABULARIES = "tokenizer.model*", "spiece.model", "tekken.json", "*.tiktoken", "vocab.*", "merges.txt"
 NAMING_CODE = "config.json", "tokenizer_config.json", *PROCESSOR_FILES
 REWRITTEN = (
-    *(
-        name.partition("/")[0]
-        for name in MODEL_FILES
-        if name not in (*PROCESSOR_FILES, "*preprocessor_config.json")
-    ),
-    *(
-        LEGACY_TEMPLATE,
-        "adapter_config.json",
-        "adapter_model.*",
-        *FORMS,
-        *(f"{one}.index.json" for one in FORMS),
-    ),
+    *(name.partition("/")[0] for name in MODEL_FILES if "processor" not in name),
+    *(f"{name}{ending}" for name in FORMS for ending in ("", ".index.json")),
+    *(LEGACY_TEMPLATE, "adapter_config.json", "adapter_model.*"),
 )
 
 

@@ -61,9 +61,8 @@ def _difference(written: str, prompt: str, splits_alike: bool) -> str:
 
 def _next(ask: Ask, ids: list[int], plain: int, vocabulary: int) -> Tensor:
     """Return the likeliest next tokens' log-probabilities. It tells them only if it writes a whole letter."""
-    told = _forced(ask, ids, plain, n_predict=1, n_probs=LIKELIEST)["completion_probabilities"][0][
-        "top_logprobs"
-    ]
+    (written,) = _forced(ask, ids, plain, n_predict=1, n_probs=LIKELIEST)["completion_probabilities"]
+    told = written["top_logprobs"]
     row = torch.full((vocabulary,), -torch.inf)
     values = [torch.nan if one["logprob"] is None else one["logprob"] for one in told]
     row[[one["id"] for one in told]] = torch.tensor(values)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -144,36 +145,21 @@ class Vocabulary:
         after = tokenizer.tokenize((in_chat or [tokenizer.eos_token or ""])[-1] + "a")
         if (follows := any(one.startswith(SPACE) for one in after)) == self._prefixes_space:
             return
-        self.notes.append(
-            "llama.cpp puts a blank before the first word and after each special token, or at neither. "
-            + (
-                "A chat has the tokenizer's tokens, and plain text may begin with another."
-                if in_chat
-                else "Plain text has the tokenizer's tokens, but not after a special one."
-            )
-        )
-        self._prefixes_space = follows if in_chat else self._prefixes_space
+        cause = "llama.cpp puts a blank before the first word and after each special token, or at neither."
+        if in_chat:
+            self._prefixes_space = follows
+            self.notes.append(f"{cause} A chat has the right tokens, and plain text may begin with another.")
+        else:
+            self.notes.append(f"{cause} Plain text has the right tokens, but not after a special one.")
 
-    def _differences(self, spec: dict[str, Any]) -> list[str]:
-        stripping = [
-            one["content"]
-            for one in spec["added_tokens"]
-            if one["lstrip"] or (one["rstrip"] and not self._is_phi3)
-        ]
-        found = (
-            [f"llama.cpp keeps the blanks that the tokenizer strips beside {first_few(stripping)}."]
-            if stripping
-            else []
-        )
+    def _differences(self, spec: dict[str, Any]) -> Iterator[str]:
+        sides = ["lstrip"] if self._is_phi3 else ["lstrip", "rstrip"]
+        if stripping := [one["content"] for one in spec["added_tokens"] if any(map(one.get, sides))]:
+            yield f"llama.cpp keeps the blanks that the tokenizer strips beside {first_few(stripping)}."
         if self._prefixes_space and self._tokenizer.tokenize(" a") == self._tokenizer.tokenize("a"):
-            found.append(
-                "llama.cpp also puts a blank before a text that begins with one, unlike the tokenizer."
-            )
+            yield "llama.cpp also puts a blank before a text that begins with one, unlike the tokenizer."
         if any(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers")):
-            found.append(
-                "llama.cpp does not join a letter with a separate accent, as the tokenizer does (NFC)."
-            )
-        return found
+            yield "llama.cpp does not join a letter with a separate accent, as the tokenizer does (NFC)."
 
     def _put(self, number: int, token: str, kind: gguf.TokenType) -> None:
         if number < len(self.tokens):  # Gemma 3's tokenizer has an image token that its text model lacks
