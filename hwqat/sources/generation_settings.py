@@ -21,6 +21,8 @@ NEUTRAL = {
     **dict.fromkeys(("num_beams", "typical_p", "repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_p", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("xtc_probability", "mirostat"), 0),
+    "max_length": 20,  # transformers' own, which older releases saved
     **dict.fromkeys(("max_new_tokens", "max_time", "stop_strings", "top_h", "watermarking_config")),
     **dict.fromkeys(("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),

@@ -23,6 +23,7 @@ ANSWER = (
     "of the young people leave to study in the city, but more of them come back than one might expect. They "
     "say that they miss the quiet, the long summer evenings and the sound of the waves at night."
 )
+FAR_TOKENS = 1024
 PLACES = 24  # near the start, and as many at the end
 
 

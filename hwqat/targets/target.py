@@ -38,13 +38,14 @@ from hwqat.targets.probe import Predicted, Probe
 # A safetensors file describes each tensor in JSON, and a quantized matrix is several tensors.
 ENTRY_BYTES = 112  # at most, beside the weight's key
 MOST_PARTS = 4
-PROBE_TOKENS = 1024
 
 
 class Target(ABC):
     """A runtime's format, for one model."""
 
     is_file: ClassVar[bool] = False
+    probe_tokens: ClassVar[int] = 64
+    """A runtime with its own code for positions needs far more. transformers may be slow in 16 bits."""
     schemes: ClassVar[Collection[str]]
     """The names of the schemes that it holds."""
 
@@ -166,7 +167,7 @@ class Target(ABC):
     @property
     def probe_length(self) -> int:
         """The tokens that the written model is run on. A large model gets fewer, which take as long."""
-        most = PROBE_TOKENS if self.spec.structure.parameters < 1e9 else PROBE_TOKENS // 2
+        most = self.probe_tokens // (1 if self.spec.structure.parameters < 1e9 else 2)
         return min(most, self.context - 2) if self.context else most  # it must have room to answer
 
     def run(self, path: Path, probe: Probe) -> Predicted:

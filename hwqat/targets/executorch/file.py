@@ -20,7 +20,7 @@ from hwqat.targets.executorch.layers import FOUR_BITS, stored_codes
 from hwqat.targets.executorch.lowering import lower
 from hwqat.targets.executorch.runtime import predict
 from hwqat.targets.executorch.storage import finder, sharing
-from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.probe import FAR_TOKENS, Predicted, Probe
 from hwqat.targets.target import Target
 from hwqat.terminal import say
 
@@ -31,6 +31,7 @@ BLOCK = 32  # XNN_MIN_BLOCKSIZE
 
 class PteFile(Target):
     is_file = True
+    probe_tokens = FAR_TOKENS
     schemes = *FOUR_BITS, "w8a16"
 
     @property

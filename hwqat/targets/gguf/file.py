@@ -25,7 +25,7 @@ from hwqat.targets.gguf.families.table import checked_architecture, unbroken_wid
 from hwqat.targets.gguf.parts import Part
 from hwqat.targets.gguf.projector import Projector, projector_path
 from hwqat.targets.gguf.vocabulary import STOP_ROLES, Vocabulary
-from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.probe import FAR_TOKENS, Predicted, Probe
 from hwqat.targets.target import Target
 
 SAMPLING = "temperature", "min_p", "repetition_penalty"  # what a file holds, with top_k and top_p
@@ -34,6 +34,7 @@ TOKEN_BYTES = 40  # about, with its type and its merge
 
 class GgufFile(Target):
     is_file = True
+    probe_tokens = FAR_TOKENS
     schemes = tuple(tensors.BLOCK_TYPES)
 
     def check(self, assignment: Assignment | None) -> None:

@@ -14,6 +14,9 @@ from hwqat.sources.generation_settings import Sampling, listed
 from hwqat.targets.gguf.architecture import Architecture
 
 NAME = "Modelfile"
+# Generation settings that Ollama has too, with its names for them.
+FURTHER = {"max_new_tokens": "num_predict"}
+FURTHER |= {name: name for name in ("typical_p", "presence_penalty", "frequency_penalty")}
 LEAST_CONTEXT = 4096
 CACHE_BYTES = 1 << 30  # Ollama allocates the whole cache at once
 MARKS = {"system": "\U0010fffa", "user": "\U0010fffb", "assistant": "\U0010fffc"}  # private-use characters
@@ -46,7 +49,7 @@ def parameter_lines(settings: Any, stops: Sequence[str], context: int) -> list[s
     own = Sampling.of(settings)
     values = {"temperature": own.temperature, "top_k": own.top_k, "top_p": own.top_p, "min_p": own.min_p}
     values |= {"repeat_penalty": own.repetition_penalty, "repeat_last_n": context, "num_ctx": context}
-    values |= {"num_predict": settings.max_new_tokens} if settings.max_new_tokens else {}
+    values |= {key: one for name, key in FURTHER.items() if (one := getattr(settings, name, None))}
     texts = filter(None, map(_quoted, [*stops, *listed(settings.stop_strings)]))
     return [
         *(f"PARAMETER {key} {one}" for key, one in values.items()),

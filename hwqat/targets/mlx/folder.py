@@ -1,5 +1,6 @@
 """A folder for mlx-lm, on MLX's affine grid. It is also a run's `model/` for the mlx schemes."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -26,15 +27,23 @@ from hwqat.targets.float_folder import FloatFolder
 from hwqat.targets.mlx import runtime
 from hwqat.targets.mlx.architecture import Architecture
 from hwqat.targets.mlx.packing import pack, unpack
-from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.probe import FAR_TOKENS, Predicted, Probe
 from hwqat.targets.safetensors_files import WeightFiles
 from hwqat.targets.target import Store, differing_keys
 
 PARTS = "weight", "scales", "biases"
+LINUX_PRODUCTS = 1.5e10  # about 20 seconds
 
 
 class MlxFolder(Store):
+    probe_tokens = FAR_TOKENS
     schemes = tuple(name for name, grid in GRIDS.items() if isinstance(grid, MlxGrid))
+
+    @property
+    def probe_length(self) -> int:
+        """On Linux, MLX multiplies by the reference BLAS, so all but a tiny model gets a short text."""
+        affordable = max(Store.probe_tokens, int(LINUX_PRODUCTS / self.spec.structure.parameters))
+        return super().probe_length if sys.platform == "darwin" else min(super().probe_length, affordable)
 
     def held_as(self, scheme: Scheme) -> Scheme:
         """Return MLX's scheme for evenly spaced codes. Scales repeat where a group is wider than MLX's."""
