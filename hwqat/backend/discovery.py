@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import TYPE_CHECKING, Literal
 
 from hwqat.backend import extensions
+from hwqat.backend.entry_points import entry_points
 from hwqat.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -32,18 +33,17 @@ class Installed:
 def discover(only: str | None = None) -> list[Installed]:
     """Load and probe each backend by itself, so that a broken one costs the others nothing."""
     # Of two with one name the first stands: hwqat's own, or else the first by package name.
-    points = sorted(entry_points(group=GROUP), key=lambda p: (p.name, _package(p) != "hwqat", _package(p)))
+    points = [(p, _package(p)) for p in entry_points(group=GROUP) if only in (None, p.name)]
+    points.sort(key=lambda pair: (pair[0].name, pair[1] != "hwqat", pair[1]))
     stand_in = simulation(simulated()) if simulated() else None
     owners: dict[str, str] = {}
     found = []
-    for point in points:
-        if only not in (None, point.name):
-            continue
+    for point, package in points:
         if point.name in owners:
-            reason = f"{_package(point)} duplicates the name {point.name}, which {owners[point.name]} has"
+            reason = f"{package} duplicates the name {point.name}, which {owners[point.name]} has"
             found.append(Installed(point.name, "broken", reason=reason, remedy="Uninstall one of the two."))
         else:
-            owners[point.name] = _package(point)
+            owners[point.name] = package
             with extensions.visible():
                 found.append(_load(point, stand_in if point.name == simulated() else None))
     return found

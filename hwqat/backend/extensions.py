@@ -9,9 +9,9 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib.metadata import entry_points
 from typing import Any
+
+from hwqat.backend.entry_points import entry_points
 
 
 def hide() -> None:
@@ -37,10 +37,4 @@ def visible() -> Iterator[None]:
 
 
 def _packages() -> set[str]:
-    return _packages_on(tuple(sys.path))
-
-
-@cache
-def _packages_on(_path: tuple[str, ...]) -> set[str]:
-    """Return the extensions' packages. It is cached, as it reads a file of every installed distribution."""
     return {point.module.partition(".")[0] for point in entry_points(group="torch.backends")}

@@ -34,6 +34,7 @@ class Backend:
         self._manager.register(defaults, "defaults")
         self._manager.register(plugin, "backend")
         self._hooks = self._manager.hook
+        self._implemented = {caller.name for caller in self._manager.get_hookcallers(plugin) or ()}
         self._check_hook_names()
         for required in ("hwqat_backend_info", "hwqat_probe"):
             if not self.implements(required):
@@ -64,7 +65,7 @@ class Backend:
 
     def implements(self, hook: str) -> bool:
         """Return whether the plugin itself answers `hook`."""
-        return any(caller.name == hook for caller in self._manager.get_hookcallers(self.plugin) or ())
+        return hook in self._implemented
 
     @cached_property
     def probe(self) -> Probe:

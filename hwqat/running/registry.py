@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from hwqat.backend import extensions
+from hwqat.backend.entry_points import entry_points
 from hwqat.errors import UserError, suggestion
 
 if TYPE_CHECKING:
@@ -81,12 +81,13 @@ def recipe_named(written: str) -> str:
 
 
 def is_built_in(name: str) -> bool:
-    return any(point.dist and point.dist.name == "hwqat" for point in entry_points(group=GROUP, name=name))
+    points = entry_points(group=GROUP).select(name=name)
+    return any(point.dist and point.dist.name == "hwqat" for point in points)
 
 
 def find_recipe(name: str) -> Recipe[Any]:
     extensions.hide()
-    for point in entry_points(group=GROUP, name=recipe_named(name)):
+    for point in entry_points(group=GROUP).select(name=recipe_named(name)):
         recipe: Recipe[Any] = point.load()
         return recipe
     raise UserError(f"There is no recipe {name}. {suggestion(name, recipe_names())}")

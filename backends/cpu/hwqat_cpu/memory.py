@@ -79,8 +79,9 @@ def stats() -> MemoryStats:
 
 
 def _status(name: str) -> int:
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields.get(name, "0").split()[0]) * 1024
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        field = file.read().partition(f"\n{name}:".encode())[2]
+    return int(field.split(maxsplit=1)[0]) * 1024 if field else 0
 
 
 def reset_peak() -> None:
