@@ -5,9 +5,10 @@ Dividing by the scale would flip some codes. Every native kernel is held against
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 from typing import ClassVar
 
 import torch
@@ -174,15 +175,23 @@ class Grid(ABC):
         spanning, zero_points = self._search_start(groups, signed)
         zero = None if zero_points is None else zero_points.unsqueeze(-1)
         best, least = spanning, torch.full_like(spanning, torch.inf)
-        for factor in self.search_factors:
-            scales = self.storable(spanning * factor)
-            x = groups * scales.reciprocal().unsqueeze(-1)
+        for tried in stacks((spanning * factor for factor in self.search_factors), groups):
+            tried = self.storable(tried.flatten(0, 1)).view_as(tried)
+            x = groups * tried.reciprocal().unsqueeze(-1)
             codes = self.nearest(x, zero)
             squares = x.sub_(codes if zero is None else codes - zero).square_()
-            error = squares.mul_(importance).sum(-1) * scales.square()
-            best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+            errors = squares.mul_(importance).sum(-1) * tried.square()
+            for scales, error in zip(tried, errors, strict=True):
+                best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
         best = self.storable(best)  # neighbours that share a second scale may have chosen apart
         return QuantParams(best, best, zero_points)
+
+
+def stacks(candidates: Iterable[Tensor], groups: Tensor) -> Iterator[Tensor]:
+    """Stack as many candidates as the CPU can try on `groups` in its cache, so that few operators run."""
+    rest, count = iter(candidates), WEIGHTS_IN_CACHE // max(1, groups.numel()) if groups.is_cpu else 1
+    while some := list(islice(rest, max(1, count))):
+        yield torch.stack(some)
 
 
 def divide(x: Tensor, by: float) -> Tensor:

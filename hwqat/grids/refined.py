@@ -5,19 +5,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hwqat.grids.grid import MIN_SCALE, Grid, away_from_zero
+from hwqat.grids.grid import MIN_SCALE, Grid, away_from_zero, stacks
 from hwqat.grids.tensors import QuantParams
 
 
 def fitted_scales(grid: Grid, groups: Tensor, importance: Tensor, starts: Iterable[Tensor]) -> Tensor:
     """Return the best least-squares scales, not yet storable, for the codes that any of the `starts` give."""
     best, most = torch.full_like(groups[..., 0], MIN_SCALE), torch.zeros_like(groups[..., 0])
-    for start in starts:
+    for start in stacks(starts, groups):
         codes = grid.nearest(groups * away_from_zero(start).reciprocal().unsqueeze(-1))
         weighted = codes * importance
         product, square = (weighted * groups).sum(-1), weighted.mul_(codes).sum(-1).clamp_(min=1e-30)
-        explained = product.square() / square
-        best, most = torch.where(explained > most, product / square, best), torch.maximum(explained, most)
+        for explained, scales in zip(product.square() / square, product / square, strict=True):
+            best, most = torch.where(explained > most, scales, best), torch.maximum(explained, most)
     return best
 
 
@@ -29,15 +29,17 @@ def fitted_lines(
     mean = (groups * shares).sum(-1)
     centred = groups - mean.unsqueeze(-1)
     best, middle, most = torch.full_like(mean, MIN_SCALE), torch.zeros_like(mean), torch.zeros_like(mean)
-    for scales, offsets in starts:
+    for pairs in stacks(map(torch.stack, starts), groups):
+        scales, offsets = pairs.unbind(1)
         codes = grid.nearest((groups - offsets.unsqueeze(-1)) / away_from_zero(scales).unsqueeze(-1))
         mean_code = (codes * shares).sum(-1)
         weighted = codes.sub_(mean_code.unsqueeze(-1)) * shares
         product, square = (weighted * centred).sum(-1), weighted.mul_(codes).sum(-1).clamp_(min=1e-6)
-        is_better = (explained := product.square() / square) > most
-        best = torch.where(is_better, product / square, best)
-        middle = torch.where(is_better, mean_code, middle)
-        most = torch.maximum(explained, most)
+        fits = zip(product.square() / square, product / square, mean_code, strict=True)
+        for explained, slope, code in fits:
+            is_better = explained > most
+            best, middle = torch.where(is_better, slope, best), torch.where(is_better, code, middle)
+            most = torch.maximum(explained, most)
     return best, mean - best * middle
 
 
