@@ -56,5 +56,5 @@ def fix_codes(model: nn.Module, trains_vectors: bool) -> None:
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter.ndim < 2 and trains_vectors)
     for name, module in list(model.named_modules()):
-        if isinstance(module, QatLinear) and module.params():
+        if isinstance(module, QatLinear) and module.has_params:
             model.set_submodule(name, FixedCodesLinear.of(module))

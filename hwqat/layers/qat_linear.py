@@ -82,6 +82,11 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         """The parameter that holds the weight."""
         return self.weight
 
+    @property
+    def has_params(self) -> bool:
+        """Whether it has steps for calibration to fill. Unlike `params`, this computes nothing."""
+        return hasattr(self, "steps")
+
     def learn_scales(self, by_row: bool = False) -> None:
         """Make the scales trainable, unless the grid's are too coarse. `by_row` learns a gain a row."""
         self._by_row = by_row

@@ -69,7 +69,7 @@ def prepare_model(
 
 def learn_scales(model: nn.Module, by_row: bool = False) -> None:
     """Make the scales trainable in each calibrated linear layer that is trained or has fixed codes."""
-    for layer in (one for one in model.modules() if isinstance(one, QatLinear) and one.params()):
+    for layer in (one for one in model.modules() if isinstance(one, QatLinear) and one.has_params):
         if isinstance(layer, FixedCodesLinear) or layer.weight.requires_grad:
             layer.learn_scales(by_row)
 
