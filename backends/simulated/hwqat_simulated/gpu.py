@@ -6,8 +6,10 @@ The matmuls keep the checks and packing of aten's CUDA kernels and of intel/torc
 """
 
 import os
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from torch import Tensor
 from hwqat_simulated.device import SimulatedDevice
 from hwqat_simulated.limits import nibbles, require, require_byte_matrix, tiled_int4_mm, tiled_int4pack
 from hwqat_simulated.overlay import simulate
+
+HELPERS = "clamp", "nearest", "store", "_round_to_bf16"  # the Triton functions that only kernels call
 
 
 @cache
@@ -55,6 +59,18 @@ def _interpret_triton(device: SimulatedDevice) -> None:
         }
         for module, names in launchers.items():
             vars(module).update({name: device.kernel(getattr(module, name)) for name in names})
+        _spare_idle_work(triton_kernel, triton_codes)
+
+
+def _spare_idle_work(*modules: ModuleType) -> None:
+    """Leave out two things that take a third of the interpreter's time, and have no effect."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # Outside its debug mode, it works out whether each integer overflows and then drops the answer.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    # At each call of a kernel's helper it patches the language again, which the launch has done already.
+    for names in map(vars, modules):
+        names.update({name: names[name].rewrite() for name in HELPERS if hasattr(names.get(name), "rewrite")})
 
 
 def _cuda_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
