@@ -28,7 +28,7 @@ class ModelTrial(Trial):
     kv_heads: int = 2
     packing: tuple[Grid, Callable[[int, int], Any]] | None = None
     """For the decoder's layers: a grid, and for outputs and inputs a `packed_linear`. None: float."""
-    _random: torch.Generator = field(default_factory=torch.Generator)
+    _random: torch.Generator = field(default_factory=torch.Generator, compare=False)
 
     def fault(self, kernels: Any, name: str) -> str | None:
         self._random.manual_seed(0)

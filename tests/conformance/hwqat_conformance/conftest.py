@@ -1,5 +1,6 @@
 """The backend under test. A check that it cannot run is skipped, and shows as unsupported."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def pytest_collectstart(collector):
     # As in a run, the backend is loaded before anything imports torch.
     if isinstance(collector, pytest.Session):
         discovery.discover(only=collector.config.getoption("backend"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries, which are now imported, and would slow each collection and the exit
 
 
 @pytest.fixture(scope="session")
@@ -46,9 +51,13 @@ def shared(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def assets(backend, shared):
     from hwqat.testing import Assets, make_assets
+    from hwqat_conformance.remembered import remember_models, remember_trials
 
     with FileLock(shared / "assets.lock"):
         if not (shared / "assets.done").exists():
             make_assets(shared / "assets")
             (shared / "assets.done").touch()
-    return Assets.at(shared / "assets")
+    with pytest.MonkeyPatch.context() as patch:  # every check that makes a run takes the assets
+        remember_models(patch)
+        remember_trials(patch)
+        yield Assets.at(shared / "assets")

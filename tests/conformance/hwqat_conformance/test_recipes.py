@@ -84,7 +84,8 @@ def test_family(backend, family, assets, shared, tmp_path):
             shutil.copytree(tmp_path / "model", model)
     config = example_of("qat", assets) | {"model": str(model), "train.steps": 2, "train.save_every": 0}
     dtype = "bf16" if "bf16" in backend.capabilities.fast_dtypes else "fp32"
-    check_recipe(backend, "qat", config | {"data.max_eval_tokens": 48}, [dtype], shared / family, tmp_path)
+    config |= {"data.max_seq_len": 32, "data.max_eval_tokens": 32}
+    check_recipe(backend, "qat", config, [dtype], shared / family, tmp_path)
 
 
 def soften_attention(folder, family):
@@ -104,7 +105,7 @@ def check_recipe(backend, name, config, dtypes, shared, tmp_path):
         # reference's model. The recipes that do not train hold calibration, by its perplexity.
         config |= {"quant.init": "rtn"}
     elif getattr(quant, "scheme", None) and quant.init != "rtn":
-        config |= {"quant.calibration_tokens": quant.calibration_tokens or 512}  # simulated kernels are slow
+        config |= {"quant.calibration_tokens": quant.calibration_tokens or 192}  # simulated kernels are slow
     for dtype in dtypes:
         try:
             result = outcome(name, backend.name, config | {"dtype": dtype}, tmp_path / dtype)

@@ -6,6 +6,7 @@ import pytest
 
 import hwqat
 from hwqat.backend import discovery
+from hwqat.config.loading import load_config
 from hwqat.config.schema import TrainingConfig
 from hwqat.recipe import find_recipe, recipe_names
 from hwqat_conformance.processes import complete, overrides
@@ -28,6 +29,9 @@ def test_two_ranks(backend, name, assets, tmp_path):
     if not on_host and len(backend.probe.devices) < 2:
         pytest.skip("there is only one device")
     config = example_of(name, assets) | {"train.batch_size": 1}
+    quant = load_config(find_recipe(name).config, config).quant
+    if getattr(quant, "scheme", None) and quant.init != "rtn" and not getattr(quant, "start_step", 0):
+        config |= {"quant.calibration_tokens": quant.calibration_tokens or 256}
     report = hwqat.run(name, backend.name, config | {"train.grad_accum": 2, "output_dir": tmp_path / "one"})
     settings = overrides(config | {"output_dir": tmp_path / "two"})
     complete(["run", name, f"--device={backend.name}", *settings], ranks=2, fork=on_host)
