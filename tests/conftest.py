@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from itertools import count
@@ -12,12 +13,16 @@ import hwqat
 from hwqat.cli.main import main
 from hwqat_conformance import launch
 from hwqat_conformance.haste import hasten
-from shared_stages import share_stages
 from warm_python import run_warm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 hasten()
+FEW_TOKENS = {"MIN_TOKENS": 256, "MIN_BUDGET_TOKENS": 256, "TOKENS_PER_INPUT": 1}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries, which are now imported, and would slow each collection and the exit
 
 
 @pytest.fixture(scope="session")
@@ -35,13 +40,30 @@ def stage_folder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _shared_stages(request, stage_folder):
-    """A test that patches anything might change what a stage computes, so it makes its own."""
+def _shared_work(request, stage_folder):
+    """A test that patches anything might change what is computed, so it does all the work itself."""
+    from hwqat_conformance.remembered import remember_models, remember_trials
+    from shared_stages import share_stages
+
+    marked = request.node.get_closest_marker
     with pytest.MonkeyPatch.context() as patch:
-        if request.node.get_closest_marker("shares_stages") or not (
-            "monkeypatch" in request.fixturenames or request.node.get_closest_marker("own_stages")
-        ):
-            share_stages(patch, stage_folder)
+        if "monkeypatch" not in request.fixturenames or marked("harmless_patches"):
+            remember_models(patch)
+            if request.path.parent.name == "e2e":
+                remember_trials(patch)
+            if not marked("own_stages"):
+                share_stages(patch, stage_folder)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _few_calibration_tokens(request):
+    """The default number suits models a thousand times the size of ours."""
+    takes_default = any(map(request.node.get_closest_marker, ("default_tokens", "runtimes")))
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name == "e2e" and not takes_default:
+            for name, value in FEW_TOKENS.items():
+                patch.setattr(f"hwqat.targets.quant_plan.{name}", value)
         yield
 
 
@@ -67,7 +89,7 @@ class Finished:
 
 
 @pytest.fixture
-def run(assets, tmp_path):
+def run(assets, tmp_path, request):
     """Run a recipe's example on the CPU, with KEY=VALUE overrides."""
     from hwqat.recipe import find_recipe
 
@@ -76,6 +98,8 @@ def run(assets, tmp_path):
     def run(recipe, *overrides, **options):
         folder = tmp_path / f"run{next(numbers)}"
         config = find_recipe(recipe).example(assets) | {"output_dir": folder}
+        if "train.steps" in config and request.node.get_closest_marker("no_checkpoints"):
+            config |= {"train.save_every": 0}
         return Finished(hwqat.run(recipe, "cpu", config, overrides=overrides, **options), folder)
 
     return run

@@ -16,7 +16,10 @@ from hwqat.targets.mlx.folder import MlxFolder
 from hwqat.targets.vllm.folder import VllmFolder
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.harmless_patches
+
 QUICK = "quant.calibration_tokens=256", "data.max_eval_tokens=240"
+THOROUGH = "quant.calibration_tokens=2048", "data.max_eval_tokens=480"
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +96,7 @@ def test_the_bits_go_where_they_count_and_beat_one_scheme_for_all(run, tmp_path)
     )
     model.model.layers[0].mlp.down_proj.weight.data *= 0.02  # so the MLP hardly matters
     model.save_pretrained(folder)
-    settings = f"model={folder}", "quant.scheme=w4a16", "quant.embedding=float", "data.max_eval_tokens=480"
+    settings = f"model={folder}", "quant.scheme=w4a16", "quant.embedding=float", *THOROUGH
     even = run("quantize", *settings)
     spent = run("quantize", *settings, f"quant.size={written_bytes(even) + 4000}")
     bits = {name: int(scheme[1]) for name, scheme in schemes(spent.report).items()}
@@ -102,7 +105,7 @@ def test_the_bits_go_where_they_count_and_beat_one_scheme_for_all(run, tmp_path)
 
 
 def test_the_estimate_is_near_the_measured_kl_and_falls_with_size(run):
-    made = run("quantize", "quant.scheme=q5_0", "quant.bits=5.9", "data.max_eval_tokens=480")
+    made = run("quantize", "quant.scheme=q5_0", "quant.bits=5.9", *THOROUGH)
     sizes, kls = zip(*((one.bytes, one.kl) for one in made.report.estimates), strict=True)
     assert (sorted(sizes), sorted(kls, reverse=True)) == (list(sizes), list(kls))
     here = next(kl for size, kl in zip(sizes, kls, strict=True) if size >= written_bytes(made))
@@ -119,6 +122,7 @@ def test_what_the_user_named_stays_as_named(run):
     assert "v_proj" not in found
 
 
+@pytest.mark.own_stages
 def test_a_resumed_run_keeps_its_schemes_and_gives_the_same_bytes(assets, tmp_path, monkeypatch):
     config = find_recipe("qat").example(assets) | {"quant.scheme": "q5_0", "quant.bits": 6, "train.steps": 3}
     whole, broken = Run("qat", config, tmp_path / "whole"), Run("qat", config, tmp_path / "broken")

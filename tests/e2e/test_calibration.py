@@ -15,16 +15,15 @@ from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 from hwqat.train.trainer import Trainer
 
-pytestmark = pytest.mark.arithmetic
+pytestmark = [pytest.mark.arithmetic, pytest.mark.no_checkpoints]
 
 FAMILIES = {"llama": {}, "gemma2": {"head_dim": 16}, "opt": {"ffn_dim": 128}, "gpt2": {}, "falcon": {}}
 
 
 @pytest.fixture
 def quantize(run, assets):
-    return lambda *overrides: run(
-        "quantize", f"data.train={assets.text}", "data.max_eval_tokens=480", *overrides
-    )
+    settings = f"data.train={assets.text}", "data.max_eval_tokens=480", "quant.calibration_tokens=2048"
+    return lambda *overrides: run("quantize", *settings, *overrides)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,7 +43,7 @@ def test_smoothing_finds_its_places_and_leaves_the_function_alone(
         block, "smoothing_factors", lambda x, *_: torch.linspace(0.5, 2, x.stored[0].shape[1])
     )
     model = make_model(tmp_path / "source", family, **FAMILIES[family])
-    quality = quantize(f"model={model}", "quant.scheme=w8a16").report.quality
+    quality = quantize(f"model={model}", "quant.scheme=w8a16", "quant.calibration_tokens=256").report.quality
     assert sum(factors is not None for factors in applied) == 2 * folds
     assert quality.result.kl < 1e-3
 
@@ -78,11 +77,13 @@ def test_a_longer_qat_beats_its_own_calibration(run):
         "train.batch_size=8",
         "quant.calibration_tokens=1024",
     )
-    trained, calibrated = (run("qat", *settings, *more).report.quality for more in ([], ["optimizer.lr=0"]))
-    assert trained.result.kl < 0.95 * calibrated.result.kl < 0.95 * calibrated.ptq.kl
+    quality = run("qat", *settings).report.quality
+    assert quality.result.kl < 0.95 * quality.calibrated.kl < 0.95 * quality.ptq.kl
 
 
 @pytest.mark.parametrize("scheme", ["w4a8", "q4_0", "w6a16", "mxfp4"])
+@pytest.mark.harmless_patches
+@pytest.mark.own_stages
 def test_the_default_run_trains_fresh_rows_over_fixed_codes_and_earns_no_warning(
     assets, tmp_path, monkeypatch, capsys, scheme
 ):
@@ -131,6 +132,12 @@ def test_a_calibrated_lora_run_saves_no_adapter_and_the_plan_says_so(run):
     assert (rounded.folder / "adapter").exists()
 
 
+@pytest.mark.default_tokens
+def test_calibration_takes_16384_tokens_and_twice_that_for_a_budget(run):
+    for settings, tokens in ([], "16,384"), (["quant.bits=12"], "32,768"):
+        assert f"up to {tokens} tokens" in run("qat", *settings, dry_run=True).report.plan.decisions["init"]
+
+
 def test_a_delayed_start_means_plain_rounding(run):
     assert run("qat", "quant.start_step=1", dry_run=True).report.plan.decisions["init"] == "round to nearest"
     with pytest.raises(hwqat.UserError, match=r"quant\.start_step"):
@@ -161,5 +168,5 @@ def test_smoothing_is_checked_in_true_fp32_and_the_programs_precision_comes_back
     switch.fp32_precision = "tf32"
     monkeypatch.setattr(block, "smoothing_factors", lambda x, *_: torch.ones(x.stored[0].shape[1]))
     monkeypatch.setattr(block, "fold", lambda *given: seen.add(switch.fp32_precision) or fold(*given))
-    quantize()
+    quantize("quant.calibration_tokens=256")
     assert (seen, switch.fp32_precision) == ({"ieee"}, "tf32")

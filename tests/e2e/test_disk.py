@@ -12,7 +12,7 @@ from hwqat.pipeline import training
 from hwqat.planning.disk import DiskPlan
 from hwqat.train import trainer
 
-pytestmark = pytest.mark.shares_stages
+pytestmark = pytest.mark.harmless_patches
 
 
 def no_space(*_):

@@ -14,6 +14,8 @@ from hwqat.cli.main import main
 from hwqat.sources.source import ModelSource
 from hwqat.targets.registry import RUNTIMES, find_target
 
+pytestmark = pytest.mark.harmless_patches
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A synopsis has placeholders. Other tests run the conformance check and the plugin tutorial.

@@ -17,6 +17,8 @@ from hwqat.testing import make_model
 from shortcuts import load_for_inference
 from toy.toy_grid import ToyGrid
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 42).view(2, 20)
 TOY = "quant.scheme=toy", "quant.calibration_tokens=1024", "data.max_eval_tokens=480", "objective=labels"
 

@@ -14,6 +14,8 @@ from hwqat.recipe import recipe_names
 from hwqat_conformance.updates import assert_same_update
 from hwqat_cpu import plugin as cpu
 
+pytestmark = pytest.mark.no_checkpoints
+
 # The npu plugin on its stand-in, with one hook replaced.
 HEAD = """
 from dataclasses import replace
@@ -85,7 +87,8 @@ def test_each_wrong_backend_fails_conformance_at_its_fault(tmp_path, check_backe
     lines += ["[hwqat.simulations]", *(f"{name} = {name}:start" for name in FAULTS)]
     (info / "entry_points.txt").write_text("\n".join(lines))
     simulated = (f"--simulate={name}" for name in FAULTS)
-    run, backends = check_backends(tmp_path, *simulated, "-k", "w4a16 or peak or (fused and adamw)")
+    checks = "(w4a16 and not recipe) or peak or (fused and adamw)"
+    run, backends = check_backends(tmp_path, *simulated, "-k", checks)
     assert run.exit_code == 1, run.output
     failed = {
         backend["name"]: [result["check"] for result in backend["results"] if result["status"] == "failed"]
@@ -127,6 +130,7 @@ def test_without_fused_adamw_the_same_config_runs_and_says_so(run, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.harmless_patches
 def test_every_recipe_finishes_when_memory_calls_raise(run, name, monkeypatch):
     @hookimpl
     def raises():

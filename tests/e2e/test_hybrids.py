@@ -13,6 +13,8 @@ from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, load_for_inference, on_cpu
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 34).view(1, -1)
 
 

@@ -24,6 +24,8 @@ from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import on_cpu
 
+pytestmark = pytest.mark.no_checkpoints
+
 COLOURS = {"red": "the cat", "blue": "a dog", "green": "my sister", "white": "one small bird"}
 QUESTION, ANSWER = "the old king sees", "the cat paints."
 FAMILIES = "idefics3", "gemma3", "gemma4", "qwen3_vl"

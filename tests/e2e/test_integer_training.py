@@ -11,7 +11,7 @@ from hwqat.plugin import QuantKernels, hookimpl
 from hwqat.train.trainer import Trainer
 from hwqat_cpu import plugin as cpu
 
-pytestmark = [pytest.mark.arithmetic, pytest.mark.usefixtures("ships_trained")]
+pytestmark = [pytest.mark.arithmetic, pytest.mark.usefixtures("ships_trained"), pytest.mark.no_checkpoints]
 
 LAYERS, INPUTS = 14, 8  # of the tiny model's two blocks
 STEPS, MICRO_BATCHES = 3, 2
@@ -48,6 +48,8 @@ def calls(monkeypatch):
     ("recipe", "init", "recomputing"),
     [("qat", "rtn", False), ("qat", "calibrated", True), ("qat-lora", "rtn", True)],
 )
+@pytest.mark.harmless_patches
+@pytest.mark.own_stages
 def test_a_weight_is_quantized_once_a_step_and_the_result_is_the_same(run, calls, recipe, init, recomputing):
     settings = ACCUMULATING, f"quant.init={init}", f"train.activation_checkpointing={recomputing}"
     kernel, forward_passes = (
@@ -87,6 +89,8 @@ def test_a_backend_with_only_fake_kernels_runs_on_the_reference(run, monkeypatch
 
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
 @pytest.mark.parametrize("scheme", ["w4a8", "w8a8"])
+@pytest.mark.harmless_patches
+@pytest.mark.own_stages
 def test_the_int8_backward_pass_follows_the_exact_one(run, calls, recipe, scheme):
     settings = f"quant.scheme={scheme}", "quant.init=rtn", "objective=labels", "train.steps=8"
     exact = run(recipe, *settings)
@@ -103,8 +107,9 @@ def test_the_int8_backward_pass_follows_the_exact_one(run, calls, recipe, scheme
 def test_an_int8_run_resumes_to_the_same_weights(run, tmp_path):
     settings = "quant.backward=int8", "optimizer.schedule=constant", "optimizer.warmup_steps=0"
     whole = run("qat", *settings, "train.steps=4")
-    half = run("qat", *settings, "train.steps=2")
-    hwqat.run("qat", "cpu", half.folder / "config.yaml", overrides=["train.steps=4"], resume=True)
+    half = run("qat", *settings, "train.steps=2", "train.save_every=2")
+    report = hwqat.run("qat", "cpu", half.folder / "config.yaml", overrides=["train.steps=4"], resume=True)
+    assert report.plan.decisions["resume"] == "after step 2"
     assert whole.report.quality.shipped == "trained"
     torch.testing.assert_close(half.weights, whole.weights, rtol=0, atol=0)
 

@@ -19,6 +19,8 @@ from hwqat.planning import jobs, memory
 from hwqat.targets import safetensors_files
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.no_checkpoints
+
 
 @pytest.fixture
 def plan_7b(run, tmp_path, monkeypatch):
@@ -128,7 +130,8 @@ def test_a_model_saved_in_parts_loads_as_the_whole(run, tmp_path, monkeypatch, r
 
 
 @pytest.mark.filterwarnings("ignore:The module hierarchy tracking")
-def test_blocks_of_llama_2_7b_are_sharded_and_stepped_on_8_simulated_ranks():
+def test_blocks_of_llama_2_7b_are_sharded_and_stepped_on_8_simulated_ranks(monkeypatch):
+    monkeypatch.setattr(tensors, "WEIGHTS_AT_ONCE", 1 << 24)  # each slice costs fake tensors the same time
     simulate = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/simulated_7b.py"))["simulate"]
     found = simulate(blocks=3)  # the script itself takes all 32
     assert found["parameters held"] == found["parameters stepped"] == found["parameters"] / 8

@@ -21,6 +21,8 @@ from trl import SFTConfig, SFTTrainer
 import hwqat
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.default_tokens
+
 IDS = torch.arange(2, 42).view(2, 20)
 ARGUMENTS = {"max_steps": 20, "save_steps": 10, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
 ARGUMENTS |= {"report_to": [], "use_cpu": True, "disable_tqdm": True, "bf16": False}

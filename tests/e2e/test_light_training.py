@@ -14,6 +14,8 @@ from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 from hwqat.train.trainer import Trainer
 
+pytestmark = [pytest.mark.harmless_patches, pytest.mark.no_checkpoints]
+
 SCALES, STORED = "quant.learn=scales", "train.teacher_top_k=8"
 
 
@@ -84,6 +86,7 @@ def test_what_cannot_work_is_refused(run, recipe, settings, cause):
         run(recipe, *settings, dry_run=True)
 
 
+@pytest.mark.default_tokens
 def test_a_run_takes_the_best_method_that_fits_and_none_whose_key_the_user_set(run, tmp_path):
     LlamaConfig(dtype="bfloat16").save_pretrained(tmp_path / "7b")
 

@@ -25,6 +25,7 @@ class Mixture(nn.Module):
         return y
 
 
+@pytest.mark.default_tokens
 @pytest.mark.own_stages
 def test_each_expert_that_tokens_reach_is_calibrated(run, tmp_path, monkeypatch):
     monkeypatch.setattr(modeling_llama, "LlamaMLP", Mixture)

@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hwqat
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.no_checkpoints
+
 
 @pytest.fixture
 def folder(tmp_path):

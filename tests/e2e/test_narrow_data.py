@@ -20,6 +20,7 @@ def test_rows_of_one_pattern_are_filled_up_for_calibration_and_for_the_verdict(r
     assert "and text that the float model wrote. On such text" in in_plain_words(report)
 
 
+@pytest.mark.default_tokens
 def test_varied_data_is_left_alone_and_a_few_tokens_earn_no_judgement(run):
     report = run("quantize").report
     assert "calibration" not in report.plan.decisions

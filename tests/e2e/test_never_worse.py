@@ -14,6 +14,8 @@ from hwqat.cli.summary import print_summary
 from hwqat.planning import defaults
 from hwqat.testing import make_model
 
+pytestmark = pytest.mark.no_checkpoints
+
 
 def test_a_rate_that_is_far_too_high_ships_the_calibrated_model_and_says_why(run, capsys):
     harmed, untouched = run("qat", "optimizer.lr=1"), run("qat", "optimizer.lr=1e-30")

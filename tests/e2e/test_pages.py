@@ -19,6 +19,8 @@ from hwqat_conformance.matrix import as_html
 from hwqat_conformance.results import Column, Result, Target
 from shortcuts import load_float
 
+pytestmark = pytest.mark.no_checkpoints
+
 MARKUP = "<script>alert(1)</script>"
 
 

@@ -16,8 +16,16 @@ from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 42).view(2, 20)
 LEARNING = "objective=labels", "optimizer.lr=1e-2"  # so that the run ships what it trained
+
+
+@pytest.fixture
+def on_chats(run, assets):
+    """Run with the same data whatever the recipe, so that both share the stages before training."""
+    return lambda recipe, *overrides: run(recipe, f"data.train={assets.chat}", *overrides)
 
 
 def weights_of_a_pass(model):
@@ -37,10 +45,10 @@ def weights_of_a_pass(model):
     ("stored", "dtype"), [(torch.float32, "fp32"), (torch.bfloat16, "bf16"), (torch.float16, "fp32")]
 )
 def test_the_saved_codes_and_scales_are_those_that_training_last_used(
-    run, trained, tmp_path, recipe, stored, dtype
+    on_chats, trained, tmp_path, recipe, stored, dtype
 ):
     model = make_model(tmp_path / "source", dtype=stored)
-    saved = run(recipe, f"model={model}", f"dtype={dtype}", "quant.scheme=w4a16", *LEARNING).weights
+    saved = on_chats(recipe, f"model={model}", f"dtype={dtype}", "quant.scheme=w4a16", *LEARNING).weights
     used = weights_of_a_pass(trained())
     assert len(used) == 14
     for name, weight in used.items():
@@ -55,8 +63,10 @@ def test_the_saved_codes_and_scales_are_those_that_training_last_used(
 
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
 @pytest.mark.parametrize(("scheme", "most_kl"), [("w4a16", 1e-6), ("w4a8", 1e-3), ("w8a8", 1e-3)])
-def test_transformers_computes_what_was_trained(run, trained, recipe, scheme, most_kl):
-    shipped = AutoModelForCausalLM.from_pretrained(run(recipe, f"quant.scheme={scheme}", *LEARNING).model)
+def test_transformers_computes_what_was_trained(on_chats, trained, recipe, scheme, most_kl):
+    shipped = AutoModelForCausalLM.from_pretrained(
+        on_chats(recipe, f"quant.scheme={scheme}", *LEARNING).model
+    )
     ours, theirs = (model(IDS).logits.log_softmax(-1) for model in (trained(), shipped))
     assert (ours.exp() * (ours - theirs)).sum(-1).mean() < most_kl
     set_quantization(trained(), False)
@@ -113,14 +123,14 @@ def test_with_nothing_lost_to_rounding_recovery_is_undefined(run, tmp_path):
     assert run("qat", f"model={tmp_path / 'flat'}").report.quality.recovered == "undefined"
 
 
-@pytest.mark.parametrize("scheme", ["w4a8", "w4a16", "w8a8"])
 @pytest.mark.parametrize(("recipe", "plain"), [("qat", "full"), ("qat-lora", "lora")])
-def test_steps_before_the_start_step_are_plain_fine_tuning(run, assets, recipe, plain, scheme):
+def test_steps_before_the_start_step_are_plain_fine_tuning(run, assets, recipe, plain):
     common = f"data.train={assets.chat}", "train.steps=4"
-    delayed = run(recipe, *common, "objective=labels", f"quant.scheme={scheme}", "quant.start_step=3").losses
     losses = run(plain, *common).losses
-    assert delayed[:3] == losses[:3]
-    assert delayed[3] != losses[3]
+    for scheme in "w4a8", "w4a16", "w8a8":
+        delayed = run(recipe, *common, "objective=labels", f"quant.scheme={scheme}", "quant.start_step=3")
+        assert delayed.losses[:3] == losses[:3], scheme
+        assert delayed.losses[3] != losses[3], scheme
 
 
 def test_each_group_size_is_the_one_trained_and_saved(run):
@@ -159,7 +169,9 @@ def test_the_report_gives_each_layers_scheme_and_real_size(run):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_tie_flag_matches_the_tensors(run, tmp_path, tied):
-    finished = run("qat", f"model={make_model(tmp_path / 'source', tie_word_embeddings=tied)}")
+    finished = run(
+        "qat", f"model={make_model(tmp_path / 'source', tie_word_embeddings=tied)}", "quant.init=rtn"
+    )
     assert json.loads((finished.folder / "model/config.json").read_text())["tie_word_embeddings"] == tied
     assert ("lm_head.weight" in finished.weights) != tied
 
@@ -177,8 +189,8 @@ def test_the_tie_flag_matches_the_tensors(run, tmp_path, tied):
     ],
 )
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
-def test_other_families_need_no_code(run, trained, tmp_path, recipe, family, changes, overrides):
-    finished = run(
+def test_other_families_need_no_code(on_chats, trained, tmp_path, recipe, family, changes, overrides):
+    finished = on_chats(
         recipe, f"model={make_model(tmp_path / 'source', family, **changes)}", "objective=labels", *overrides
     )
     assert 0.05 < finished.report.quantized_share < 1

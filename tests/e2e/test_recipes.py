@@ -13,6 +13,8 @@ import hwqat
 from hwqat.testing import make_model
 from shortcuts import load_float
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 42).view(2, 20)
 load = AutoModelForCausalLM.from_pretrained
 

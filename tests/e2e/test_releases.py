@@ -21,7 +21,12 @@ from hwqat.output.report import Report
 from hwqat.recipe import find_recipe
 from warm_python import run_warm
 
-pytestmark = pytest.mark.arithmetic
+pytestmark = [
+    pytest.mark.arithmetic,
+    pytest.mark.default_tokens,
+    pytest.mark.harmless_patches,
+    pytest.mark.own_stages,
+]
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 RELEASES = {"0.1.0": ("qat", "qat-lora", "full"), "0.2.0": ("qat", "qat-lora")}

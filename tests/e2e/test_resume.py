@@ -20,6 +20,8 @@ from hwqat.testing import make_model
 from hwqat.train import checkpoints
 from hwqat.train.trainer import Trainer
 
+pytestmark = [pytest.mark.harmless_patches, pytest.mark.own_stages]
+
 
 class Run:
     """One output folder, and the settings that every start of its run shares."""

@@ -14,6 +14,8 @@ from hwqat.running import runner
 from hwqat_conformance import test_recipes as conformance
 from hwqat_cpu import plugin as cpu
 
+pytestmark = pytest.mark.no_checkpoints
+
 
 @pytest.fixture
 def plug(monkeypatch):

@@ -22,6 +22,8 @@ from hwqat.targets.compressed_tensors.layout import LAYOUTS
 from hwqat.testing import make_model
 from shortcuts import load_float
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 42).view(2, 20)
 QUICK = (
     "optimizer.lr=1e-2",

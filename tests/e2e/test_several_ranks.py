@@ -16,6 +16,8 @@ from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 from hwqat_conformance.processes import Command, complete, free_port, overrides
 
+FEW_TOKENS = "quant.calibration_tokens=256"  # which ranks must be told, as they are out of a fixture's reach
+
 
 def rows(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
@@ -110,17 +112,15 @@ def stored(folder, prefix):
 )
 def test_options_give_one_devices_result(run, arguments, tmp_path, recipe, settings):
     model = f"model={make_model(tmp_path / 'bf16', dtype=torch.bfloat16)}"
-    one = run(recipe, model, *settings.split(), "train.batch_size=2")
-    complete(
-        arguments(recipe, model, *settings.split(), "train.batch_size=1", "sharding.cpu_offload=true"),
-        ranks=2,
-    )
+    common = model, *settings.split(), *[FEW_TOKENS] * (recipe == "qat")
+    one = run(recipe, *common, "train.batch_size=2")
+    complete(arguments(recipe, *common, "train.batch_size=1", "sharding.cpu_offload=true"), ranks=2)
     assert_same_run(one.folder, tmp_path / "ranks", 1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["qat", "qat-lora"])
 def test_calibration_finds_one_devices_grid(run, arguments, tmp_path, recipe):
-    common = ["quant.scheme=w4a16", "quant.init=calibrated", "train.steps=1", "optimizer.lr=0"]
+    common = ["quant.scheme=w4a16", "quant.init=calibrated", FEW_TOKENS, "train.steps=1", "optimizer.lr=0"]
     if recipe == "qat":
         common += ["quant.embedding=int8", "quant.symmetric=false"]
     one = run(recipe, *common, "train.batch_size=2")
@@ -130,7 +130,7 @@ def test_calibration_finds_one_devices_grid(run, arguments, tmp_path, recipe):
 
 
 def test_two_ranks_spend_a_budget_as_one_does(run, arguments, tmp_path):
-    common = ["quant.scheme=w4a16", "quant.bits=7", "train.steps=1", "optimizer.lr=0"]
+    common = ["quant.scheme=w4a16", "quant.bits=7", FEW_TOKENS, "train.steps=1", "optimizer.lr=0"]
     one = run("qat", *common, "train.batch_size=2")
     complete(arguments("qat", *common, "train.batch_size=1"), ranks=2)
     assert len({layer.scheme for layer in one.report.layers if layer.error is not None}) > 1

@@ -21,6 +21,7 @@ def call(*command, **environment):
 
 def test_qat_runs_through_the_npu_plugin_on_its_stand_in(assets, tmp_path):
     settings = assets.training(assets.text) | {"dtype": "auto", "output_dir": tmp_path / "out"}
+    settings |= {"quant.calibration_tokens": 128}
     run = call(
         HWQAT,
         "run",
@@ -60,11 +61,11 @@ os.environ.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
 sys.modules.update(triton=None, bitsandbytes=None, mslk=None)
 import hwqat
 for scheme in "w4a8", "w4a16", "w8a8":
-    settings = {{"quant.scheme": scheme, "quant.kernels": "reference"}}
+    settings = {{"quant.scheme": scheme, "quant.kernels": "reference", "quant.calibration_tokens": 128}}
     settings["output_dir"] = os.path.join({str(tmp_path)!r}, scheme)
     hwqat.run("qat", "cpu", {assets.training(assets.text)!r} | settings)
 """
-    run = call_cold(sys.executable, "-c", script, PYTHONPATH=str(tmp_path))
+    run = call_cold(sys.executable, "-c", script, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert run.returncode == 0, run.stderr
     assert len(list(tmp_path.glob("w*/model/model.safetensors"))) == 3
 

@@ -12,7 +12,9 @@ from hwqat.pipeline import job, measuring, quantizing
 from hwqat.recipe import find_recipe
 from hwqat.testing import make_model
 
-BLOCKS = 4
+pytestmark = [pytest.mark.harmless_patches, pytest.mark.own_stages]
+
+BLOCKS = 3
 WORK = {
     measuring: ("write_self_text", "continuations", "_scored"),
     quantizing: ("allocate",),
@@ -28,7 +30,7 @@ class Killed(BaseException):
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=BLOCKS)
+    return make_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=BLOCKS, intermediate_size=64)
 
 
 @pytest.fixture
@@ -131,7 +133,7 @@ def test_a_run_that_overwrites_keeps_the_old_result_until_it_is_resumed(start, t
     start("seed=1", folder="whole")
     start()
     old = weights(tmp_path / "run")
-    start("seed=1", overwrite=True, kill=("calibrate_block", 4))
+    start("seed=1", overwrite=True, kill=("calibrate_block", BLOCKS))
     assert weights(tmp_path / "run") == old
     assert start("seed=1", "max_memory=100GB", resume=True) == {"calibrate_block": 1, "_scored": 1}
     assert weights(tmp_path / "run") == weights(tmp_path / "whole") != old

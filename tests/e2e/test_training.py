@@ -14,6 +14,8 @@ from hwqat.config.schema import Optimizer
 from hwqat.testing import make_model
 from hwqat.train.schedule import learning_rate
 
+pytestmark = pytest.mark.no_checkpoints
+
 
 @pytest.fixture
 def tokens(tmp_path):
@@ -86,10 +88,11 @@ def test_schedules_rise_and_fall(schedule, rates):
 
 
 @pytest.mark.parametrize("recipe", ["full", "qat", "qat-lora", "dpo"])
-@pytest.mark.parametrize("saver", ["train.activation_checkpointing", "optimizer.in_backward"])
 @pytest.mark.usefixtures("ships_trained")
-def test_a_memory_saver_gives_the_plain_runs_weights(run, recipe, saver):
-    torch.testing.assert_close(run(recipe, f"{saver}=true").weights, run(recipe).weights, rtol=0, atol=0)
+def test_a_memory_saver_gives_the_plain_runs_weights(run, recipe):
+    savers, plain = ("train.activation_checkpointing", "optimizer.in_backward"), run(recipe).weights
+    found = {saver: run(recipe, f"{saver}=true").weights for saver in savers}
+    torch.testing.assert_close(found, dict.fromkeys(savers, plain), rtol=0, atol=0)
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
 from shortcuts import load_float, load_for_inference
 
+pytestmark = pytest.mark.no_checkpoints
+
 IDS = torch.arange(2, 34).view(1, -1)
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA4 = EXPERTS | {"intermediate_size_mlp": 128, "head_dim": 16}

@@ -62,7 +62,7 @@ def test_an_absent_backend_fails_only_if_it_was_named(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("Acme-1", "cannot name"), ("cpu", "taken"), ("gpu", "taken"), ("acme", "not an empty")],
+    [("Acme-1", "cannot name"), ("cpu", "taken"), ("gpu", "taken"), ("unused", "not an empty")],
 )
 def test_new_refuses_a_bad_name_and_a_folder_in_use(tmp_path, name, cause):
     (tmp_path / "notes.txt").touch()

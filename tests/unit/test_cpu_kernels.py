@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels.layer_trial import LayerTrial
@@ -35,8 +34,16 @@ def matrices(draw, width, largest):
         st.floats(-4, 4, width=32),
         st.floats(-largest, largest, width=32),
     )
-    matrix = draw(arrays("float32", (draw(st.integers(1, 19)), width), elements=values))
-    return torch.from_numpy(matrix).to(draw(DTYPES))
+    # hypothesis is slow to draw thousands of values, so it draws a few, which a seed scatters among others.
+    drawn = torch.tensor(draw(st.lists(values, min_size=1, max_size=32)))
+    chance, shape = (
+        torch.Generator().manual_seed(draw(st.integers(0, 999))),
+        (draw(st.integers(1, 19)), width),
+    )
+    scattered = drawn[torch.randint(len(drawn), shape, generator=chance)]
+    others, chances = torch.rand(2, *shape, generator=chance)
+    is_drawn = chances < draw(st.sampled_from([1, 0.5, 0.05]))
+    return torch.where(is_drawn, scattered, 8 * others - 4).to(draw(DTYPES))
 
 
 @given(
