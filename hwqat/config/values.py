@@ -16,13 +16,13 @@ LEAST_PLAIN_BYTES = 10_000  # a saved config has its sizes in bytes, and a small
 
 def scheme_name(written: object) -> str:
     """Return the scheme's name as the table has it."""
-    from hwqat.grids.schemes import GRIDS, MIXES
+    from hwqat.grids.schemes import GRIDS, MIXES, names_with_bits
 
     name = str(written).lower()  # llama.cpp writes its types in capitals
     if (name := SCHEME_ALIASES.get(name, name)) in GRIDS | MIXES:
         return name
     if bits := _bits(name):
-        alike = ", ".join(one for one, grid in GRIDS.items() if grid.scheme.weight_bits == bits)
+        alike = ", ".join(names_with_bits(bits))
         hint = (
             f"Those of {bits:g} bits are {alike}." if alike else f"For an average, set quant.bits={bits:g}."
         )

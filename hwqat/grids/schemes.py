@@ -94,3 +94,7 @@ def make_side_scheme(name: str, group_size: int | None, symmetric: bool, scale_d
 def family_of(scheme: Scheme) -> tuple[object, ...]:
     """Return a key shared by schemes that a budget may swap. Input rounding sets the speed, so it stays."""
     return scheme.scales, scheme.codes == "float", scheme.activations is None
+
+
+def names_with_bits(bits: float) -> list[str]:
+    return [name for name, grid in GRIDS.items() if grid.scheme.weight_bits == bits]

@@ -175,8 +175,14 @@ def test_a_bare_loop_trains_what_is_saved(load, rows, tokenizer, tmp_path, famil
 
 def test_the_calls_give_what_the_quantize_recipe_gives(load, run, rows, tmp_path):
     (data := tmp_path / "rows.jsonl").write_text(json.dumps({"input_ids": rows.flatten()[:256].tolist()}))
-    made = run("quantize", "quant.scheme=w4a16", f"data.train={data}", "data.max_seq_len=256")
-    model = hwqat.prepare(load())
+    made = run(
+        "quantize",
+        "quant.scheme=w4a16",
+        f"data.train={data}",
+        "data.max_seq_len=256",
+        "quant.calibration_tokens=256",
+    )
+    model = hwqat.prepare(load(), calibration_tokens=256)
     hwqat.calibrate(model, [rows.flatten()[:256]])
     hwqat.save(model, tmp_path / "saved")
     torch.testing.assert_close(load_file(tmp_path / "saved/model.safetensors"), made.weights, rtol=0, atol=0)

@@ -24,7 +24,7 @@ import hwqat
 from e2e.gguf_families import EXPERTS, GEMMA4, LFM2, MODELS, QWEN35, SECTIONS, enliven
 from e2e.test_llama_cpp_families import gaps, written
 from hwqat.sources.source import ModelSource
-from hwqat.targets.gguf import runtime
+from hwqat.targets.gguf import image_runtime
 from hwqat.targets.gguf.file import GgufFile
 from hwqat.targets.gguf.towers import siglip
 from hwqat.targets.gguf.towers.table import TOWERS
@@ -206,7 +206,7 @@ def test_an_export_keeps_neither_file_if_llama_cpp_sees_another_image(tmp_path, 
 
 @in_llama_cpp
 def test_a_tower_that_takes_too_long_is_kept_unchecked(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "IMAGE_SECONDS", 0)
+    monkeypatch.setattr(image_runtime, "IMAGE_SECONDS", 0)
     source, file = ModelSource(make_model(tmp_path / "source", "idefics3")), tmp_path / "model.gguf"
     (line,) = GgufFile(source, source.tokenizer).judge_companions(written(source, file), file)
     assert "mmproj.gguf is not checked" in line
