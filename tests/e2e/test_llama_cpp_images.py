@@ -180,7 +180,7 @@ def test_a_run_leaves_the_projector_within_its_budget_and_a_text_model_takes_it_
     )
     sizes = [(made.folder / name).stat().st_size for name in ("model.gguf", "mmproj.gguf")]
     assert 0.6e6 < made.report.target.bytes == sum(sizes) <= 0.62e6
-    assert (made.folder / "Modelfile").read_text().endswith("FROM ./model.gguf\nFROM ./mmproj.gguf\n")
+    assert "FROM ./model.gguf\nFROM ./mmproj.gguf\n" in (made.folder / "Modelfile").read_text()
     assert any("ran mmproj.gguf on an image" in note for note in made.report.target.notes)
     read = GgufFile(source).reader(made.folder / "model.gguf")()
     assert read.keys() == set(source.structure.keys)

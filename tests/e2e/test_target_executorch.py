@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hwqat
+from hwqat.targets.probe import Probe
 from hwqat.testing import make_model
 from shortcuts import load_for_inference
 
@@ -21,9 +22,9 @@ def gap(made):
     from hwqat.targets.executorch.runtime import predict
 
     ids = torch.randint(320, (24,), generator=torch.Generator().manual_seed(0))
-    found = predict(made.folder / "model.pte", ids)
-    ours = load_for_inference(made.model, native=False).module(ids[None]).logits[0, found.first :]
-    return (ours.softmax(-1) * (ours.log_softmax(-1) - found.logits.log_softmax(-1))).sum(-1).max()
+    found = predict(made.folder / "model.pte", Probe([], "", [], ids, list(range(5, 24)), []))
+    ours = load_for_inference(made.model, native=False).module(ids[None]).logits[0, 5:]
+    return (ours.softmax(-1) * (ours.log_softmax(-1) - found.log_probabilities)).sum(-1).max()
 
 
 def test_the_llm_runner_writes_the_trained_models_text_from_one_copy_of_the_table(run, tmp_path):
