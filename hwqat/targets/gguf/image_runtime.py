@@ -15,6 +15,7 @@ from hwqat.targets.gguf.server import plain_environment
 
 IMAGE_PROGRAM = "llama-mtmd-cli"
 PRINTED_VALUES = 16
+TRIES = 6  # a thread writes its log, whose end is lost if the program is done first
 IMAGE_SECONDS = 600  # a large tower can take far longer in a build without vector instructions
 
 
@@ -32,27 +33,42 @@ def first_features(model: Path, projector: Path, pixels: Tensor) -> Tensor | Non
         switches = "--no-warmup", "-fit", "off", "-fa", "off", "-v", "-dev", "none"
         # Unasked, a tower gets no BLAS, and conda-forge's build is then several times slower.
         environment = {"MTMD_BACKEND_DEVICE": "BLAS", **plain_environment(), "MTMD_DEBUG_EMBEDDINGS": "1"}
-        log: list[str] = []
-        with subprocess.Popen(
-            [IMAGE_PROGRAM, *map(str, (*files, *sizes, *prompt, *switches))],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            env=environment,
-        ) as process:
-            (timer := Timer(IMAGE_SECONDS, process.kill)).start()
-            deadline = time.monotonic() + IMAGE_SECONDS - 1
-            try:
-                for line in process.stdout or ():
-                    if "Stats: mean" in line:  # the other tiles and the answer would only cost time
-                        printed = "".join(log).rpartition("Token 0 (first")[2]
-                        values = re.findall(r"(?<![\d.])-?\d+\.\d{6}(?= )|nan|inf", printed)
-                        return torch.tensor([float(value) for value in values])
-                    log.append(line)
-                if process.wait() and time.monotonic() < deadline:
-                    raise RunError(f"{IMAGE_PROGRAM} says:\n{''.join(log[-8:]).rstrip()}")
-            finally:
-                timer.cancel()
-                process.kill()
+        command = [IMAGE_PROGRAM, *map(str, (*files, *sizes, *prompt, *switches))]
+        deadline = time.monotonic() + IMAGE_SECONDS
+        for _ in range(TRIES):
+            log, status = _log_until_features(command, environment, deadline)
+            if status is None:
+                values = re.findall(
+                    r"(?<![\d.])-?\d+\.\d{6}(?= )|nan|inf", "".join(log).rpartition("Token 0 (first")[2]
+                )
+                return torch.tensor([float(value) for value in values])
+            if time.monotonic() >= deadline:
+                return None
+    if status:
+        raise RunError(f"{IMAGE_PROGRAM} says:\n{''.join(log[-8:]).rstrip()}")
     return None
+
+
+def _log_until_features(
+    command: list[str], environment: dict[str, str], deadline: float
+) -> tuple[list[str], int | None]:
+    """Return the program's log, and its status if it ended before it had printed the features."""
+    log: list[str] = []
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        env=environment,
+    ) as process:
+        (timer := Timer(deadline - time.monotonic(), process.kill)).start()
+        try:
+            for line in process.stdout or ():
+                if "Stats: mean" in line:  # the other tiles and the answer would only cost time
+                    return log, None
+                log.append(line)
+            return log, process.wait()
+        finally:
+            timer.cancel()
+            process.kill()
