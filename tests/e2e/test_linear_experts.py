@@ -29,10 +29,10 @@ class Mixture(nn.Module):
 @pytest.mark.own_stages
 def test_each_expert_that_tokens_reach_is_calibrated(run, tmp_path, monkeypatch):
     monkeypatch.setattr(modeling_llama, "LlamaMLP", Mixture)
-    source = make_model(tmp_path / "source", initializer_range=0.1)
+    source = make_model(tmp_path / "source", initializer_range=0.1, num_hidden_layers=1)
     settings = f"model={source}", "quant.scheme=w3a16", "quant.skip=self_attn", "data.max_eval_tokens=480"
     report = run("quantize", *settings).report
-    assert report.experts.total == 18
-    assert 2 <= report.experts.unreached <= 6
+    assert report.experts.total == 9
+    assert 1 <= report.experts.unreached <= 4
     monkeypatch.setattr(block, "calibrate_routed_layers", lambda *_: Experts())
-    assert report.quality.calibrated.kl < 0.9 * run("quantize", *settings).report.quality.calibrated.kl
+    assert report.quality.calibrated.kl < 0.85 * run("quantize", *settings).report.quality.calibrated.kl
