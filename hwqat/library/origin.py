@@ -4,14 +4,12 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 from hwqat.errors import UserError
 from hwqat.models.spec import ModelSpec
 from hwqat.plan_log import PlanLog
 from hwqat.sources import side_files
 from hwqat.sources.files import PROCESSOR_FILES
-from hwqat.sources.location import HUB_NAME, Location
+from hwqat.sources.location import Location
 from hwqat.sources.tokenizer import as_published, load_tokenizer
 
 
@@ -26,14 +24,14 @@ def as_loaded(spec: ModelSpec, tokenizer: Any, log: PlanLog) -> tuple[ModelSpec,
         if getattr(one, "use_cache", None) is False:  # Trainer turns it off, which slows all generation
             one.use_cache = True
     whole = _WithFiles(spec.name, config, spec.trust_remote_code)
-    if at := _at_hand(spec.name, "config.json"):
+    if at := Location.at_hand(spec.name, "config.json"):
         patterns = *side_files.LICENCES, *(PROCESSOR_FILES if spec.structure.towers else ())
         whole.carried_files = side_files.matching(
             at, side_files.file_names(at), patterns
         ) | side_files.own_code(at)
     if tokenizer is None:
         return whole, None
-    if not (at := _at_hand(getattr(tokenizer, "name_or_path", ""), "tokenizer_config.json")):
+    if not (at := Location.at_hand(getattr(tokenizer, "name_or_path", ""), "tokenizer_config.json")):
         return whole, copy.deepcopy(tokenizer)
     try:
         published = load_tokenizer(at, type(tokenizer).__module__.startswith("transformers_modules"))
@@ -44,11 +42,3 @@ def as_loaded(spec: ModelSpec, tokenizer: Any, log: PlanLog) -> tuple[ModelSpec,
     if changed:
         log.note(f"The tokenizer is saved with the {', '.join(changed)} that its own files give.")
     return whole, saved
-
-
-def _at_hand(name: str, file: str) -> Location | None:
-    """Return the folder that `name` was loaded from, which for a hub model is in the hub's cache."""
-    if not name or Path(name, file).is_file():
-        return Location(name) if name else None
-    found = try_to_load_from_cache(name, file) if HUB_NAME.fullmatch(name) else None
-    return Location(str(Path(found).parent)) if isinstance(found, str) else None

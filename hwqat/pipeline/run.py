@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from hwqat.budget.choices import Budget
@@ -124,8 +123,7 @@ class Run:
         """Fetch the model, and open the cache for what is made from its files."""
         source, context, resumed = plan.setup.source, plan.setup.context, plan.resumed
         cache = StageCache(output, pinned=resumed.stages if resumed else {})
-        files = collectives.on_lead(lambda: [_checksums(folder) for folder in source.folders])
-        files = [*files, {name: measure_file(path) for name, path in source.carried_files.items()}]
+        files = collectives.on_lead(lambda: _checksums(source))
         cache = cache.given(version("hwqat"), files, context.dtype_name, context.kernels.native)
         cache = cache.given(plan.data.image_options)
         (weights := Lazy(read_weights, source))()  # a model that cannot be read ends the run here
@@ -140,5 +138,8 @@ class Run:
         return self.setup.context
 
 
-def _checksums(folder: Path) -> dict[str, object]:
-    return {path.name: measure_file(path) for pattern in SOURCE_FILES for path in folder.glob(pattern)}
+def _checksums(source: ModelSource) -> list[dict[str, object]]:
+    read = ({one.name: one for form in SOURCE_FILES for one in at.glob(form)} for at in source.folders)
+    return [
+        {name: measure_file(one) for name, one in files.items()} for files in (*read, source.carried_files)
+    ]

@@ -1,6 +1,5 @@
 """The training stage."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,6 +17,7 @@ from hwqat.pipeline.quantizing import Calibration
 from hwqat.pipeline.run import Run
 from hwqat.pipeline.training_plan import TrainingPlan
 from hwqat.signals import stopping_later
+from hwqat.sources.generation_settings import listed, with_stops
 from hwqat.targets.registry import RUNTIMES
 from hwqat.targets.saving import Saved, read_weights
 from hwqat.terminal import progress, say
@@ -120,11 +120,9 @@ def _with_stored_teacher(run: Run, plan: TrainingPlan, data: Splits) -> Training
 
 def _stop_at_turn_ends(run: Run, model: Any, data: Splits) -> None:
     """Make generation stop at the tokens that the model learns to end its turns with."""
-    stops = model.generation_config.eos_token_id
-    stops = [stops] if isinstance(stops, int) else stops or []
+    stops = listed(model.generation_config.eos_token_id)
     if new := sorted(data.turn_ends - set(stops)):
-        model.generation_config = copy.deepcopy(model.generation_config)
-        model.generation_config.eos_token_id = [*new, *stops]
+        model.generation_config = with_stops(model.generation_config, [*new, *stops])
         names = " and ".join(run.setup.source.tokenizer.convert_ids_to_tokens(new))
         run.plan.log.note(
             f"The model learns to end its turns with {names}, which is added to its eos_token_id."

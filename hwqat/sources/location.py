@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from huggingface_hub import ResolvedRevision, resolve_revision
+from huggingface_hub import ResolvedRevision, resolve_revision, try_to_load_from_cache
 from transformers.utils import cached_file
 
 from hwqat.errors import UserError
@@ -37,6 +37,14 @@ class Location:
             raise UserError(f"There is no {inner} folder {name}.")
         with reading("config", name):
             return cls(name, resolve_revision(name, revision=revision))
+
+    @classmethod
+    def at_hand(cls, name: str, file: str, revision: str | None = None) -> Self | None:
+        """Return the folder that has this file of a model, which for a hub model is in the hub's cache."""
+        if name and Path(name, file).is_file():
+            return cls(name)
+        found = try_to_load_from_cache(name, file, revision=revision) if HUB_NAME.fullmatch(name) else None
+        return cls(str(Path(found).parent)) if isinstance(found, str) else None
 
     def __str__(self) -> str:
         return f"{self.name} at {self.revision.resolved[:7]}" if self.revision else self.name

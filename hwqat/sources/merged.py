@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 
 from hwqat.sources.files import stored_tensors, weight_files
-from hwqat.sources.location import HUB_NAME
+from hwqat.sources.location import Location
 from hwqat.sources.saved_adapter import PREFIX, SavedAdapter
 
 TORCHTUNE_FILE = "adapter_model.pt"  # torchtune writes it beside the merged weights
@@ -65,11 +64,9 @@ def holds_adapter(adapter: SavedAdapter, folder: Path) -> bool | None:
 def _base_folder(adapter: SavedAdapter) -> Path | None:
     """Return the folder of the base that the adapter names, if its weights need no download."""
     name = os.path.expanduser(adapter.config.base_model_name_or_path or "")
-    if not os.path.isdir(name) and HUB_NAME.fullmatch(name):
-        config = try_to_load_from_cache(name, "config.json", revision=adapter.config.revision)
-        name = os.path.dirname(config) if isinstance(config, str) else ""
-    files = weight_files(Path(name)) if os.path.isdir(name) else []
-    return Path(name) if files and all(map(Path.is_file, files)) else None
+    at = Location.at_hand(name, "config.json", adapter.config.revision)
+    files = weight_files(Path(at.name)) if at else []
+    return Path(at.name) if at and files and all(map(Path.is_file, files)) else None
 
 
 def _changes(adapter: SavedAdapter, stored: Tensors) -> Iterator[tuple[str, Tensor]]:

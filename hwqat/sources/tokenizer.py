@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, TokenizersBackend
 
+from hwqat.data.encoding import opening_tokens
 from hwqat.errors import UserError
 from hwqat.models.spec import quiet
 from hwqat.sources.location import Location
@@ -69,11 +70,14 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if entries.get("tokenizer_class") == "TokenizersBackend":
         entries["tokenizer_class"] = "PreTrainedTokenizerFast"
     elif tokenizer.bos_token_id is not None:  # there, a family's class goes by these and not by the file
-        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        entries |= {"add_bos_token": adds_bos, "add_eos_token": appends_eos(tokenizer)}
+        entries |= {"add_bos_token": prepends_bos(tokenizer), "add_eos_token": appends_eos(tokenizer)}
     if isinstance(entries.get("extra_special_tokens"), list):  # it was a mapping, and a list crashes them
         entries["additional_special_tokens"] = entries.pop("extra_special_tokens")
     file.write_text(json.dumps(entries, indent=2) + "\n", encoding="utf-8")
+
+
+def prepends_bos(tokenizer: Any) -> bool:
+    return opening_tokens(tokenizer)[:1] == [tokenizer.bos_token_id]
 
 
 def appends_eos(tokenizer: Any) -> bool:

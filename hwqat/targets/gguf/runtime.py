@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def predict(path: Path, probe: Probe, vocabulary: int, splits_alike: bool) -> Pr
             stack.close()
             ask = stack.enter_context(serving(path, context, "--no-jinja", "--chat-template", "chatml"))
             cause = str(error).splitlines()[-1]
-            probe, remarks = replace(probe, messages=[]), [f"llama.cpp cannot run the chat template: {cause}"]
+            remarks.append(f"llama.cpp cannot run the chat template: {cause}")
             written = ""
         if written and ask("/tokenize", content=written, add_special=True)["tokens"] != probe.prompt_ids:
             remarks.append(_difference(written, probe.prompt, splits_alike))

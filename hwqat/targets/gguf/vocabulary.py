@@ -8,11 +8,10 @@ from typing import Any
 
 import gguf
 
-from hwqat.data.encoding import opening_tokens
 from hwqat.data.messages import BadRow
 from hwqat.data.templates import render
 from hwqat.errors import UserError, first_few
-from hwqat.sources.tokenizer import appends_eos
+from hwqat.sources.tokenizer import appends_eos, prepends_bos
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 NEVER_MERGED = -1e9
@@ -64,7 +63,7 @@ class Vocabulary:
         if architecture == "gemma4" and self._is_sentencepiece and not self._prefixes_space:
             self._model = self._splitter = "gemma4"
         self._strips = any(added["rstrip"] for added in spec["added_tokens"])
-        self.adds_bos = opening_tokens(tokenizer)[:1] == [tokenizer.bos_token_id]
+        self.adds_bos = prepends_bos(tokenizer)
         self.notes: list[str] = []
         """Where llama.cpp's tokens differ from the tokenizer's."""
         for step in _steps(spec["normalizer"], "normalizers"):
