@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-from itertools import groupby
 
 import datasets
 import pyarrow.parquet
@@ -14,13 +13,7 @@ from hypothesis import strategies as st
 
 from chat_families import QWEN
 from hwqat import UserError
-from hwqat.config.schema import TrainData
 from hwqat.data import readers
-from hwqat.data.splits import read_splits
-from hwqat.data.tokenizing import Tokenizing
-from hwqat.output.report import PlanRecord
-from hwqat.plan_log import PlanLog
-from hwqat.sources.source import ModelSource
 
 ROWS = [{"prompt": f'say "{n}",\nplease', "response": f"the café {n}."} for n in range(20)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -32,35 +25,6 @@ def table(delimiter=","):
         [ROWS[0], *(row.values() for row in ROWS)]
     )
     return text.getvalue()
-
-
-@pytest.fixture
-def read(assets, tmp_path):
-    source = ModelSource(assets.model)
-
-    def read(name, content=None, pairs=False, **settings):
-        if content is not None:
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        names = [str(tmp_path / one) for one in name.split()]
-        config, log = (
-            TrainData(**{"train": names, "eval": names[0] if pairs else assets.text} | settings),
-            PlanLog(),
-        )
-        read.splits = read_splits(config, Tokenizing(config, source.tokenizer, 320, 256, log, pairs), log)
-        read.plan = PlanRecord.model_validate(log.for_report())
-        return [sample.table.tolist() for sample in read.splits.train]
-
-    def marked(*args, **settings):
-        """All the text, with what is learnt in brackets."""
-        text = ""
-        for ids, labels, _ in read(*args, **settings):
-            for on, run in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] >= 0):
-                text += ("[{}]" if on else "{}").format(source.tokenizer.decode([token for token, _ in run]))
-        return text.replace("<|start|>", "").replace("<|end|>", "/").replace("\n", " ").strip()
-
-    read.tokenizer, read.marked = source.tokenizer, marked
-    return read
 
 
 def jsonl(rows):
@@ -408,50 +372,3 @@ def test_a_folder_with_splits_keeps_them_apart_and_says_so(read, tmp_path, name,
     assert read("hub", eval=str(tmp_path / "hub")) == train
     assert [sample.table.tolist() for sample in read.splits.held_out] == test
     assert name.format("train" if card else "test") in read.plan.notes[0]
-
-
-@pytest.mark.parametrize("columns", [("text",), ("prompt", "response")])
-@pytest.mark.parametrize("unit", ["the cat sees é. ", "user"])
-def test_only_the_start_of_a_huge_row_is_tokenized(read, monkeypatch, columns, unit):
-    text, sizes, own = unit * 200_000, [], type(read.tokenizer).__call__
-
-    def counted(self, text, **options):
-        sizes.append(len(text))
-        return own(self, text, **options)
-
-    def row(text):
-        return jsonl([dict(zip(columns[::-1], (text, "a"), strict=False))])
-
-    expected = read("short.jsonl", row(text[:2000]), max_seq_len=64)
-    monkeypatch.setattr(type(read.tokenizer), "__call__", counted)
-    assert read("huge.jsonl", row(text), max_seq_len=64) == expected
-    assert sum(sizes) < len(text) / 20
-    assert "1 were cut to 64 tokens" in read.plan.notes[-1]
-
-
-def test_text_is_one_stream_in_full_blocks_however_it_is_read(read, monkeypatch):
-    text = "the cat sees\n\n  my sister. " * 40
-    ids = read.tokenizer(text)["input_ids"]
-    monkeypatch.setattr(readers, "TEXT_CHUNK", 50)
-    blocks = [table[0] for table in read("a.txt", "\ufeff" + text.replace("\n", "\r\n"), max_seq_len=7)]
-    assert blocks == [ids[i : i + 7] for i in range(0, len(ids) - 6, 7)]
-
-
-def test_a_cut_answer_keeps_its_labels_and_a_lost_one_is_counted(read):
-    rows = [{"prompt": "the", "response": "the cat " * 30}, {"prompt": "the cat " * 30, "response": "no"}]
-    ((ids, labels, _),) = read("a.jsonl", jsonl(rows), max_seq_len=24)
-    assert len(ids) == 24
-    assert labels[-8:] == ids[-8:]
-    assert "1 were cut to 24 tokens and 1 dropped" in read.plan.notes[-1]
-
-
-def test_the_plan_shows_a_sample_with_its_supervised_tokens_marked(read):
-    read("a.jsonl", JSONL)
-    assert read.plan.decisions["sample"].endswith("assistant\\n⟦the café 0.<|end|>⟧\\n")
-
-
-def test_held_out_rows_are_not_trained_on(read):
-    trained = read("a.jsonl", JSONL, eval=None)
-    held_out = [sample.table.tolist() for sample in read.splits.held_out]
-    assert len(held_out) == 2
-    assert sorted(trained + held_out) == sorted(read("a.jsonl"))
