@@ -13,6 +13,7 @@ from hwqat.backend.hook_results import (
     Probe,
     Projection,
     QuantKernels,
+    SolverKernels,
 )
 from hwqat.backend.hookspecs import hookimpl
 from hwqat.grids.activations import fake_quantize_activations, quantize_activations
@@ -37,6 +38,7 @@ __all__ = [
     "QuantizedActivations",
     "QuantizedWeight",
     "Scheme",
+    "SolverKernels",
     "fake_quantize_activations",
     "fused_step_works",
     "hookimpl",

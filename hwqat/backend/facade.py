@@ -16,7 +16,7 @@ from hwqat.errors import suggestion
 from hwqat.host import thread_count
 
 if TYPE_CHECKING:
-    from hwqat.backend.hook_results import AdamKernel, Matmul, ModelKernels, QuantKernels
+    from hwqat.backend.hook_results import AdamKernel, Matmul, ModelKernels, QuantKernels, SolverKernels
     from hwqat.grids.scheme import Scheme
 
 HOOKS = tuple(name for name in vars(hookspecs) if name.startswith("hwqat_"))
@@ -118,6 +118,12 @@ class Backend:
 
     def matmul(self, dtype: torch.dtype) -> Matmul | None:
         return cast("Matmul | None", self._hooks.hwqat_matmul(dtype=dtype, device=self.device))
+
+    def int16_matmul(self) -> Matmul | None:
+        return cast("Matmul | None", self._hooks.hwqat_int16_matmul(device=self.device))
+
+    def solver_kernels(self) -> SolverKernels | None:
+        return cast("SolverKernels | None", self._hooks.hwqat_solver_kernels(device=self.device))
 
     def profiler_activities(self) -> list[Any]:
         return list(self._hooks.hwqat_profiler_activities())

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from hwqat.grids.residuals import Levels, ResidualSums
     from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 
 API_VERSION = 1
@@ -18,6 +19,10 @@ Matmul: TypeAlias = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
 TensorFunction: TypeAlias = Callable[["torch.Tensor"], "torch.Tensor"]
 DecoderStep: TypeAlias = Callable[["Tensor", "Tensor", "Tensor", Sequence["Tensor"], int], "Tensor"]
 AdamKernel: TypeAlias = Callable[["Tensor", "Tensor", "Moment", "Moment", "AdamStep"], None]
+AddProducts: TypeAlias = Callable[["Tensor", "Tensor | None", "Tensor", "Tensor"], None]
+RoundColumns: TypeAlias = Callable[
+    ["Tensor", "Tensor", "Tensor", "Tensor", "Tensor | None", "Levels"], "Tensor"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,6 +182,31 @@ class ModelKernels:
     rotary cosines and sines, each block's keys and values as (heads, capacity, size), and its position. It
     stores the token's keys and values, and returns the logits."""
     variants: tuple[ModelKernels, ...] = ()
+    """As in `QuantKernels`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolverKernels:
+    """Kernels for calibration. Each is optional, and `hwqat/kernels/solver.py` has its reference.
+
+    Tensors are contiguous, not empty, on the device, and fp32 unless the field says otherwise. A grid comes
+    as `levels`, a rising tuple of at most 256 values, so one kernel serves every scheme.
+    """
+
+    name: str
+    """The name that the plan shows."""
+    add_products: AddProducts | None = None
+    """Given (m, n) `sums`, (tokens, m) `a`, (tokens, n) `b` and (tokens,) `weights` of at least 0, add
+    `a.T @ diag(weights) @ b` to the sums. If `a` is None it stands for `b`, and only the lower triangle is
+    read afterwards. `a` and `b` are both fp32 or both of the compute dtype. The sums only steer choices, so
+    the kernel may round its operands to 16 bits."""
+    residual_sums: ResidualSums | None = None
+    """The scale search. Given (rows, groups, size) weights, their (matrices, groups, size) importance,
+    (candidates, rows, groups) scales and any zeros, `levels` and `fit`, return each group's weighted sums."""
+    round_columns: RoundColumns | None = None
+    """The column loop of GPTQ, for a batch of matrices and up to 128 of their inputs. It takes `target`,
+    `moved`, `feed`, `scales`, any `zeros` and `levels`. It updates `moved`, and returns the errors."""
+    variants: tuple[SolverKernels, ...] = ()
     """As in `QuantKernels`."""
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ModelKernels,
         Probe,
         QuantKernels,
+        SolverKernels,
     )
     from hwqat.grids.scheme import Scheme
 
@@ -91,8 +92,20 @@ def hwqat_model_kernels(dtype: torch.dtype, device: torch.device) -> ModelKernel
 
 
 @hookspec
+def hwqat_solver_kernels(device: torch.device) -> SolverKernels | None:
+    """Offer kernels for calibration's Gram products, scale search and column loop. Default: the reference."""
+
+
+@hookspec
 def hwqat_matmul(dtype: torch.dtype, device: torch.device) -> Matmul | None:
     """Offer a faster `a @ b` for 2-D tensors, either of which may be transposed. Default: `torch.mm`."""
+
+
+@hookspec
+def hwqat_int16_matmul(device: torch.device) -> Matmul | None:
+    """Offer a faster `a @ b` for fp32 tensors that rounds its operands to 16-bit integers. A result may be
+    off by a ten-thousandth of its row's length times its column's. `dtype=auto` takes it unless bf16 is
+    fast. Default: none."""
 
 
 @hookspec

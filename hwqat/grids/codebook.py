@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hwqat.grids.grid import Grid
+from hwqat.grids.residuals import Levels
 
 
 class CodebookGrid(Grid):
@@ -18,6 +19,10 @@ class CodebookGrid(Grid):
     @property
     def limits(self) -> tuple[float, float]:
         return self.values[0], self.values[-1]
+
+    @property
+    def levels(self) -> Levels:
+        return tuple(self.values)
 
     @property
     def search_factors(self) -> Sequence[float]:

@@ -11,7 +11,7 @@ from hwqat.grids.codebook import CodebookGrid
 from hwqat.grids.grid import divide, extremes
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.offsets import OffsetGrid
-from hwqat.grids.refined import fitted_scales
+from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantizedWeight, QuantParams
 
 EMBEDDING_SCHEMES = {"auto": "q6_k", "int4": "iq4_nl", "int8": "q8_0"}
@@ -92,10 +92,8 @@ class Iq4Grid(CodebookGrid):
         halves = (2 * x).ceil_().clamp_(-256, 256).nan_to_num_().int().add_(256)
         return _by_halves(self, x.device).index_select(0, halves.flatten()).view(x.shape)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        spanning = self.span(groups)[0]
-        exact = fitted_scales(self, groups, importance, (spanning * one for one in self.search_factors))
-        return QuantParams(scales := self.storable(exact), scales)
+    def _search(self, search: ScaleSearch, signed: bool) -> QuantParams:
+        return QuantParams(scales := self.storable(self._fitted_scales(search)), scales)
 
 
 @cache

@@ -5,21 +5,21 @@ Dividing by the scale would flip some codes. Every native kernel is held against
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import islice
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from hwqat.grids.residuals import WEIGHTS_A_LAUNCH, Levels, ResidualSums, residual_sums
 from hwqat.grids.scheme import Scheme
+from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantizedWeight, QuantParams, by_rows, row_slices
 
 MIN_SCALE = 2.0**-23  # torchao's floor, for groups of zeros; fp16 holds it too
-WEIGHTS_IN_CACHE = 1 << 18  # which a CPU searches at once
-WEIGHTS_A_LAUNCH = 1 << 26  # and an accelerator, where each operator has a fixed cost
+SEARCHED_AT_ONCE = 1 << 20  # weights, on a CPU
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,12 @@ class Grid(ABC):
 
     @abstractmethod
     def from_indexes(self, indexes: Tensor) -> Tensor: ...
+
+    @property
+    def levels(self) -> Levels:
+        """All codes, in rising order. Calibration's kernels know a grid by these alone."""
+        low, high = self.limits
+        return tuple(range(int(low), int(high) + 1))
 
     @property
     def block_size(self) -> int:
@@ -109,11 +115,23 @@ class Grid(ABC):
         scales = self.storable(exact)
         return QuantParams(scales, scales, zero_points)
 
-    def search(self, weight: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        """Return each group's parameters of least squared error, each input weighted by its `importance`."""
-        at_once = WEIGHTS_IN_CACHE if weight.is_cpu else WEIGHTS_A_LAUNCH
-        groups, rows = self.groups(weight), max(1, at_once // weight.shape[1])
-        found = [self._search(part, importance.view(groups.shape[1:]), signed) for part in groups.split(rows)]
+    def search(
+        self, weight: Tensor, importance: Tensor, signed: bool, kernel: ResidualSums = residual_sums
+    ) -> QuantParams:
+        """Return each group's parameters of least squared error, each input weighted by its `importance`.
+
+        For matrices of one height that lie below each other, `importance` has a row for each.
+        """
+        groups = self.groups(weight)
+        importance = importance.contiguous().view(-1, *groups.shape[1:])
+        rows = max(1, (SEARCHED_AT_ONCE if weight.is_cpu else WEIGHTS_A_LAUNCH) // weight.shape[1])
+        height = len(groups) // len(importance)
+        count = max(1, rows // height)
+        found = [
+            self._search(ScaleSearch(part.contiguous(), shares, self.levels, kernel), signed)
+            for matrices, shares in zip(groups.split(count * height), importance.split(count), strict=True)
+            for part in matrices.split(rows)
+        ]
         return QuantParams.join(found)
 
     def encode(self, weight: Tensor, params: QuantParams | None = None) -> QuantizedWeight:
@@ -171,27 +189,22 @@ class Grid(ABC):
     def _search_start(self, groups: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
         return self.span(groups)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        spanning, zero_points = self._search_start(groups, signed)
-        zero = None if zero_points is None else zero_points.unsqueeze(-1)
-        best, least = spanning, torch.full_like(spanning, torch.inf)
-        for tried in stacks((spanning * factor for factor in self.search_factors), groups):
-            tried = self.storable(tried.flatten(0, 1)).view_as(tried)
-            x = groups * tried.reciprocal().unsqueeze(-1)
-            codes = self.nearest(x, zero)
-            squares = x.sub_(codes if zero is None else codes - zero).square_()
-            errors = squares.mul_(importance).sum(-1) * tried.square()
-            for scales, error in zip(tried, errors, strict=True):
-                best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    def _search(self, search: ScaleSearch, signed: bool) -> QuantParams:
+        spanning, zero_points = self._search_start(search.groups, signed)
+        tried = self._candidates(spanning)
+        tried = self.storable(tried.flatten(0, 1)).view_as(tried)
+        best = search.least_error(tried, None if zero_points is None else zero_points.expand_as(tried)).scales
         best = self.storable(best)  # neighbours that share a second scale may have chosen apart
         return QuantParams(best, best, zero_points)
 
+    def _candidates(self, scales: Tensor) -> Tensor:
+        """Return the scales times each of the `search_factors`, stacked."""
+        return scales * scales.new_tensor(self.search_factors).view(-1, 1, 1)
 
-def stacks(candidates: Iterable[Tensor], groups: Tensor) -> Iterator[Tensor]:
-    """Stack as many candidates as the CPU can try on `groups` in its cache, so that few operators run."""
-    rest, count = iter(candidates), WEIGHTS_IN_CACHE // max(1, groups.numel()) if groups.is_cpu else 1
-    while some := list(islice(rest, max(1, count))):
-        yield torch.stack(some)
+    def _fitted_scales(self, search: ScaleSearch) -> Tensor:
+        return away_from_zero(
+            search.fitted_scales(away_from_zero(self._candidates(self.span(search.groups)[0])))
+        )
 
 
 def divide(x: Tensor, by: float) -> Tensor:

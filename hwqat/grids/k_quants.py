@@ -1,8 +1,6 @@
 """llama.cpp's blocks of 256 weights, whose groups' scales are small integers times one fp16 for the block."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
 from typing import ClassVar
 
 import torch
@@ -12,7 +10,7 @@ from hwqat.grids.ggml import EMBEDDING_SCHEMES, Iq4Grid
 from hwqat.grids.grid import Grid, divide, extremes
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.offsets import OffsetGrid
-from hwqat.grids.refined import fitted_scales, least_error
+from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantParams
 
 BLOCK = 256
@@ -57,13 +55,12 @@ class Multiples:
         units, multiples = self.split(values)
         return (units * multiples).flatten(1)
 
-    def around(self, values: Tensor) -> Iterator[Tensor]:
-        """Yield the nearest values, and then the multiples next to those under the same units."""
+    def around(self, values: Tensor) -> Tensor:
+        """Return the nearest values, stacked on the multiples next to those under the same units."""
         units, multiples = self.split(values)
-        for step in 0, -1, 1:
-            moved = (multiples + step).clamp_(*self.limits)
-            stays = (multiples == self.extreme) | ((moved == 0) & (not self.has_zero))
-            yield (units * torch.where(stays, multiples, moved)).flatten(1)
+        moved = (multiples + values.new_tensor([0, -1, 1]).view(3, 1, 1, 1)).clamp_(*self.limits)
+        stays = (multiples == self.extreme) | ((moved == 0) & (not self.has_zero))
+        return (units * torch.where(stays, multiples, moved)).flatten(2)
 
 
 class TwoLevels(Grid):
@@ -92,11 +89,8 @@ class SignedTwoLevels(TwoLevels):
     def span(self, groups: Tensor) -> tuple[Tensor, Tensor | None]:
         return divide(extremes(groups), self.limits[0]), None
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        spanning = self.span(groups)[0]
-        exact = fitted_scales(self, groups, importance, (spanning * one for one in self.search_factors))
-        candidates = (QuantParams(scales, scales) for scales in self.multiples.around(exact))
-        return least_error(self, groups, importance, candidates)
+    def _search(self, search: ScaleSearch, signed: bool) -> QuantParams:
+        return search.least_error(self.multiples.around(self._fitted_scales(search)))
 
 
 class SymmetricKGrid(SignedTwoLevels, IntegerGrid):
@@ -126,7 +120,7 @@ class OffsetKGrid(TwoLevels, OffsetGrid):
     def _least(self, groups: Tensor) -> Tensor:
         return groups.amin(-1).clamp(max=0)
 
-    def _storable_pairs(self, scales: Tensor, offsets: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    def _storable_pairs(self, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         scales = scales + offsets.clamp(min=0) / self.limits[1]  # the top of the grid stays where it was
-        depths = self.depths.around(offsets.clamp(max=0))
-        return product(self.multiples.around(scales), (-depth for depth in depths))
+        scales, depths = self.multiples.around(scales), self.depths.around(offsets.clamp(max=0))
+        return scales.repeat_interleave(len(depths), 0), -depths.repeat(len(scales), 1, 1)

@@ -1,12 +1,12 @@
 """Grids on which a weight is an unsigned code times its group's scale, plus its group's float offset."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hwqat.grids.grid import Grid, divide
-from hwqat.grids.refined import fitted_lines, least_error
+from hwqat.grids.grid import Grid, away_from_zero, divide
+from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantizedWeight, QuantParams
 
 
@@ -56,19 +56,20 @@ class OffsetGrid(Grid):
     def _least(self, groups: Tensor) -> Tensor:
         return groups.amin(-1)
 
-    def _search(self, groups: Tensor, importance: Tensor, signed: bool) -> QuantParams:
-        least, top = self._least(groups), self.limits[1]
-        whole = (groups.amax(-1) - least) / top
+    def _search(self, search: ScaleSearch, signed: bool) -> QuantParams:
+        least, top = self._least(search.groups), self.limits[1]
+        whole = (search.groups.amax(-1) - least) / top
+        tried = self._candidates(whole)
         # What a narrower grid leaves out lies at the upper end, or at the lower one.
-        factors = self.search_factors
-        starts = ((whole * f, least + at * top * whole * (1 - f)) for f in factors for at in (0, 1))
-        pairs = self._storable_pairs(*fitted_lines(self, groups, importance, starts))
-        return least_error(self, groups, importance, (_as_params(*pair) for pair in pairs))
+        offsets = torch.cat([least.expand_as(tried), least + top * (whole - tried)])
+        fitted = search.fitted_lines(away_from_zero(tried).repeat(2, 1, 1), offsets)
+        scales, offsets = self._storable_pairs(*fitted)
+        return search.least_error(scales, -offsets / scales)
 
-    def _storable_pairs(self, scales: Tensor, offsets: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-        """Return candidate scales and offsets. Any choice among them, by group, must be storable too."""
+    def _storable_pairs(self, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return stacked scales and offsets. Any choice among them, by group, must be storable too."""
         stored = self.storable(scales)
-        return [(stored, self.storable_offsets(offsets + (scales - stored) * self.limits[1] / 2))]
+        return stored[None], self.storable_offsets(offsets + (scales - stored) * self.limits[1] / 2)[None]
 
 
 class MlxGrid(OffsetGrid):

@@ -22,6 +22,8 @@ from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
 from hwqat.kernels.layer_trial import FOR_INFERENCE, FOR_TRAINING, LAYER_KERNELS, LayerTrial
 from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
 from hwqat.kernels.self_check import Faults, passing
+from hwqat.kernels.solver import SOLVER_KERNELS, Solver
+from hwqat.kernels.solver_trial import SolverTrial
 from hwqat.plan_log import PlanLog
 
 Use = Literal["inference", "training", "int8 training"]
@@ -49,6 +51,16 @@ class KernelChooser:
         kernels = passing(kernels, MODEL_KERNELS, trial, self._faults, self.log)
         self.log.decide("model kernels", kernels.name)
         return kernels
+
+    @cached_property
+    def solver(self) -> Solver:
+        if not (kernels := self.backend.solver_kernels() if self.native else None):
+            self.log.decide("solver kernels", "reference")
+            return Solver()
+        trial = SolverTrial(self.dtype, self.backend.device)
+        kernels = passing(kernels, SOLVER_KERNELS, trial, self._faults, self.log)
+        self.log.decide("solver kernels", kernels.name)
+        return Solver.of(kernels)
 
     def decodes(self, scheme: Scheme) -> bool:
         """Return whether the decoder, which `for_model` tried on floats, is right on packed layers too."""

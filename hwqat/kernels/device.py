@@ -14,6 +14,7 @@ from hwqat.backend.hook_results import Matmul, ModelKernels
 from hwqat.errors import UserError
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
+from hwqat.kernels.solver import Solver
 from hwqat.memory.plan import MemoryPlan
 from hwqat.plan_log import PlanLog
 from hwqat.stopwatch import Stopwatch
@@ -70,6 +71,10 @@ class DeviceContext:
     @property
     def model_kernels(self) -> ModelKernels:
         return self.kernels.for_model
+
+    @property
+    def solver(self) -> Solver:
+        return self.kernels.solver
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -9,6 +9,8 @@ from hwqat.grids.schemes import ASYMMETRIC, GRIDS, grid_of, make_scheme
 from hwqat.kernels import model_trial
 from hwqat.kernels.layer_trial import LAYER_KERNELS, LayerTrial
 from hwqat.kernels.self_check import UNCHECKED
+from hwqat.kernels.solver import SOLVER_KERNELS
+from hwqat.kernels.solver_trial import SolverTrial
 
 # out, in, rows or tokens, group size, scale dtype
 LAYERS = (
@@ -23,6 +25,8 @@ LAYERS = (
 )
 # tokens, head size, heads, key heads
 MODELS = ((1, 20, 3, 1), (37, 64, 4, 2), (65, 80, 2, 2), (530, 128, 2, 1))
+# matrices, outputs, groups, group size, columns, tokens
+SOLVED = ((1, 1, 1, 16, 1, 1), (3, 37, 3, 20, 8, 70), (1, 130, 9, 32, 128, 300), (2, 5, 1, 300, 65, 2100))
 
 
 def offering(offer, kernel):
@@ -60,6 +64,16 @@ def test_model_kernel(backend, kernel, dtype):
     for variant, sizes in product(variants, MODELS):
         if fault := model_trial.ModelTrial(dtype, backend.device, *sizes).fault(variant, kernel):
             pytest.fail(f"{variant.name}, with (tokens, head size, heads, key heads) = {sizes}: {fault}")
+
+
+@pytest.mark.parametrize("kernel", SOLVER_KERNELS)
+def test_solver_kernel(backend, kernel, dtype):
+    variants = offering(backend.solver_kernels(), kernel)
+    if not variants:
+        pytest.skip("no native kernel, so the reference runs")
+    for variant, sizes in product(variants, SOLVED):
+        if fault := (trial := SolverTrial(dtype, backend.device, *sizes)).fault(variant, kernel):
+            pytest.fail(f"{variant.name}, in {trial}: {fault}")
 
 
 @pytest.mark.parametrize("name", GRIDS)

@@ -1,0 +1,66 @@
+"""Calibration's kernels as a run calls them, and the references that define them."""
+
+from dataclasses import dataclass
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from hwqat.backend.hook_results import AddProducts, RoundColumns, SolverKernels
+from hwqat.grids.residuals import Levels, ResidualSums, nearest_level, residual_sums
+
+SOLVER_KERNELS = "add_products", "residual_sums", "round_columns"
+MOST_COLUMNS = 128  # that `round_columns` is given
+LEAST_BAND, MOST_BANDS = 192, 8
+
+
+def add_products(sums: Tensor, a: Tensor | None, b: Tensor, weights: Tensor) -> None:
+    """Add `a.T @ diag(weights) @ b` to fp32 `sums`.
+
+    Without `a` it is `b`, and only the lower triangle counts.
+    """
+    if a is not None:
+        weighted = (b * weights.unsqueeze(1)).to(b.dtype)
+        if b.dtype == torch.float32:
+            sums.addmm_(a.T, weighted)
+        else:
+            sums += a.T @ weighted
+        return
+    x = b * weights.sqrt().unsqueeze(1)
+    size = max(LEAST_BAND, ceil(len(sums) / MOST_BANDS)) if x.is_cpu else len(sums)
+    for start in range(0, len(sums), size):
+        sums[start : start + size, : start + size].addmm_(x[:, start : start + size].T, x[:, : start + size])
+
+
+def round_columns(
+    target: Tensor, moved: Tensor, feed: Tensor, scales: Tensor, zeros: Tensor | None, levels: Levels
+) -> Tensor:
+    """Round the weights of one input after another, and return each one's `target` less its rounded value.
+
+    All are (matrices, inputs, outputs) but `feed`, which is (matrices, inputs, inputs). Before input j is
+    rounded, `moved[j]` gains `feed[j, i]` times the error of each input i < j, in place.
+    """
+    errors, inverses = target.clone(), scales.reciprocal()
+    for j in range(target.shape[1]):
+        own = slice(j, j + 1)
+        if j:
+            moved[:, own] += feed[:, own, :j] @ errors[:, :j]
+        units = moved[:, own] * inverses[:, own]
+        codes = nearest_level(units if zeros is None else units.add_(zeros[:, own]), levels)
+        errors[:, own].addcmul_(
+            codes if zeros is None else codes.sub_(zeros[:, own]), scales[:, own], value=-1
+        )
+    return errors
+
+
+@dataclass(frozen=True)
+class Solver:
+    """A backend's checked `SolverKernels`, with the reference in every gap."""
+
+    add_products: AddProducts = add_products
+    residual_sums: ResidualSums = residual_sums
+    round_columns: RoundColumns = round_columns
+
+    @classmethod
+    def of(cls, kernels: SolverKernels) -> "Solver":
+        return cls(**{name: kernel for name in SOLVER_KERNELS if (kernel := getattr(kernels, name))})
