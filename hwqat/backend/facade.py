@@ -93,8 +93,8 @@ class Backend:
         with suppress(Exception):
             self._act("hwqat_reset_peak_memory")
 
-    def release_memory(self) -> None:
-        self._act("hwqat_release_memory")
+    def release_memory(self, keep: int = 0) -> None:
+        self._act("hwqat_release_memory", keep=keep)
 
     def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
         return bool(self._hooks.hwqat_fused_optimizer(optimizer=optimizer, dtype=dtype, device=self.device))

@@ -173,7 +173,8 @@ class ModelKernels:
     and sines have the shape (rows or 1, length, size), and need no gradient."""
     attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     """Compute causal attention from (rows, heads, length, size) queries, keys and values, and a scale. Query
-    heads may share a key head. Without gradients, a single query may attend to all keys."""
+    heads may share a key head. Without gradients, a single query may attend to all keys. Beside an int16
+    matmul, those may be bf16."""
     token_losses: Callable[[Tensor, Tensor, Tensor | None, float], tuple[Tensor, Tensor]] | None = None
     """Take (tokens, vocabulary) logits, which may be overwritten, targets, any teacher's logits and the KL's
     share. Return the summed label loss and KL as an fp32 pair, and their mix's gradient for the logits."""

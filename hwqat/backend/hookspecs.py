@@ -57,9 +57,10 @@ def hwqat_reset_peak_memory(device: torch.device) -> None:
 
 
 @hookspec
-def hwqat_release_memory(device: torch.device) -> None:
+def hwqat_release_memory(device: torch.device, keep: int) -> None:
     """Give back the memory that the allocator has cached. This is called between stages, and if the memory is
-    the host's also between layers and blocks, but never during training. Default: nothing is done."""
+    the host's also between layers and blocks, but never during training. While the process holds no more than
+    `keep` bytes, nothing needs to be given back. Default: nothing is done."""
 
 
 @hookspec

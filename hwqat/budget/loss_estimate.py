@@ -1,7 +1,9 @@
 """The KL that each weight would add under each of its schemes, without calibrating it in any."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +12,15 @@ from torch import Tensor, nn
 
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.embeddings import embedding_factor
-from hwqat.calibration.error_weights import ErrorWeights
-from hwqat.calibration.gptq import InputStatistics, normalize_weights
+from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
+from hwqat.calibration.statistics import input_importance, sampling_step
 from hwqat.distributed import collectives
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.layers.dense import rows
 from hwqat.memory.activation_store import ActivationStore
+from hwqat.memory.plan import MemoryPlan
 from hwqat.terminal import progress
 
 
@@ -34,7 +37,7 @@ def estimate_losses(
         if key in found.grams:
             by_row, by_column = (
                 normalize_weights(found.outputs[key]),
-                embedding_factor(key, len(by_column), found).importance,
+                embedding_factor(key, len(by_column), found, model.context).importance[0].cpu(),
             )
         elif key in by_input:
             by_row, by_column = normalize_weights(found.outputs[key]), by_input[key]
@@ -45,8 +48,8 @@ def estimate_losses(
         elif not found.count:
             by_column += 1 / weight.float().square().mean().clamp(min=1e-30).cpu() / len(by_column)
         by_row = by_row / len(by_row) / (2 * max(found.count, 1))
-        sample = SampledRows.of(weight, by_row)
-        losses[key] = {one: sample.loss(grid_of(one), by_column, signed) for one in schemes}
+        sample = SampledRows.of(weight, by_row, model.context)
+        losses[key] = {one: float(sample.losses(grid_of(one), by_column[None], signed)) for one in schemes}
     return losses
 
 
@@ -55,34 +58,55 @@ def _input_importance(data: CalibrationSet, keys: Collection[str]) -> Iterator[t
     if (blocks := data.blocks) is None:
         return
     context, found = data.model.context, data.sensitivity
-    recorded, hidden = data.calls(), data.first_inputs()
+    keys = [key for key in keys if key in found.tokens]
+    widest = max((data.model.structure.layout(key).features[1] for key in keys), default=0)
+    step = sampling_step(found.count, widest)
+    sample = replace(data, batches=data.batches[::step])
+    recorded, hidden = sample.calls(), sample.first_inputs()
     with progress("Allocating bits", len(blocks.names)) as advance:
         for name, (_, *calls) in context.memory.each(zip(blocks.names, recorded, strict=True)):
-            block, seen = blocks.float_block(name), dict[str, ActivationStore]()
+            block, seen = blocks.float_block(name), _SeenInputs(context.memory)
             with ExitStack() as hooks, context.autocast():
                 for inner, module in block.named_modules(prefix=name):
-                    if (key := f"{inner}.weight") in keys and key in found.tokens:
-                        keep = partial(_keep, seen.setdefault(key, context.memory.activations()))
-                        hooks.enter_context(module.register_forward_pre_hook(keep))
+                    if (key := f"{inner}.weight") in keys:
+                        hooks.enter_context(module.register_forward_pre_hook(partial(seen.keep, key)))
                 hidden = context.memory.activations(
                     one.given(x, context.device).run(block) for one, x in zip(calls, hidden, strict=True)
                 )
-            reached = [key for key, inputs in seen.items() if sum(inputs.lengths)]
-            yield from zip(
-                reached, collectives.shared(partial(_importance, data, seen), reached), strict=True
-            )
-            del block, seen
+            groups = seen.siblings()
+            shared = collectives.shared(partial(_importance, data, step), groups)
+            for (readers, _), importance in zip(groups, shared, strict=True):
+                yield from ((key, importance * found.outputs[key].sum()) for key in readers)
+            del block, seen, groups
             advance("")
 
 
-def _importance(data: CalibrationSet, seen: dict[str, ActivationStore], key: str) -> Tensor:
-    inputs, weights = seen.pop(key), ErrorWeights(data.sensitivity.tokens[key], data.sensitivity.outputs[key])
-    statistics = InputStatistics.of(inputs, weights.token_weights(inputs.lengths), data.model.context)
-    tokens = statistics.tokens
-    inputs.stored.clear()
-    return statistics.factor().importance * weights.outputs.sum() / tokens
+class _SeenInputs:
+    """The inputs of a block's layers. One that several layers read in a row is kept once."""
+
+    def __init__(self, memory: MemoryPlan) -> None:
+        self._inputs: dict[str, ActivationStore] = defaultdict(memory.activations)
+        self._first_readers: dict[str, str] = {}
+        self._last: tuple[str, Tensor | None] = "", None
+
+    def keep(self, key: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        for x in args[:1]:
+            first = self._first_readers.setdefault(key, self._last[0] if x is self._last[1] else key)
+            if first == key and x.numel():
+                self._inputs[key].append(rows(x))
+            self._last = first, x
+
+    def siblings(self) -> list[tuple[list[str], ActivationStore]]:
+        readers = self._first_readers
+        return [([key for key in readers if readers[key] == first], x) for first, x in self._inputs.items()]
 
 
-def _keep(inputs: ActivationStore, _: nn.Module, args: tuple[Any, ...]) -> None:
-    if args:
-        inputs.append(rows(args[0]))
+def _importance(data: CalibrationSet, step: int, group: tuple[list[str], ActivationStore]) -> Tensor:
+    (readers, inputs), found = group, data.sensitivity
+    layers = [ErrorWeights(found.tokens[key], found.outputs[key]) for key in readers]
+    lengths = [batch["input_ids"].numel() for batch in data.batches]
+    if inputs.lengths == lengths[::step]:
+        weights = joint_token_weights(layers, lengths)[::step]
+    else:  # only some tokens reach it
+        weights = joint_token_weights(layers, inputs.lengths)
+    return input_importance(inputs, weights, data.model.context).cpu()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 
 from hwqat.calibration.block_sequence import PROBE_TOKENS, Call
 from hwqat.calibration.copies import with_kernels
-from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights
 from hwqat.calibration.experts import calibrate_experts
-from hwqat.calibration.gptq import InputStatistics
-from hwqat.calibration.linear import round_linear, switch_on
+from hwqat.calibration.gptq import Rounded
+from hwqat.calibration.linear import round_by_weights, round_together, switch_on
 from hwqat.calibration.passes import Passes, Reached
 from hwqat.calibration.routed_layers import calibrate_routed_layers, expert_layers
 from hwqat.calibration.smoothing import fold, smoothing_factors
+from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
-from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.solver import Solver
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.memory.activation_store import ActivationStore
@@ -44,6 +46,8 @@ class _Siblings:
     layers: list[QatLinear]
     earlier: list[nn.Module]
     float_inputs: ActivationStore
+    factors: Tensor | None = None
+    """What smoothing has since divided those inputs by."""
 
     def keep(self, x: Tensor, dtype: torch.dtype) -> None:
         self.float_inputs.append(rows(x).to(dtype))
@@ -85,24 +89,24 @@ def calibrate_block(
             readers, floats = {layer: weights[layer] for layer in siblings.layers}, siblings.float_inputs
             if (factors := smoothing_factors(floats, readers, context)) is None:
                 continue
-            applied = fold(factors, siblings.layers, siblings.earlier, partial(probe.effects, block), stored)
-            if applied is not None:
-                siblings.float_inputs = memory.activations((x / applied).to(x.dtype) for x in floats)
+            effects = partial(probe.effects, block)
+            siblings.factors = fold(factors, siblings.layers, siblings.earlier, effects, stored)
 
     passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
+    passes.find_last_layers(probe)
     for siblings in memory.each(groups):
         _round_siblings(siblings, passes, weights, context)
     experts = calibrate_routed_layers(block, passes.run, context)
-    search_scales(block)
+    search_scales(block, context.solver)
     experts += calibrate_experts(block, passes.run, context)
     return BlockInputs(float_outputs, passes.run()), experts
 
 
-def search_scales(block: nn.Module) -> None:
+def search_scales(block: nn.Module, solver: Solver) -> None:
     """Round the layers whose inputs are unknown, with scales searched by their weights alone."""
     for layer in block.modules():
         if isinstance(layer, QatLinear) and not layer.enabled:
-            switch_on(layer, *round_linear(layer, None, None))
+            switch_on(layer, round_by_weights(layer, solver))
 
 
 def _round_siblings(
@@ -111,27 +115,39 @@ def _round_siblings(
     floats, seen = siblings.float_inputs, context.memory.activations()
 
     def stop(x: Tensor) -> None:
-        seen.append(rows(x))
+        seen.append(x)
         raise Reached
 
     with _watching(siblings.layers[0], stop):
         passes.run()
-    inputs = seen if seen.lengths == floats.lengths else floats
+    is_followed = [x.shape[:-1].numel() for x in seen.stored] == floats.lengths
 
-    def statistics(layer: QatLinear) -> InputStatistics:
-        sums, rounded = InputStatistics(layer.in_features, context), map(layer.kernels.round_input, inputs)
-        batches = zip(rounded, floats, weights[layer].token_weights(inputs.lengths), strict=True)
-        for batch in context.memory.each(batches):
-            sums.add(*batch)
+    def gather(layers: list[QatLinear], matrices: Tensor) -> LayerStatistics:
+        sums = LayerStatistics(matrices, context)
+        tokens = joint_token_weights([weights[layer] for layer in layers], floats.lengths)
+        for x, f, own in zip(seen if is_followed else floats, floats, tokens, strict=True):
+            f = f if siblings.factors is None else f / siblings.factors
+            sums.add(layers[0].kernels.round_input(rows(x) if is_followed else f), f, own)
         return sums
 
-    def rounded(layer: QatLinear) -> tuple[Tensor, QuantParams]:
-        return round_linear(layer, statistics, weights[layer].outputs)
+    def rounded(layers: list[QatLinear]) -> list[Rounded]:
+        return round_together(layers, partial(gather, layers), weights, context.solver)
 
-    results = collectives.shared(rounded, siblings.layers)
-    for layer in siblings.layers:
-        switch_on(layer, *next(results))
+    import os
+
+    alike = [
+        list(same)
+        for _, same in groupby(
+            siblings.layers,
+            lambda layer: id(layer) if os.environ.get("JOINT") == "no" else layer.kernels.activations,
+        )
+    ]
+    for layers, results in zip(alike, collectives.shared(rounded, alike), strict=True):
+        for layer, result in zip(layers, results, strict=True):
+            switch_on(layer, result)
     floats.stored.clear()
+    for layer in siblings.layers:
+        passes.finish(layer, seen)
 
 
 def _find_siblings(block: nn.Module, probe: Call, context: DeviceContext) -> list[_Siblings]:

@@ -1,16 +1,18 @@
 """Calibrating the embedding and the head. If they are tied, the weight is rounded once for both uses."""
 
 from functools import partial
+from math import prod
 
 import torch
 
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.copies import cast_keeping_codes
-from hwqat.calibration.gptq import Factor, round_rows
+from hwqat.calibration.factor import Factor
+from hwqat.calibration.gptq import round_rows
 from hwqat.calibration.sensitivity import Sensitivity
 from hwqat.distributed import collectives
 from hwqat.grids.schemes import grid_of
-from hwqat.kernels.device import HOST
+from hwqat.kernels.device import HOST, DeviceContext
 from hwqat.layers.weight_quantizer import stored_params
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import QuantPlan
@@ -22,8 +24,14 @@ WEIGHTS_AT_ONCE = 1 << 22
 ROUNDED_EMBEDDING = "rounded embedding"
 
 
-def embedding_factor(key: str, width: int, sensitivity: Sensitivity) -> Factor:
-    return Factor.of(sensitivity.grams.get(key, torch.eye(width)), DAMPING)
+def embedding_factor(key: str, width: int, sensitivity: Sensitivity, context: DeviceContext) -> Factor:
+    gram = sensitivity.grams.get(key, torch.eye(width))
+    return Factor.of(gram[None].to(context.factorizing_device, copy=True), DAMPING, 0, context.device)
+
+
+def weights_at_once(structure: ModelStructure) -> int:
+    """Return how much of an embedding is rounded together. A block's largest layer needs that room anyway."""
+    return max(WEIGHTS_AT_ONCE, *(prod(structure.shapes[f"{name}.weight"]) for name in structure.linear), 0)
 
 
 def calibrate_embeddings(data: CalibrationSet, plan: QuantPlan, dtype: torch.dtype) -> Tensors:
@@ -32,7 +40,8 @@ def calibrate_embeddings(data: CalibrationSet, plan: QuantPlan, dtype: torch.dty
     keys = (f"{name}.weight" for name in plan.assignment.of_role("embedding"))
     for key in (key for key in keys if key not in structure.ties):
         height, width = structure.shapes[key]
-        at_once, factor = max(1, WEIGHTS_AT_ONCE // width), embedding_factor(key, width, data.sensitivity)
+        at_once = max(1, weights_at_once(structure) // width)
+        factor = embedding_factor(key, width, data.sensitivity, data.model.context)
         parts = [slice(start, start + at_once) for start in range(0, height, at_once)]
         work = partial(_calibrate_rows, data.model, key, plan, dtype, factor)
         for rows, made in zip(parts, collectives.shared(work, parts), strict=True):
@@ -48,7 +57,7 @@ def _calibrate_rows(
 ) -> Tensors:
     original, grid = model.module.get_parameter(key), grid_of(plan.assignment.schemes[key])
     part, name = original[rows].to(model.context.device, torch.float32), key.removesuffix(".weight")
-    weight, params = round_rows(part, factor, grid, not plan.positive_scales)
+    weight, params = round_rows(part[None], factor, grid, not plan.positive_scales, model.context.solver)
     made = {f"{name}.weight_rounding.{part}": x for part, x in stored_params("weight", params).items()}
     made[key] = cast_keeping_codes(weight, dtype, grid, params)
     if name == model.structure.embedding:

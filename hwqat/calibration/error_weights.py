@@ -1,12 +1,10 @@
 """One layer's part of the model's sensitivity, as the weights that its rounding gives to errors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from hwqat.calibration.gptq import normalize_weights
 
 LEAST_TOKEN_WEIGHT = 0.1  # of the mean
 
@@ -27,3 +25,20 @@ class ErrorWeights:
         """Return the weights for batches of those lengths, or equal ones if other tokens were measured."""
         weights = self.tokens if len(self.tokens) == sum(lengths) else torch.ones(sum(lengths))
         return list(normalize_weights(weights, LEAST_TOKEN_WEIGHT).split(list(lengths)))
+
+
+def joint_token_weights(layers: Collection[ErrorWeights], lengths: Sequence[int]) -> list[Tensor]:
+    """Return the token weights of layers that read one input, each counted by its part in the loss."""
+    import os
+
+    mode = os.environ.get("JOINT")
+    by_layer = [
+        torch.cat(one.token_weights(lengths)) * (1 if mode == "even" else one.outputs.sum()) for one in layers
+    ]
+    return list(normalize_weights(torch.stack(by_layer).sum(0), 0).split(list(lengths)))
+
+
+def normalize_weights(weights: Tensor, floor: float = 0.1) -> Tensor:
+    """Scale each row to a mean of 1, with none under `floor`: what a sample neglects may matter elsewhere."""
+    mean = weights.mean(-1, keepdim=True)
+    return torch.where(mean > 0, weights / mean * (1 - floor) + floor, 1)

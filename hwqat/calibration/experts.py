@@ -1,21 +1,24 @@
 """Rounding each expert of a mixture on the tokens that its router sends it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hwqat.calibration.gptq import InputStatistics, normalize_weights, round_layer
+from hwqat.calibration.error_weights import normalize_weights
+from hwqat.calibration.gptq import Rounded, round_rows
+from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
-from hwqat.grids.tensors import QuantParams
-from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.device import HOST, DeviceContext
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.output.report import Experts
 
 PRIOR_TOKENS = 16  # an expert may see a single token, which says next to nothing of its other inputs
+ON_A_CPU, ON_A_DEVICE = 1 << 23, 1 << 27  # the weights and sums of the experts that are solved together
 Routed = tuple[Tensor, Tensor, Tensor]
 """The (tokens, width) inputs, and for each token its experts and their weights."""
 
@@ -40,50 +43,83 @@ def calibrate_experts(block: nn.Module, run: Callable[[], object], context: Devi
     return sum((_round_mixture(one, seen.pop(one, []), context) for one in mixtures), Experts())
 
 
+@dataclass(frozen=True)
+class _Routes:
+    """The tokens that reach each expert."""
+
+    inputs: Tensor
+    tokens: list[Tensor]
+    """For each expert, its rows of `inputs`."""
+    weights: list[Tensor]
+    """For each expert, how much an error counts at each of its tokens."""
+
+    @classmethod
+    def of(cls, batches: list[Routed], experts: int) -> "_Routes":
+        inputs, chosen, shares = map(torch.cat, zip(*batches, strict=True))
+        numbers, order = chosen.to(HOST).flatten().long().sort(stable=True)
+        bounds = torch.searchsorted(numbers, torch.arange(experts + 1)).tolist()
+        order, counts = order[bounds[0] : bounds[-1]], torch.tensor(bounds).diff().tolist()
+        squares = shares.to(HOST).flatten()[order].float().square().split(counts)
+        weights = torch.cat([normalize_weights(own) for own in squares]).to(inputs.device)
+        tokens = (order // chosen.shape[1]).to(inputs.device)
+        return cls(inputs, list(tokens.split(counts)), list(weights.split(counts)))
+
+
 def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) -> Experts:
     rounding = mixture.weight_rounding
     stacks = {name: own.layout.matrix(getattr(mixture, name)) for name, own in rounding.by_weight.items()}
     total = len(next(iter(stacks.values())))
-    if stacks.keys() != {"gate_up_proj" if getattr(mixture, "has_gate", True) else "up_proj", "down_proj"}:
-        batches = []
-    work, unreached = partial(_round_expert, mixture, stacks, batches, context), 0
-    for expert, (made, tokens) in enumerate(collectives.shared(work, range(total))):
-        unreached += not tokens
+    names = {"gate_up_proj" if getattr(mixture, "has_gate", True) else "up_proj", "down_proj"}
+    routes = _Routes.of(batches, total) if batches and stacks.keys() == names else None
+    batches.clear()
+    count = experts_at_once([stack.shape for stack in stacks.values()], context.device)
+    parts = [slice(start, min(total, start + count)) for start in range(0, total, count)]
+    work = partial(_round_experts, mixture, stacks, routes, context)
+    for part, made in zip(parts, collectives.shared(work, parts), strict=True):
         for name, (weight, params) in made.items():
-            stacks[name][expert] = weight
-            rounding.set_params(name, params, slice(expert * len(weight), (expert + 1) * len(weight)))
+            height = stacks[name].shape[1]
+            stacks[name][part] = weight.unflatten(0, (-1, height))
+            rounding.set_params(name, params, slice(part.start * height, part.stop * height))
     rounding.enabled = True
-    return Experts(total=total, unreached=unreached)
+    return Experts(total=total, unreached=sum(not len(own) for own in routes.tokens) if routes else total)
 
 
-def _round_expert(
-    mixture: Any, stacks: dict[str, Tensor], batches: list[Routed], context: DeviceContext, expert: int
-) -> tuple[dict[str, tuple[Tensor, QuantParams]], int]:
-    """Return the expert's matrices as `round_layer` gives them, and how many tokens it saw."""
-    rounding = mixture.weight_rounding
+def experts_at_once(stacks: Sequence[Sequence[int]], device: torch.device) -> int:
+    """Return how many experts of (experts, out, in) stacks are solved together: at most an eighth of many."""
+    each = max((height + width) * width for _, height, width in stacks)
+    most = (ON_A_CPU if device == HOST else ON_A_DEVICE) // each
+    return max(1, min(most, max(8, stacks[0][0] // 8)))
 
-    def rounded(name: str, statistics: InputStatistics | None) -> tuple[Tensor, QuantParams]:
-        grid = rounding.by_weight[name].grid
-        return round_layer(stacks[name][expert].contiguous(), statistics, grid, not rounding.positive_scales)
 
-    places = [torch.where(chosen == expert) for _, chosen, _ in batches]
-    if not (tokens := sum(len(rows) for rows, _ in places)):
-        return {name: rounded(name, None) for name in stacks}, 0
-    x = torch.cat([inputs[rows] for (inputs, _, _), (rows, _) in zip(batches, places, strict=True)]).float()
-    shares = torch.cat([weights[at] for (_, _, weights), at in zip(batches, places, strict=True)])
+def _round_experts(
+    mixture: Any, stacks: dict[str, Tensor], routes: _Routes | None, context: DeviceContext, part: slice
+) -> dict[str, Rounded]:
+    """Return those experts' matrices, below each other."""
+    rounding, solver = mixture.weight_rounding, context.solver
+    grids, signed = {name: own.grid for name, own in rounding.by_weight.items()}, not rounding.positive_scales
+    if routes is None:
+        rows = {name: stack[part].flatten(0, 1) for name, stack in stacks.items()}
+        return {
+            name: (own, grids[name].search(own, torch.ones_like(own[0]), signed, solver.residual_sums))
+            for name, own in rows.items()
+        }
     (first,) = stacks.keys() - {"down_proj"}
+    reached = [expert for expert in range(part.start, part.stop) if len(routes.tokens[expert])]
 
-    def statistics(inputs: Tensor, float_inputs: Tensor | None = None) -> InputStatistics:
-        sums = InputStatistics(inputs.shape[1], context, PRIOR_TOKENS)
-        sums.add(inputs, float_inputs, normalize_weights(shares.float().square()))
-        return sums
-
-    def activated(matrix: Tensor) -> Tensor:
-        z = x @ matrix.T + (getattr(mixture, f"{first}_bias")[expert] if mixture.has_bias else 0)
+    def activated(x: Tensor, matrix: Tensor, expert: int) -> Tensor:
+        z = context.matmul(x, matrix.to(x.dtype).T)
+        z = z + getattr(mixture, f"{first}_bias")[expert] if mixture.has_bias else z
         inner: Tensor = mixture._apply_gate(z) if mixture.has_gate else mixture.act_fn(z)
-        return inner.to(context.dtype)
+        return inner
 
-    made = {first: rounded(first, statistics(x))}
-    values = rounding.by_weight[first].grid.encode(*made[first]).dequantize(torch.float32)
-    made["down_proj"] = rounded("down_proj", statistics(activated(values), activated(stacks[first][expert])))
-    return made, tokens
+    sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS)
+    for expert in reached:
+        sums.add(routes.inputs[routes.tokens[expert]], None, routes.weights[expert], expert - part.start)
+    made = {first: round_rows(*sums.solve(), grids[first], signed, solver)}
+    values = grids[first].encode(*made[first]).dequantize(context.dtype).view(stacks[first][part].shape)
+    sums = LayerStatistics(stacks["down_proj"][part], context, PRIOR_TOKENS)
+    for expert in reached:
+        x, place = routes.inputs[routes.tokens[expert]], expert - part.start
+        inner = activated(x, values[place], expert), activated(x, stacks[first][expert], expert)
+        sums.add(*inner, routes.weights[expert], place)
+    return made | {"down_proj": round_rows(*sums.solve(), grids["down_proj"], signed, solver)}

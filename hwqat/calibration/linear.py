@@ -1,29 +1,56 @@
-"""Rounding one prepared linear layer."""
+"""Rounding prepared linear layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from hwqat.calibration.gptq import InputStatistics, round_layer
-from hwqat.grids.tensors import QuantParams
+from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.gptq import Rounded, round_rows, round_transposed
+from hwqat.calibration.statistics import LayerStatistics
+from hwqat.kernels.solver import Solver
 from hwqat.layers.qat_linear import QatLinear
 
 
-def round_linear(
-    layer: QatLinear, statistics: Callable[[QatLinear], InputStatistics] | None, outputs: Tensor | None
-) -> tuple[Tensor, QuantParams]:
-    kernels, signed = layer.kernels, not layer.positive_scales
-    return round_layer(  # which frees the statistics early, if nothing else holds them
-        layer.matrix,
-        statistics(layer) if statistics else None,
-        kernels.grid,
-        signed,
-        kernels.layout.groups_outputs,
-        outputs,
-    )
+def round_together(
+    layers: Sequence[QatLinear],
+    gather: Callable[[Tensor], LayerStatistics],
+    weights: Mapping[nn.Module, ErrorWeights],
+    solver: Solver,
+) -> list[Rounded]:
+    """Round layers that read one input. `gather` returns the statistics of their matrices, joined as one."""
+    joined = torch.cat([layer.matrix for layer in layers]) if layers[1:] else layers[0].matrix
+    target, factor = gather(joined[None]).solve()
+    del joined
+    found, start = list[Rounded](), 0
+    for (grid, transposed), same in groupby(
+        layers, lambda x: (x.kernels.grid, x.kernels.layout.groups_outputs)
+    ):
+        heights = {layer: layer.out_features for layer in same}
+        own, signed = (
+            target[:, start : (start := start + sum(heights.values()))],
+            not layers[0].positive_scales,
+        )
+        if transposed:
+            for layer, matrix in zip(heights, own[0].split(list(heights.values())), strict=True):
+                outputs = (weights.get(layer) or ErrorWeights.even(layer.out_features)).outputs
+                found.append(round_transposed(matrix, factor, grid, signed, solver, outputs))
+            continue
+        moved, params = round_rows(own, factor, grid, signed, solver)
+        ends = torch.tensor([0, *heights.values()]).cumsum(0).tolist()
+        found += [(moved[rows], params.rows(rows)) for rows in map(slice, ends, ends[1:])]
+    return found
 
 
-def switch_on(layer: QatLinear, weight: Tensor, params: QuantParams) -> None:
-    layer.weight.copy_(layer.kernels.layout.from_rows(weight))
-    layer.set_params("weight", params)
+def round_by_weights(layer: QatLinear, solver: Solver) -> Rounded:
+    """Round a layer whose inputs are unknown, with scales searched by its weights alone."""
+    rows = layer.kernels.layout.to_rows(layer.weight).contiguous()
+    even, signed = torch.ones_like(rows[0]), not layer.positive_scales
+    return rows, layer.kernels.grid.search(rows, even, signed, solver.residual_sums)
+
+
+def switch_on(layer: QatLinear, rounded: Rounded) -> None:
+    layer.weight.copy_(layer.kernels.layout.from_rows(rounded[0]))
+    layer.set_params("weight", rounded[1])
     layer.enabled = True

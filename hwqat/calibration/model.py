@@ -99,7 +99,7 @@ def _calibrate(
         weights = {layers[key]: ErrorWeights(found.tokens[key], found.outputs[key]) for key in known}
         inputs, experts = calibrate_block(block, calls, inputs, weights, context, model.config.dtype)
     else:
-        search_scales(block)
+        search_scales(block, context.solver)
         experts = calibrate_experts(block, lambda: None, context)
     counts = torch.tensor([experts.total, experts.unreached])
     return _parameters(block, name, model, dtype) | {EXPERTS: counts}, inputs

@@ -1,14 +1,17 @@
 """Running a block on all batches again and again, as more of its layers are rounded."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from hwqat.calibration.block_sequence import Call, hidden_of
 from hwqat.kernels.device import DeviceContext
+from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.replacing import standing_in
 from hwqat.layers.weight_quantizer import WeightQuantizer
 from hwqat.memory.activation_store import ActivationStore
@@ -19,7 +22,7 @@ class Reached(Exception):
 
 
 class Passes:
-    """A part whose layers are all rounded, such as the attention, runs once more, and is then recalled."""
+    """A part whose layers are all rounded, such as the attention, is recalled and not run again."""
 
     def __init__(
         self,
@@ -31,6 +34,33 @@ class Passes:
         self._block, self._calls, self._count, self._context = block, calls, count, context
         self._finished: dict[str, tuple[ActivationStore, int | None]] = {}
         """Each one's outputs, and if it returns a tuple, how many Nones follow them."""
+        self._ends: dict[nn.Module, tuple[str, int | None]] = {}
+        """The layers whose output a part returns as it is, with the part's name and its Nones."""
+
+    def find_last_layers(self, probe: Call) -> None:
+        """Note which layer ends each part, by running the block on a probe."""
+        outputs: dict[nn.Module, list[Any]] = defaultdict(list)
+
+        def note(module: nn.Module, _: Any, output: Any) -> None:
+            outputs[module].append(tree_map_only(Tensor, Tensor.clone, output))
+
+        with ExitStack() as hooks, self._context.autocast():
+            for module in self._block.modules():
+                hooks.enter_context(module.register_forward_hook(note))
+            probe.run(self._block)
+        for name, part in self._block.named_children():
+            if len(outputs[part]) != 1 or not _is_hidden_state(output := outputs[part][0]):
+                continue
+            for layer in (one for one in part.modules() if isinstance(one, QatLinear)):
+                if len(outputs[layer]) == 1 and _are_same(outputs[layer][0], hidden_of(output)):
+                    self._ends[layer] = name, _nones(output)
+
+    def finish(self, layer: nn.Module, inputs: ActivationStore) -> None:
+        """If a layer that was just rounded ends a part, take that part's outputs from the layer's `inputs`."""
+        name, nones = self._ends.get(layer, ("", None))
+        if name and len(inputs) == self._count and _is_rounded(self._block.get_submodule(name)):
+            with self._context.autocast():
+                self._finished[name] = self._context.memory.activations(map(layer, inputs)), nones
 
     def run(self) -> ActivationStore:
         """Run every batch, and return the block's outputs for those that no hook ended early."""
@@ -63,10 +93,24 @@ def _is_rounded(part: nn.Module) -> bool:
 
 
 def _keep(store: ActivationStore, forms: list[int | None], _: nn.Module, __: Any, output: Any) -> None:
-    rest = output[1:] if type(output) is tuple else ()
-    forms.append(len(rest) if type(output) is tuple else None)
-    if isinstance(output, Tensor | tuple) and all(one is None for one in rest):
+    forms.append(_nones(output))
+    if _is_hidden_state(output):
         store.append(hidden_of(output).clone())
+
+
+def _is_hidden_state(output: Any) -> bool:
+    """Return whether the output is a tensor, alone or in a tuple with nothing else but Nones."""
+    first, *rest = output if type(output) is tuple else (output,)
+    return isinstance(first, Tensor) and all(one is None for one in rest)
+
+
+def _nones(output: Any) -> int | None:
+    return len(output) - 1 if type(output) is tuple else None
+
+
+def _are_same(a: Tensor, b: Tensor) -> bool:
+    """Return whether they are equal, and not zeros, which a factor would leave equal."""
+    return a.dtype == b.dtype and a.equal(b) and bool(a.any())
 
 
 def _recall(outputs: Any, nones: int | None, *_: Any, **__: Any) -> Any:

@@ -1,42 +1,46 @@
 """What rounding a matrix would cost, from a few of its rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hwqat.calibration.gptq import normalize_weights
+from hwqat.calibration.error_weights import normalize_weights
 from hwqat.grids.grid import Grid
+from hwqat.kernels.device import DeviceContext
 
 SAMPLED_WEIGHTS = 1 << 15
 
 
 @dataclass(frozen=True)
 class SampledRows:
-    """Some rows of a matrix, on the host, drawn in proportion to their likely part in the loss."""
+    """Some rows of a matrix, on the device, drawn in proportion to their likely part in the loss."""
 
     weight: Tensor
-    drawn: Tensor
-    """Which of those rows each draw took. A row that is drawn often is rounded only once."""
     shares: Tensor
-    """How much each draw counts."""
+    """How much each row counts. One that is drawn often is rounded only once."""
+    context: DeviceContext
 
     @classmethod
-    def of(cls, weight: Tensor, importance: Tensor) -> "SampledRows":
-        """Draw rows of the weight, given the `importance` of each."""
+    def of(cls, weight: Tensor, importance: Tensor, context: DeviceContext) -> "SampledRows":
+        """Draw rows of the weight, given the `importance` of each on the host."""
         energy = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).cpu().square().clamp(min=1e-30)
         count, running = max(16, SAMPLED_WEIGHTS // weight.shape[1]), (energy * importance).double().cumsum(0)
         drawn = torch.searchsorted(running, (torch.arange(count) + 0.5) / count * running[-1])
-        rows, places = drawn.unique(return_inverse=True)
-        return cls(
-            weight[rows.to(weight.device)].float().cpu(), places, float(running[-1]) / count / energy[drawn]
+        rows, draws = drawn.unique(return_counts=True)
+        shares = draws * (float(running[-1]) / count) / energy[rows]
+        sample = weight[rows.to(weight.device)].to(context.device, torch.float32)
+        return cls(sample, shares.to(context.device), context)
+
+    def losses(self, grid: Grid, importance: Tensor, signed: bool, factors: Tensor | None = None) -> Tensor:
+        """Estimate the matrix's squared errors, each weighted by its row and its column's `importance`.
+
+        There is one estimate for each row of `importance`. Each row of any `factors` multiplies the columns.
+        """
+        weight = self.weight if factors is None else (self.weight * factors.unsqueeze(1)).flatten(0, 1)
+        importance = importance.to(weight.device)
+        params = grid.search(
+            weight, normalize_weights(importance, 0), signed, self.context.solver.residual_sums
         )
-
-    def times(self, factors: Tensor) -> "SampledRows":
-        return replace(self, weight=self.weight * factors)
-
-    def loss(self, grid: Grid, importance: Tensor, signed: bool) -> float:
-        """Estimate the matrix's squared errors, each weighted by its row and its column's `importance`."""
-        params = grid.search(self.weight, normalize_weights(importance, 0), signed)
-        errors = grid.encode(self.weight, params).dequantize(torch.float32) - self.weight
-        return float(self.shares @ errors.square()[self.drawn] @ importance)
+        errors = (grid.encode(weight, params).dequantize(torch.float32) - weight).square_()
+        return (self.shares @ errors.unflatten(0, (len(importance), -1)) * importance).sum(1)

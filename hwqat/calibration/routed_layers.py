@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hwqat.calibration.experts import PRIOR_TOKENS
-from hwqat.calibration.gptq import InputStatistics
-from hwqat.calibration.linear import round_linear, switch_on
+from hwqat.calibration.gptq import Rounded
+from hwqat.calibration.linear import round_together, switch_on
+from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.dense import rows
@@ -38,11 +40,14 @@ def calibrate_routed_layers(block: nn.Module, run: Callable[[], object], context
         if args and args[0].numel():
             seen[layer].append(rows(args[0]).to(context.dtype))
 
-    def statistics(layer: QatLinear) -> InputStatistics:
-        sums = InputStatistics(layer.in_features, context, PRIOR_TOKENS)
+    def gather(layer: QatLinear, matrices: Tensor) -> LayerStatistics:
+        sums = LayerStatistics(matrices, context, PRIOR_TOKENS)
         for x in seen[layer]:
-            sums.add(layer.kernels.round_input(x), x, None)
+            sums.add(layer.kernels.round_input(x), x)
         return sums
+
+    def rounded(layer: QatLinear) -> Rounded:
+        return round_together([layer], partial(gather, layer), {}, context.solver)[0]
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -50,8 +55,7 @@ def calibrate_routed_layers(block: nn.Module, run: Callable[[], object], context
         if layers:
             run()
     reached = [layer for layer in layers if len(seen[layer])]
-    results = collectives.shared(lambda layer: round_linear(layer, statistics, None), reached)
-    for layer, result in zip(reached, results, strict=True):
-        switch_on(layer, *result)
+    for layer, result in zip(reached, collectives.shared(rounded, reached), strict=True):
+        switch_on(layer, result)
     unreached = {name for layer, name in experts.items() if not layer.enabled}
     return Experts(total=len(set(experts.values())), unreached=len(unreached))

@@ -3,23 +3,22 @@
 The model computes the same function and keeps its architecture, so it still loads anywhere.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hwqat.calibration.error_weights import ErrorWeights
-from hwqat.calibration.gptq import InputStatistics, normalize_weights
+from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
+from hwqat.calibration.statistics import input_importance, sampling_step
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.memory.activation_store import ActivationStore
 
 MOST = 16.0
 POWERS = 1 / 8, 1 / 4
-SAMPLED_TOKENS = 4096
 
 
 def smoothing_factors(
@@ -30,56 +29,46 @@ def smoothing_factors(
     Smoothing gives a channel finer weights at its neighbours' cost. Some layers gain a quarter by it and
     others lose as much, so each candidate's loss is estimated.
     """
-    by_layer = [torch.cat(one.token_weights(inputs.lengths)) * one.outputs.sum() for one in readers.values()]
-    weights = normalize_weights(torch.stack(by_layer).sum(0), 0).split(inputs.lengths)
-    importance = _importance(inputs, weights, context)
-    energy = torch.cat([layer.matrix for layer in readers]).square_().mean(0).cpu()
-    candidates = [torch.ones_like(energy)]
-    for sizes in (importance, _peaks(inputs)):
-        logs = sizes.clamp(min=1e-20).log() - energy.clamp(min=1e-20).log()
-        candidates += [(power * (logs - logs.mean())).exp().clamp(1 / MOST, MOST) for power in POWERS]
-    first = next(iter(inputs))
-    losses = [_losses(*reader, candidates, importance, first, weights[0]) for reader in readers.items()]
-    best = int(torch.stack(losses).sum(0).argmin())
-    return candidates[best].to(context.device) if best else None
+    # Some batches will do, as only a low power of their sums is used.
+    step = sampling_step(sum(inputs.lengths), inputs.stored[0].shape[1])
+    sample, weights = inputs.every(step), joint_token_weights(readers.values(), inputs.lengths)[::step]
+    importance = input_importance(sample, weights, context)
+    squares = {layer: layer.matrix.square() for layer in readers}
+    energy = sum(one.sum(0) for one in squares.values()) / sum(map(len, squares.values()))
+    logs = torch.stack([importance, _peaks(sample)]).clamp(min=1e-20).log() - energy.clamp(min=1e-20).log()
+    logs -= logs.mean(1, keepdim=True)
+    candidates = torch.cat([0 * logs[:1], *(power * logs for power in POWERS)]).exp().clamp(1 / MOST, MOST)
+    losses, by_column = torch.zeros_like(candidates[:, 0]), {}
+    for layer, counts in readers.items():
+        kernels, by_row = layer.kernels, normalize_weights(counts.outputs) * counts.outputs.mean()
+        if not kernels.layout.groups_outputs:  # else a channel has scales of its own
+            rows, signed = SampledRows.of(layer.matrix, by_row, context), not layer.positive_scales
+            losses += rows.losses(kernels.grid, importance / candidates**2, signed, candidates)
+        if kernels.activations:
+            by_column[layer] = by_row.to(context.device) @ squares.pop(layer)
+    for _, same in groupby(by_column, lambda layer: layer.kernels.activations):
+        layers, x = list(same), next(iter(sample))
+        costs = torch.stack([by_column[layer] for layer in layers]).sum(0)
+        losses += _input_losses(layers[0], x, weights[0].to(x.device), candidates, costs)
+    best = int(losses.argmin())
+    return candidates[best] if best else None
 
 
-def _importance(inputs: ActivationStore, weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
-    """Return each channel's importance for one token. Some batches will do, as only a low power is used."""
-    enough = max(SAMPLED_TOKENS, 2 * inputs.stored[0].shape[1])
-    step = max(1, sum(inputs.lengths) // enough)
-    sampled = list(weights[::step])
-    statistics = InputStatistics.of(islice(inputs, 0, None, step), sampled, context)
-    return statistics.factor().importance / float(torch.cat(sampled).sum())
-
-
-def _peaks(inputs: ActivationStore) -> Tensor:
+def _peaks(inputs: Iterable[Tensor]) -> Tensor:
     """Return how often each channel comes near its token's largest, which sets the token's range."""
-    relative = (x.float() / x.abs().amax(1, keepdim=True).clamp(min=1e-20) for x in inputs)
-    return torch.stack([x.square_().square_().sum(0) for x in relative]).sum(0).sqrt().cpu()
+    squares = (x.float().square() for x in inputs)
+    relative = (x.div_(x.amax(1, keepdim=True).clamp(min=1e-30)) for x in squares)
+    return torch.stack([x.square_().sum(0) for x in relative]).sum(0).sqrt()
 
 
-def _losses(
-    layer: QatLinear,
-    counts: ErrorWeights,
-    candidates: list[Tensor],
-    importance: Tensor,
-    x: Tensor,
-    weights: Tensor,
-) -> Tensor:
-    """Estimate each candidate's loss, from rounding the weight and from rounding inputs such as `x`."""
-    kernels, by_row = layer.kernels, normalize_weights(counts.outputs) * counts.outputs.mean()
-    grid, signed, losses = kernels.grid, not layer.positive_scales, torch.zeros(len(candidates))
-    if not kernels.layout.groups_outputs:  # else a channel has scales of its own
-        sample = SampledRows.of(layer.matrix, by_row)
-        losses += torch.tensor([sample.times(f).loss(grid, importance / f**2, signed) for f in candidates])
-    if kernels.activations:
-        by_column = by_row.to(x.device) @ layer.matrix.square()
-        for index, factors in enumerate(one.to(x.device) for one in candidates):
-            smooth = x.float() / factors
-            errors = (kernels.round_input(smooth) - smooth).square() @ (by_column * factors**2)
-            losses[index] += (errors.cpu() * weights).mean()
-    return losses
+def _input_losses(layer: QatLinear, x: Tensor, weights: Tensor, candidates: Tensor, costs: Tensor) -> Tensor:
+    """Estimate each candidate's loss from rounding inputs such as x, given each channel's `costs`."""
+    losses = []
+    for factors in candidates:
+        smooth = x / factors
+        errors = smooth.sub_(layer.kernels.round_input(smooth)).square_()
+        losses.append(weights @ errors @ (costs * factors**2))
+    return torch.stack(losses) / len(x)
 
 
 def fold(

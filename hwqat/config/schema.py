@@ -331,8 +331,9 @@ class RunConfig(Section):
     """The output folder. null means outputs/RECIPE, or no folder if the recipe makes no model."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """Fixes the data order, the initial adapters, dropout and sampling."""
-    dtype: Annotated[Literal["auto", "fp32", "bf16"], BeforeValidator(_short_dtype)] = "auto"
-    """The type to compute in. auto takes the backend's fastest safe one."""
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "int16"], BeforeValidator(_short_dtype)] = "auto"
+    """The type to compute in. auto takes the backend's fastest safe one. int16 keeps tensors in fp32, and
+    rounds the operands of large products to 16-bit integers."""
     trust_remote_code: bool = False
     """Let the model run Python code of its own."""
     quant: Kernels = Kernels()

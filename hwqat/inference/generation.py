@@ -22,8 +22,11 @@ from hwqat.distributed import world
 from hwqat.errors import UserError
 from hwqat.inference import token_loop
 from hwqat.inference.kv_cache import reserve, takes_cache
+from hwqat.kernels.device import INT16
+from hwqat.layers.attention import IMPLEMENTATIONS
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
+from hwqat.memory.spill import NO_SPILL
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.generation_settings import stop_tokens
 from hwqat.sources.source import ModelSource
@@ -33,10 +36,15 @@ FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3
 
 
 class TextGenerator:
-    def __init__(self, model: LanguageModel) -> None:
-        """Wrap a model, whose weights must stay as they are while this lives."""
+    def __init__(self, model: LanguageModel, narrow_cache: bool = False) -> None:
+        """Wrap a model, whose weights must stay as they are while this lives.
+
+        `narrow_cache` keeps keys and values in bf16 beside int16 products, where the attention can read that.
+        """
         self._model = model.module
-        self._context = model.context
+        self._context = context = model.context
+        is_narrow = narrow_cache and context.dtype_name == INT16 and _attends_by_kernel(model.module)
+        self.cache_dtype = torch.bfloat16 if is_narrow else context.dtype
 
     @cached_property
     def _decoder(self) -> tuple[DecoderStep, Decoder] | None:
@@ -60,14 +68,23 @@ class TextGenerator:
         spared = self._model.lm_head.weight.nbytes - head.nbytes if isinstance(head, Tensor) else 0
         return weight_bytes(self._model) - spared
 
+    def cache_bytes(self, tokens: int) -> int:
+        """Return the size of one row's keys and values."""
+        config = self._model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        return int(2 * config.num_hidden_layers * width * tokens * self.cache_dtype.itemsize)
+
     def __call__(self, prompts: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
         """Return unpadded (rows, length) `prompts` with what the model adds. `options` are `generate`'s."""
         model = self._model
         options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
         if takes_cache(model):
             most = prompts.shape[1] + max_new_tokens
-            options["cache"] = reserve(model, most, self._context.dtype, self._context.memory.spill)
-            if len(prompts) == 1 and self._decoder:
+            memory = self._context.memory
+            is_small = len(prompts) * self.cache_bytes(most) <= memory.kept_bytes / 2
+            options["cache"] = reserve(model, most, self.cache_dtype, NO_SPILL if is_small else memory.spill)
+            if len(prompts) == 1 and self.cache_dtype == self._context.dtype and self._decoder:
                 cache, streamer = options["cache"], options.get("streamer")
                 steps = token_loop.NativeSteps(model, self._decoder[0], cache)
                 if token_loop.takes(model, options):
@@ -161,11 +178,22 @@ def _writing_prompt() -> Iterator[None]:
         raise UserError(f"Cannot write the prompt: {error}.") from error
 
 
+def _is_of_families(model: Any) -> bool:
+    return type(model).__name__ in FAMILIES and type(model).__module__.startswith("transformers.models.")
+
+
+def _attends_by_kernel(model: Any) -> bool:
+    """Return whether the cache's keys and values go straight to the backend's attention."""
+    if not (_is_of_families(model) and model.config._attn_implementation == "sdpa"):
+        return False
+    return all(IMPLEMENTATIONS in getattr(one.self_attn, "kernel_names", ()) for one in model.model.layers)
+
+
 def describe(model: Any) -> Decoder | None:
     """Describe a model for a backend's decoder, if it is of the `FAMILIES` with float or packed layers."""
-    kind, config = type(model), model.config
-    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+    if not _is_of_families(model):
         return None
+    config = model.config
     layers = [module for name, module in model.named_modules() if name.endswith(("_proj", "lm_head"))]
     is_plain = all(isinstance(one, PackedLinear) or type(one) in (nn.Linear, FastLinear) for one in layers)
     if config.hidden_act != "silu" or not is_plain:

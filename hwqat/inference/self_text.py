@@ -63,7 +63,7 @@ def _write_rows(float_model: LanguageModel, given: Tensor, draws: Tensor, rounds
         model.set_attn_implementation("eager")
     # Its own settings, such as a repetition penalty, would fill in whatever is not set here.
     settings, model.generation_config = model.generation_config, GenerationConfig()
-    generate = TextGenerator(float_model)
+    generate = TextGenerator(float_model, narrow_cache=True)
 
     try:
         with progress("Writing", rounds * (given.shape[1] - 1)) as advance:
@@ -96,9 +96,6 @@ def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) 
 def _rows_at_once(float_model: LanguageModel, length: int) -> int:
     """Return how many keep the KV cache within the memory plan, and within 1 GB or the fp32 weights' size."""
     model, cache_bytes = float_model.module, float_model.context.memory.kv_cache_bytes
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    per_row = 2 * config.num_hidden_layers * width * length * model.dtype.itemsize
+    per_row = TextGenerator(float_model, narrow_cache=True).cache_bytes(length)
     most_bytes = min(cache_bytes, max(4 * model.num_parameters(), 1e9))
     return int(min(MAX_ROWS_AT_ONCE, max(1, most_bytes // per_row)))

@@ -27,6 +27,7 @@ class Offer:
 
     name: str
     matmul: Matmul | None = None
+    int16_matmul: Matmul | None = None
     fused_optimizer: str | None = None
     compile_backend: Any = None
     adam_kernel: AdamKernel | None = None
@@ -41,6 +42,19 @@ class OfferTrial(Trial):
             expected, terms = exact_product(a, b.T)
             for given in product(self._layouts(a), self._layouts(b.T)):
                 self._expect(matmul(*given), expected, tolerance * (expected.abs() + 2 * terms), self.dtype)
+                self._expect_unchanged(given, (a, b.T))
+
+    def _try_int16_matmul(self, matmul: Matmul) -> None:
+        random = torch.Generator().manual_seed(0)
+        for rows, depth, columns in *PRODUCTS, (35, 2100, 17):
+            a, b = (
+                torch.randn(n, depth, generator=random) * torch.logspace(-6, 6, n).unsqueeze(1)
+                for n in (rows, columns)
+            )
+            b[0] = a[0]  # whose product is the largest that their lengths allow
+            bound = 1e-4 * torch.outer(a.norm(dim=1), b.norm(dim=1))
+            for given in product(self._layouts(a), self._layouts(b.T)):
+                self._expect(matmul(*given), exact_product(a, b.T)[0], bound, torch.float32)
                 self._expect_unchanged(given, (a, b.T))
 
     def _layouts(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,6 +123,13 @@ class CheckedBackend(Backend):
 
     def matmul(self, dtype: torch.dtype) -> Matmul | None:
         return self._passing(dtype, matmul=super().matmul(dtype)).matmul if self._native else None
+
+    def int16_matmul(self) -> Matmul | None:
+        return (
+            self._passing(torch.float32, int16_matmul=super().int16_matmul()).int16_matmul
+            if self._native
+            else None
+        )
 
     def fused_optimizer(self, optimizer: str, dtype: torch.dtype) -> bool:
         is_offered = super().fused_optimizer(optimizer, dtype)

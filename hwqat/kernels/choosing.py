@@ -28,6 +28,7 @@ from hwqat.plan_log import PlanLog
 
 Use = Literal["inference", "training", "int8 training"]
 WANTED = {"inference": FOR_INFERENCE, "training": FOR_TRAINING, "int8 training": LAYER_KERNELS}
+EXACT_GRADIENTS = "input_gradient", "weight_gradient"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class KernelChooser:
     matmul: Matmul
     native: bool
     log: PlanLog
+    is_int16: bool = False
+    """Whether `matmul` is the int16 one, which is faster than any kernel for exact gradients."""
     _chosen: dict[object, LayerKernels] = field(default_factory=dict)
     _decodes: dict[Scheme, bool] = field(default_factory=dict)
     _faults: Faults = field(default_factory=dict)
@@ -91,7 +94,8 @@ class KernelChooser:
         key, grid = (scheme, layout, use, activations), grid_of(scheme)
         if key not in self._chosen:
             trial = LayerTrial(self.dtype, self.backend.device, grid, *layout.rows_shape)
-            native = self._checked(trial, WANTED[use]) if self.native else REFERENCE
+            wanted = [name for name in WANTED[use] if not (self.is_int16 and name in EXACT_GRADIENTS)]
+            native = self._checked(trial, wanted) if self.native else REFERENCE
             if use == "int8 training" and scheme.name in int8_gradients.SCHEMES:
                 native = self._with_int8_gradients(native, scheme)
             if layout.groups_outputs:  # these multiply along a weight's rows

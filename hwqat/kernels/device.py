@@ -20,6 +20,8 @@ from hwqat.plan_log import PlanLog
 from hwqat.stopwatch import Stopwatch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+INT16 = "int16"
+"""As a `dtype`: tensors are fp32, and large products round their operands to 16-bit integers."""
 HOST = torch.device("cpu")
 
 
@@ -34,6 +36,8 @@ class DeviceContext:
     backend: CheckedBackend
     dtype: torch.dtype
     """The type to compute in, whatever the weights are kept in."""
+    dtype_name: str
+    """As the config has it."""
     matmul: Matmul
     kernels: KernelChooser
     memory: MemoryPlan
@@ -47,26 +51,29 @@ class DeviceContext:
         log.decide("device", f"{backend.name}, {backend.probe.devices[backend.index]}")
         for line in backend.probe.notes:
             log.note(line)
-        capabilities = backend.capabilities
-        if dtype == "auto":
-            dtype = "bf16" if "bf16" in capabilities.fast_dtypes else "fp32"
-        if dtype not in capabilities.dtypes:
-            raise UserError(f"dtype={dtype} does not work on this {backend.name} device. Use dtype=auto.")
-        if dtype not in capabilities.fast_dtypes:
-            log.note(f"{dtype} is slow on this device; dtype=auto takes the fastest.")
-        log.decide("dtype", dtype)
-        backend = CheckedBackend(backend, native, log)
-        matmul = backend.matmul(DTYPES[dtype]) or torch.mm
-        kernels = KernelChooser(backend, DTYPES[dtype], matmul, native, log)
-        return cls(backend, DTYPES[dtype], matmul, kernels, MemoryPlan(backend))
+        capabilities, backend = backend.capabilities, CheckedBackend(backend, native, log)
+        if dtype == "auto" and "bf16" in capabilities.fast_dtypes:
+            dtype = "bf16"
+        int16 = backend.int16_matmul() if dtype in ("auto", INT16) else None
+        if dtype == INT16 and not int16:
+            log.note("No kernel here multiplies in int16, so fp32 runs.")
+        stored = "fp32" if dtype in ("auto", INT16) else dtype
+        if stored not in capabilities.dtypes:
+            raise UserError(f"dtype={stored} does not work on this {backend.name} device. Use dtype=auto.")
+        if stored not in capabilities.fast_dtypes:
+            log.note(f"{stored} is slow on this device; dtype=auto takes the fastest.")
+        log.decide("dtype", name := INT16 if int16 else stored)
+        matmul = int16 or backend.matmul(DTYPES[stored]) or torch.mm
+        kernels = KernelChooser(backend, DTYPES[stored], matmul, native, log, is_int16=bool(int16))
+        return cls(backend, DTYPES[stored], name, matmul, kernels, MemoryPlan(backend))
 
     @property
     def device(self) -> torch.device:
         return self.backend.device
 
     @property
-    def dtype_name(self) -> str:
-        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+    def factorizing_device(self) -> torch.device:
+        return self.device if self.backend.capabilities.cholesky else HOST
 
     @property
     def model_kernels(self) -> ModelKernels:

@@ -26,6 +26,12 @@ class ActivationStore:
     def append(self, batch: Tensor) -> None:
         self.stored.append(self._spill(batch) if self._spill.folder else batch.to(self._device))
 
+    def every(self, step: int) -> "ActivationStore":
+        """Return a store that shares some of the batches."""
+        some = ActivationStore(self._device, self._spill)
+        some.stored = self.stored[::step]
+        return some
+
     @property
     def lengths(self) -> list[int]:
         return [len(batch) for batch in self.stored]

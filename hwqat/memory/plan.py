@@ -31,6 +31,8 @@ class MemoryPlan:
     """Whether the float model is left unsharded while it is only run."""
     kv_cache_bytes: float = float("inf")
     """The most for keys and values, as the model writes `self` text."""
+    kept_bytes: int = 0
+    """Up to this size the process keeps what it frees, since fresh pages take longer than the work in them."""
 
     def spill_for(self, device: torch.device) -> Spill:
         """Return the spill for tensors that are used on `device`. Only the host can compute from a file."""
@@ -53,4 +55,4 @@ class MemoryPlan:
         release()
 
     def release(self) -> None:
-        self.backend.release_memory()
+        self.backend.release_memory(self.kept_bytes)

@@ -13,6 +13,8 @@ from hwqat.planning.room import Room, gigabytes
 from hwqat.planning.stage_memory import held_bytes, host_bytes, loading_bytes, stage_bytes
 from hwqat.planning.step_memory import Estimate, Settings, as_overrides
 
+KEPT_SHARE = 0.7  # of the peak. The rest is for tensors that fit into none of the gaps
+
 
 def _placed(
     setup: ModelSetup, room: Room, measures: bool, step: float = 0
@@ -36,7 +38,9 @@ def _placed(
     # On a CPU the KV cache is in a file, and shares the room with the weights' pages.
     cache = room.size / 2 if is_host else (room.size - peaks.get("measuring", 0)) * 0.8
     size = setup.source.structure.parameters * frozen_dtype(setup.source, context).itemsize
-    memory = replace(memory, kv_cache_bytes=cache, whole_on_each_rank=size <= room.size / 2)
+    peak = max(step, *peaks.values())
+    kept = int(KEPT_SHARE * peak) if is_host and peak <= room.size / 4 and not setup.sharding else 0
+    memory = replace(memory, kv_cache_bytes=cache, whole_on_each_rank=size <= room.size / 2, kept_bytes=kept)
     return replace(setup, context=replace(context, memory=memory)), peaks
 
 

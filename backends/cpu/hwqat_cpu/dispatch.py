@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwqat.plugin import ModelKernels, QuantKernels, Scheme
-from hwqat_cpu import layers
+from hwqat.plugin import ModelKernels, QuantKernels, Scheme, SolverKernels
+from hwqat_cpu import int16, layers, solver
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
 from hwqat_cpu.float_matmul import native_matmul, onednn_matmul
@@ -53,6 +53,23 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
     every = tuple(map(all_model_kernels, libraries()))
     best = every[-1] if _multiplies_floats(dtype) else replace(every[-1], attention=None)
     return replace(best, variants=every)
+
+
+def solver_kernels() -> SolverKernels | None:
+    if not libraries():
+        return None
+    every = tuple(map(all_solver_kernels, libraries()))
+    best = every[-1] if _has_int16() else replace(every[-1], add_products=None)
+    return replace(best, variants=every)
+
+
+def int16_matmul(exact: Matmul) -> Matmul | None:
+    """Return a matmul in int16 that leaves small products to `exact`, if this CPU gains by it."""
+
+    def matmul(a: Tensor, b: Tensor) -> Tensor:
+        return int16.matmul(libraries()[-1], a, b) if int16.pays(a, b) else exact(a, b)
+
+    return matmul if _has_int16() else None
 
 
 def amd_matmul() -> Matmul | None:
@@ -108,6 +125,20 @@ def all_model_kernels(library: Library) -> ModelKernels:
         token_losses=partial(layers.token_losses, library),
         decoder=partial(decoder, library),
     )
+
+
+def all_solver_kernels(library: Library) -> SolverKernels:
+    return SolverKernels(
+        name=library.name,
+        add_products=partial(int16.add_products, library),
+        residual_sums=partial(solver.residual_sums, library),
+        round_columns=partial(solver.round_columns, library),
+    )
+
+
+def _has_int16() -> bool:
+    """Return whether products of int16 beat fp32. Arm has no instruction that adds them in pairs."""
+    return bool(libraries()) and libraries()[-1].instruction_set in X86
 
 
 def _multiplies_integers(dtype: torch.dtype) -> bool:

@@ -33,10 +33,10 @@ def return_large_tensors() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 100_000_000)
 
 
-def release() -> None:
+def release(keep: int = 0) -> None:
     """Trim the heap. Small tensors that live on split the gaps that large ones leave, so it only grows."""
     global _after_release
-    if (libc := _glibc()) and _status("RssAnon") > _after_release + WORTH_RELEASING:
+    if (libc := _glibc()) and _status("RssAnon") > max(keep, _after_release + WORTH_RELEASING):
         libc.malloc_trim(0)
         if keep_freed_memory.cache_info().currsize:
             _use_huge_pages(libc)

@@ -17,6 +17,7 @@ from hwqat.plugin import (
     Probe,
     QuantKernels,
     Scheme,
+    SolverKernels,
     hookimpl,
     thread_count,
 )
@@ -68,8 +69,8 @@ def hwqat_reset_peak_memory() -> None:
 
 
 @hookimpl
-def hwqat_release_memory() -> None:
-    memory.release()
+def hwqat_release_memory(keep: int) -> None:
+    memory.release(keep)
 
 
 @hookimpl
@@ -103,6 +104,16 @@ def hwqat_matmul(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor] | Non
     # The choice goes by name and not by a timing, because matmuls round differently and a run must be
     # repeatable.
     return dispatch.amd_matmul() if "AMD" in _cpu_name() and dtype == torch.float32 else None
+
+
+@hookimpl
+def hwqat_int16_matmul() -> Callable[[Tensor, Tensor], Tensor] | None:
+    return dispatch.int16_matmul(hwqat_matmul(torch.float32) or torch.mm)
+
+
+@hookimpl
+def hwqat_solver_kernels() -> SolverKernels | None:
+    return dispatch.solver_kernels()
 
 
 def _cpu_name() -> str:

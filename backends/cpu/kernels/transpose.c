@@ -1,6 +1,6 @@
 #include "transpose.h"
 
-#if LANES == 8
+#if LANES >= 8
 /* 8 rows of 4 words. Loading into either half of a register saves the shuffles that cross halves. */
 INLINE void transpose_block(float *to, i64 to_stride, const float *from, i64 from_stride) {
     __m256 rows[4];
@@ -17,8 +17,8 @@ INLINE void transpose_block(float *to, i64 to_stride, const float *from, i64 fro
 #endif
 
 void transpose_words(void *to, i64 to_stride, const void *from, i64 from_stride, i64 rows, i64 columns) {
-    const i64 block_rows = LANES == 8 ? rows / 8 * 8 : 0, block_columns = columns / 4 * 4;
-#if LANES == 8
+    const i64 block_rows = LANES >= 8 ? rows / 8 * 8 : 0, block_columns = columns / 4 * 4;
+#if LANES >= 8
     for (i64 r = 0; r < block_rows; r += 8)
         for (i64 c = 0; c < block_columns; c += 4)
             transpose_block(at(to, c * to_stride + r, FP32), to_stride, at(from, r * from_stride + c, FP32),

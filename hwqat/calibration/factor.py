@@ -1,0 +1,76 @@
+"""The Cholesky factors of damped Gram matrices, which say in what order and at what cost inputs are rounded."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hwqat.calibration.sensitivity import NOT_FINITE
+from hwqat.errors import RunError
+
+
+@dataclass(frozen=True)
+class Factor:
+    """For a batch of matrices, each tensor's first dimension."""
+
+    backwards: Tensor
+    """The inputs from the least important to the most. They are rounded in the opposite order."""
+    lower: Tensor
+    """Of the matrix in that order."""
+    device: torch.device
+    """Where the weights are. The two tensors are on the host if that device cannot factorize."""
+
+    @classmethod
+    def of(
+        cls, gram: Tensor, damping: Tensor | float, shrinkage: Tensor | float, device: torch.device
+    ) -> "Factor":
+        """Factorize (matrices, in, in) `gram`, whose lower triangle is read and whose memory is used up.
+
+        The diagonal first gains `damping` times its mean, and `shrinkage` times itself.
+        """
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal = diagonal + (shrinkage * diagonal + damping * diagonal.mean(1, keepdim=True) + 1e-12)
+        diagonal, backwards = diagonal.sort(dim=1, stable=True)
+        ordered = gram.tril_().gather(1, backwards.unsqueeze(2).expand_as(gram))
+        torch.gather(ordered, 2, backwards.unsqueeze(1).expand_as(gram), out=gram)
+        torch.add(gram, gram.mT, out=ordered).diagonal(dim1=1, dim2=2).copy_(diagonal)
+        # LAPACK goes by columns, so given the transpose as its output too, it works in place.
+        lower, failed = ordered.mT, torch.empty(len(gram), dtype=torch.int32, device=gram.device)
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
+        if failed.any():
+            raise RunError(NOT_FINITE)
+        return cls(backwards, lower, device)
+
+    @cached_property
+    def order(self) -> Tensor:
+        return self.backwards.flip(1).to(self.device)
+
+    @cached_property
+    def importance(self) -> Tensor:
+        """What a squared rounding error costs at each input, once the later ones have made up for it."""
+        costs = self.lower.diagonal(dim1=1, dim2=2).square()
+        return costs.gather(1, self.backwards.argsort(1)).to(self.device)
+
+    @cached_property
+    def feed(self) -> Tensor:
+        """How much of each earlier input's error moves a later input, as (matrices, later, earlier).
+
+        With gram = U @ U.T for an upper triangular U, input j is best moved by the errors of the earlier
+        inputs times U[:j, j] / U[j, j]. This is GPTQ's update, without inverting anything.
+        """
+        feed = self.lower.mT.flip(1, 2).contiguous()
+        return feed.div_(feed.diagonal(dim1=1, dim2=2).clone().unsqueeze(2)).to(self.device)
+
+    def solve(self, right: Tensor) -> Tensor:
+        """Return right @ inverse(gram)."""
+        solved: Tensor = in_order(right.to(self.lower.device), self.backwards)
+        # cholesky_solve would copy the factor.
+        solved = torch.linalg.solve_triangular(self.lower.mT, solved, upper=True, left=False)
+        solved = torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)
+        return in_order(solved, self.backwards.argsort(1)).to(self.device)
+
+
+def in_order(matrices: Tensor, order: Tensor) -> Tensor:
+    """Return (matrices, out, in) weights with each one's inputs in its own `order`."""
+    return matrices.gather(2, order.unsqueeze(1).expand_as(matrices))
