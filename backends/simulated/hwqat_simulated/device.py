@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from hwqat_simulated import work
 from hwqat_simulated.device_module import DeviceModule
 from hwqat_simulated.memory import HOST_KERNELS, Memory
 
@@ -59,13 +60,18 @@ class SimulatedDevice:
         self._register_operators()
         self._register_autocast()
 
-    def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(self, function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
         """Make a function of host tensors into one of device tensors, to stand in for a vendor's kernel."""
-        return partial(self._on_host, function)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            work.record("launches", name or getattr(function, "__name__", "kernel"))
+            return self._on_host(function, *args, **kwargs)
+
+        return launch
 
     def implement(self, operator: str, function: Callable[..., Any]) -> None:
         """Run `function`, on host tensors, for the aten `operator` of this device."""
-        self._aten.impl(operator, self.kernel(function), KEY)
+        self._aten.impl(operator, self.kernel(function, operator), KEY)
 
     def _on_host(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = _HostCall(function, self._memory, self._missing_dtypes)
@@ -82,15 +88,20 @@ class SimulatedDevice:
         if name in HOST_INDEX_OPS:
             indices = [index if index is None else index.to(self.device) for index in args[1]]
             args = args[0], indices, *args[2:]
+        is_skipped = work.record_operator(operator, args, kwargs)
         if _takes_a_number_for_a_tensor(operator, args):
             operator = operator.overloadpacket  # which picks the overload for scalars
-        if widening := WIDENED.get(name):
+        if is_skipped:
+            operator = partial(work.without_arithmetic, operator)
+        elif widening := WIDENED.get(name):
             operator = partial(widening, operator)
         return self._on_host(operator, *args, **kwargs)
 
     def _copy(self, source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
         source_view, target_view = (t if t.is_cpu else self._memory.host_view(t) for t in (source, target))
-        target_view.copy_(source_view)
+        work.record("waits" if target.is_cpu else "uploads" if source.is_cpu else "launches", "copy_")
+        if target.is_cpu or not work.is_skipped(target):
+            target_view.copy_(source_view)
         return target
 
     def _register_operators(self) -> None:

@@ -5,11 +5,7 @@ simulated device's module in place of torch's. The Triton kernels run under Trit
 The matmuls keep the checks and packing of aten's CUDA kernels and of intel/torch-xpu-ops.
 """
 
-import os
-from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -17,8 +13,7 @@ from torch import Tensor
 from hwqat_simulated.device import SimulatedDevice
 from hwqat_simulated.limits import nibbles, require, require_byte_matrix, tiled_int4_mm, tiled_int4pack
 from hwqat_simulated.overlay import simulate
-
-HELPERS = "clamp", "nearest", "store", "_round_to_bf16"  # the Triton functions that only kernels call
+from hwqat_simulated.triton_interpreter import interpret_triton
 
 
 @cache
@@ -29,7 +24,7 @@ def cuda() -> object:
     device.implement("_convert_weight_to_int4pack", _cuda_int4pack)
     device.implement("_weight_int4pack_mm", _cuda_int4_mm)
     device.implement("_int_mm", _cuda_int8_mm)
-    _interpret_triton(device)
+    interpret_triton(device)
     vars(plugin)["cuda"] = device.module
     return simulate(plugin, device)
 
@@ -43,34 +38,9 @@ def xpu() -> object:
     )
     device.implement("_convert_weight_to_int4pack", _xpu_int4pack)
     device.implement("_weight_int4pack_mm_with_scales_and_zeros", _xpu_int4_mm)
-    _interpret_triton(device)
+    interpret_triton(device)
     vars(plugin)["xpu"] = device.module
     return simulate(plugin, device)
-
-
-def _interpret_triton(device: SimulatedDevice) -> None:
-    if find_spec("triton"):
-        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-        from hwqat_gpu import triton_codes, triton_kernel
-
-        launchers = {
-            triton_kernel: ("fake_quantize", "quantize"),
-            triton_codes: ("on_grid", "expand", "group_sums", "product"),
-        }
-        for module, names in launchers.items():
-            vars(module).update({name: device.kernel(getattr(module, name)) for name in names})
-        _spare_idle_work(triton_kernel, triton_codes)
-
-
-def _spare_idle_work(*modules: ModuleType) -> None:
-    """Leave out two things that take a third of the interpreter's time, and have no effect."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    # Outside its debug mode, it works out whether each integer overflows and then drops the answer.
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    # At each call of a kernel's helper it patches the language again, which the launch has done already.
-    for names in map(vars, modules):
-        names.update({name: names[name].rewrite() for name in HELPERS if hasattr(names.get(name), "rewrite")})
 
 
 def _cuda_int4pack(pairs: Tensor, inner_tiles: int) -> Tensor:
