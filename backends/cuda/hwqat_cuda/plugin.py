@@ -4,10 +4,19 @@ import torch
 from torch import cuda
 from torch.profiler import ProfilerActivity
 
-from hwqat.plugin import BackendInfo, Capabilities, MemoryStats, Probe, QuantKernels, Scheme, hookimpl
+from hwqat.plugin import (
+    BackendInfo,
+    Capabilities,
+    MemoryStats,
+    Probe,
+    QuantKernels,
+    Scheme,
+    SolverKernels,
+    hookimpl,
+)
 from hwqat_cuda import int4
 from hwqat_gpu import int8
-from hwqat_gpu.dispatch import offer
+from hwqat_gpu.dispatch import offer, solver_kernels
 
 
 @hookimpl
@@ -90,6 +99,11 @@ def hwqat_quant_kernels(
     elif is_recent and int8.fits(scheme, in_features, out_features):
         packer = int8.pack
     return offer(scheme, in_features, dtype, packer, has_int8=is_recent)
+
+
+@hookimpl
+def hwqat_solver_kernels(device: torch.device) -> SolverKernels | None:
+    return solver_kernels(has_bf16=_is_ampere_or_later(device))
 
 
 @hookimpl

@@ -13,6 +13,7 @@ from hwqat.plugin import (
     QuantizedWeight,
     QuantKernels,
     Scheme,
+    SolverKernels,
     int8_input_gradient,
     int8_weight_gradient,
 )
@@ -49,6 +50,20 @@ def offer(
         kernels["packed_linear"] = lambda weight: packer(weight, inputs)
         names.append(f"packed int{scheme.weight_bits}")
     return QuantKernels(name=" + ".join(names) or "reference", note=note, **kernels)
+
+
+def solver_kernels(has_bf16: bool) -> SolverKernels | None:
+    """Return calibration's kernels. Without bf16 matrix units, torch's fp32 matmul adds the products."""
+    if not find_spec("triton"):
+        return None
+    from hwqat_gpu import triton_solver
+
+    return SolverKernels(
+        name="Triton",
+        add_products=triton_solver.add_products if has_bf16 else None,
+        residual_sums=triton_solver.residual_sums,
+        round_columns=triton_solver.round_columns,
+    )
 
 
 def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_int8: bool) -> dict[str, Any]:

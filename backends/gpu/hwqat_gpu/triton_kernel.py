@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 4096  # elements for one program, unless a single group is longer
+ROOM = 1 << 17  # and under Triton's interpreter
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 SCALE_TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -31,6 +33,16 @@ def _round_to_bf16(x):
     bits = x.to(tl.uint32, bitcast=True)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def bf16_dot(a, b, total):
+    """Add the product of two fp32 tiles, each rounded to bf16, to an fp32 total."""
+    if INTERPRETED:  # the interpreter would multiply bf16's bits as integers
+        total = tl.dot(_round_to_bf16(a), _round_to_bf16(b), total)
+    else:
+        total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
+    return total
 
 
 @triton.jit
@@ -88,6 +100,14 @@ def quantize_groups(
         store(zeros + rows, zero, rows < groups)
     else:
         store(target + offsets, (codes - zero) * scale, inside)
+
+
+def tile(count: int, on_gpu: int, most: int = ROOM) -> int:
+    """Return how many of `count` things one program takes.
+
+    The interpreter's time goes by the operation more than by the element, so there it is up to `most`.
+    """
+    return max(1, min(1 << (count - 1).bit_length(), most) if INTERPRETED else on_gpu)
 
 
 def group_tile(size: int) -> dict[str, int]:

@@ -13,11 +13,12 @@ from hwqat.plugin import (
     Probe,
     QuantKernels,
     Scheme,
+    SolverKernels,
     fused_step_works,
     hookimpl,
 )
 from hwqat_gpu import int8
-from hwqat_gpu.dispatch import offer
+from hwqat_gpu.dispatch import offer, solver_kernels
 from hwqat_xpu import int4
 
 IPEX = "intel-extension-for-pytorch"
@@ -99,6 +100,11 @@ def hwqat_quant_kernels(
     elif int8.fits(scheme, in_features, out_features):
         packer = int8.pack
     return offer(scheme, in_features, dtype, packer)
+
+
+@hookimpl
+def hwqat_solver_kernels(device: torch.device) -> SolverKernels | None:
+    return solver_kernels(has_bf16=xpu.get_device_properties(device).has_bfloat16_conversions)
 
 
 @hookimpl

@@ -1,0 +1,60 @@
+"""The Triton kernels in a GPU's tiles, which the simulation would enlarge. test_simulation.py runs these."""
+
+import pytest
+import torch
+
+from hwqat.backend import discovery
+from hwqat.grids.residuals import nearest_level
+from hwqat.grids.schemes import GRIDS
+from hwqat.kernels.solver_trial import SolverTrial
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return discovery.select("cuda")
+
+
+@pytest.fixture(autouse=True)
+def gpu_tiles(backend, monkeypatch):
+    from hwqat_gpu import triton_solver
+
+    for module in [triton_solver]:
+        monkeypatch.setattr(module, "tile", lambda count, on_gpu, most=0: on_gpu)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes"),
+    [
+        ("add_products", {"outputs": 130, "groups": 9}),
+        ("residual_sums", {"outputs": 23}),
+        ("residual_sums", {"outputs": 1, "groups": 1, "group_size": 2100}),
+        ("round_columns", {"columns": 5}),
+    ],
+)
+def test_solver_kernels_pass_their_trial(backend, kernel, sizes):
+    assert (
+        SolverTrial(torch.bfloat16, backend.device, **sizes).fault(backend.solver_kernels(), kernel) is None
+    )
+
+
+def test_a_gram_matrix_stays_positive_semi_definite_and_its_upper_tiles_are_skipped(backend):
+    random = torch.Generator().manual_seed(0)
+    x, weights = torch.randn(9, 130, generator=random), torch.rand(9, generator=random)
+    sums = torch.zeros(130, 130, device=backend.device)
+    backend.solver_kernels().add_products(sums, None, x.to(backend.device), weights.to(backend.device))
+    values = torch.linalg.eigvalsh(sums.cpu().double())
+    assert values[0] > -1e-6 * values[-1]
+    assert not sums[:128, 128:].any()
+
+
+@pytest.mark.parametrize("name", ["w4a16", "mlx8", "iq4_nl", "nvfp4", "fp8"])
+def test_ties_and_their_neighbours_take_the_references_levels(backend, name):
+    levels = torch.tensor(GRIDS[name].levels, dtype=torch.float32)
+    ties = (levels[1:] + levels[:-1]) / 2
+    x = torch.cat([ties, ties.nextafter(levels[1:]), ties.nextafter(levels[:-1]), 1e9 * levels]).view(
+        1, 1, -1
+    )
+    given = torch.zeros_like(x), x, torch.zeros(1, 1, 1), torch.ones_like(x)
+    given = [one.to(backend.device) for one in given]
+    errors = backend.solver_kernels().round_columns(*given, None, GRIDS[name].levels)
+    assert torch.equal(-errors.cpu(), nearest_level(x, GRIDS[name].levels))

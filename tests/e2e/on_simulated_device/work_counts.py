@@ -1,0 +1,61 @@
+"""The simulated device's count of work, and what the kernels cost by it. test_simulation.py runs these."""
+
+import pytest
+import torch
+
+from hwqat.backend import discovery
+from hwqat.grids.schemes import GRIDS
+from hwqat_simulated import counting
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return discovery.select("cuda")
+
+
+def test_operators_are_launches_but_views_and_allocations_are_not(backend):
+    x = torch.ones(4, 6, device=backend.device)
+    with counting() as work:
+        y = torch.empty_like(x).copy_(x).T[1:].unsqueeze(0).detach()
+        (y * 2).sum()
+        x[x.new_zeros(2, dtype=torch.long)]
+    x.neg()
+    assert work.launches == {"copy_": 1, "mul": 1, "sum": 1, "zero_": 1, "index": 1}
+    assert not work.waits + work.uploads
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(torch.Tensor.tolist, torch.Tensor.cpu, torch.nonzero, torch.unique),
+        *(lambda x: x[0].item(), lambda x: bool(x[0]), lambda x: x[x > 0], lambda x: x.equal(x)),
+    ],
+)
+def test_whatever_the_host_reads_is_a_wait(backend, read):
+    with counting() as work:
+        read(torch.tensor([1.0, 0, 2], device=backend.device))
+    assert (work.waits.total(), work.uploads.total()) == (1, 1)
+
+
+def test_large_launches_can_be_counted_without_being_run(backend):
+    with counting(skip_above=100) as work:
+        huge = torch.empty(2**15, 2**15, device=backend.device)
+        product = (huge @ huge.T).add_(1)
+        small = product[:2, :2] + 3
+    assert (product.shape, small.tolist()) == (huge.shape, [[3, 3], [3, 3]])
+    assert work.launches == {"mm": 1, "add_": 1, "add": 1}
+
+
+@pytest.mark.parametrize("name", ["q4_k", "iq4_xs"])
+def test_each_solver_kernel_is_one_launch_and_a_table_goes_up_once(backend, name):
+    kernels, levels = backend.solver_kernels(), GRIDS[name].levels
+    shapes = (2048, 14336), (14336, 14336), (4096, 448, 32), (17, 4096, 448), (128, 128, 768), (128, 128, 128)
+    x, sums, groups, scales, columns, feed = (torch.empty(shape, device=backend.device) for shape in shapes)
+    with counting(skip_above=2**12) as work:
+        for _ in range(2):
+            kernels.add_products(sums, None, x, x[0, :2048])
+            kernels.residual_sums(groups, groups[:1], scales, scales, levels, True)
+            kernels.round_columns(columns, columns, feed, columns, None, levels)
+    assert list(work.launches.values()) == [2, 2, 2]
+    assert not work.waits
+    assert work.uploads.total() <= (name == "iq4_xs")

@@ -1,0 +1,77 @@
+"""What the launchers ask of a GPU at a large model's sizes, compiled for it without one."""
+
+import pytest
+import torch
+
+from hwqat.grids.schemes import GRIDS
+
+triton = pytest.importorskip("triton")
+
+SHARED_MEMORY = 99 * 1024  # the least that a card from sm_80 on gives one program
+INEXACT = "fma.", "div.full", ".approx"  # each would round otherwise than the reference
+
+
+@pytest.fixture(params=[80, 90])
+def ptx(request, tmp_path, monkeypatch):
+    """Call a launcher, and return the code of its one kernel, specialized as a launch would have it."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction, create_function_from_signature
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    target, found = GPUTarget("cuda", request.param, 32), []
+    backend = triton.compiler.make_backend(target)
+
+    def compile_only(kernel, *args, grid, warmup, **kwargs):
+        assert all(count < 2**16 for count in grid[1:])
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *form = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+        found.append(triton.compile(triton.compiler.ASTSource(kernel, *form), target, vars(options)))
+
+    def ptx(launcher, *args):
+        launcher(*args)
+        (compiled,) = found
+        found.clear()
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY
+        assert f".target sm_{request.param}" in compiled.asm["ptx"]
+        return compiled.asm["ptx"]
+
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    return ptx
+
+
+def blank(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def is_exact(code):
+    return "div.rn" in code and not any(word in code for word in INEXACT)
+
+
+@pytest.mark.parametrize("a", [None, blank(2048, 4096)], ids=["gram", "cross"])
+def test_products_are_added_on_bf16_tensor_cores(ptx, a):
+    from hwqat_gpu.triton_solver import add_products
+
+    b = blank(2048, 14336, dtype=torch.bfloat16 if a is None else torch.float32)
+    assert ".f32.bf16.bf16" in ptx(
+        add_products, blank(14336 if a is None else 4096, 14336), a, b, blank(2048)
+    )
+
+
+@pytest.mark.parametrize(("name", "size", "fit"), [("q2_k", 16, True), ("fp8", 14336, False)])
+def test_the_scale_search_compiles_to_exact_arithmetic(ptx, name, size, fit):
+    from hwqat_gpu.triton_solver import residual_sums
+
+    shape, grid = (4096, 14336 // size), GRIDS[name]
+    scales = blank(17, *shape)
+    given = blank(*shape, size), blank(1, shape[1], size), scales, None if grid.scheme.symmetric else scales
+    assert is_exact(ptx(residual_sums, *given, grid.levels, fit))
+
+
+@pytest.mark.parametrize(("name", "matrices", "inputs"), [("q4_k", 128, 128), ("iq4_nl", 1, 1)])
+def test_the_column_loop_compiles_to_exact_arithmetic(ptx, name, matrices, inputs):
+    from hwqat_gpu.triton_solver import round_columns
+
+    x, grid = blank(matrices, inputs, 4096), GRIDS[name]
+    given = x, x, blank(matrices, inputs, inputs), x, None if grid.scheme.symmetric else x
+    assert is_exact(ptx(round_columns, *given, grid.levels))
