@@ -12,7 +12,7 @@ import torch
 import torchgen
 
 from hwqat.backend.facade import Backend
-from hwqat.grids.schemes import make_scheme
+from hwqat.grids.schemes import GRIDS, make_scheme
 from hwqat_cuda import plugin as cuda
 from hwqat_mps import plugin as mps
 from hwqat_npu import plugin as npu
@@ -40,9 +40,11 @@ def test_a_rocm_build_runs_through_cuda_and_says_so(monkeypatch):
 
 @pytest.mark.parametrize(("major", "modern"), [(7, False), (8, True)])
 def test_cards_before_ampere_get_neither_bf16_nor_packed_kernels(monkeypatch, major, modern):
+    pytest.importorskip("triton")
     backend = fit_gpu(monkeypatch, major)
     assert ("bf16" in backend.capabilities.dtypes) == modern
-    for name in ("w4a16", "w8a8"):
+    assert bool(backend.solver_kernels().add_products) == modern
+    for name in ("w4a16", "w8a8", "q4_0"):
         assert bool(backend.quant_kernels(make_scheme(name), 64, 64, torch.bfloat16).packed_linear) == modern
 
 
@@ -51,6 +53,12 @@ def test_without_triton_the_plan_is_told(monkeypatch):
     offer = fit_gpu(monkeypatch, 8).quant_kernels(make_scheme("w4a8"), 64, 64, torch.float32)
     assert (offer.name, offer.quantize_weight) == ("reference", None)
     assert "Triton is not installed" in offer.note
+    assert fit_gpu(monkeypatch, 8).solver_kernels() is None
+
+
+@pytest.mark.parametrize("int4", [cuda.int4, xpu.int4])
+def test_the_vendors_int4_matmul_gets_no_grid_that_it_would_misread(int4):
+    assert [name for name in GRIDS if int4.fits(make_scheme(name), torch.bfloat16)] == ["w4a8", "w4a16"]
 
 
 @pytest.mark.parametrize(

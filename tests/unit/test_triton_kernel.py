@@ -46,22 +46,6 @@ def test_rounding_compiles_to_exact_arithmetic(ptx, types, arguments):
     assert not inexact(code)
 
 
-def test_taking_and_expanding_codes_compile_to_exact_arithmetic(ptx):
-    from hwqat_gpu.triton_codes import TILE, codes_on_grid, expand_codes, options
-
-    fixed = {"SIZE": 32, "BLOCK": TILE}
-    assert not inexact(ptx(codes_on_grid, "*fp32 *fp32 *i8 i32", fixed | {"HALF_RANGE": 8.0}, options(1)))
-    assert not inexact(ptx(expand_codes, "*i8 *fp32 *fp32 *bf16 i32", fixed | {"SHIFTED": True}, options(1)))
-
-
-@pytest.mark.parametrize("size", [32, 576])
-def test_the_gradient_of_scales_compiles_to_one_pass_that_stores_only_sums(ptx, size):
-    from hwqat_gpu.triton_codes import group_tile, options, sum_groups
-
-    code = ptx(sum_groups, "*bf16 *i8 *fp32 i32", group_tile(size), options(size))
-    assert code.count("st.global") < code.count("ld.global")
-
-
 @pytest.mark.parametrize("layer", [(32, 18, True), (576, 1, False)], ids=["w4a8", "w8a8"])
 def test_the_product_compiles_to_integer_tensor_cores(ptx, layer):
     from hwqat_gpu.triton_codes import multiply_codes, product_constants

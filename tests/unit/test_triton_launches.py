@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from hwqat.grids.schemes import GRIDS
+from hwqat.grids.schemes import GRIDS, make_scheme
+from hwqat.plugin import QuantizedWeight, quantize_activations
+from hwqat_gpu.dispatch import offer
 
 triton = pytest.importorskip("triton")
 
@@ -75,3 +77,48 @@ def test_the_column_loop_compiles_to_exact_arithmetic(ptx, name, matrices, input
     x, grid = blank(matrices, inputs, 4096), GRIDS[name]
     given = x, x, blank(matrices, inputs, inputs), x, None if grid.scheme.symmetric else x
     assert is_exact(ptx(round_columns, *given, grid.levels))
+
+
+def layer(name, dtype=torch.bfloat16, width=14336):
+    """Return a scheme's kernels, and a quantized weight."""
+    scheme = make_scheme(name, scale_dtype=dtype)
+    scales = blank(4096, width // (scheme.group_size or width), dtype=scheme.scale_dtype)
+    codes, offsets = blank(4096, width, dtype=GRIDS[name].code_dtype), None if scheme.symmetric else scales
+    return offer(scheme, width, dtype, None, has_bf16=True), QuantizedWeight(codes, scales, offsets=offsets)
+
+
+@pytest.mark.parametrize("name", ["w4a8", "iq4_nl", "q4_k"])
+def test_taking_and_expanding_codes_compile_to_exact_arithmetic(ptx, name):
+    kernels, weight = layer(name)
+    kernel, steps = kernels.quantize_on_grid or kernels.quantize_with_offsets, weight.scales.float()
+    assert is_exact(ptx(kernel, weight.codes.float(), steps, steps))
+    assert "fma." not in ptx(kernels.dequantize, weight)
+
+
+def test_rounding_inputs_compiles_to_exact_arithmetic(ptx):
+    kernels, _ = layer("q4_k")
+    assert is_exact(ptx(kernels.fake_quantize_blocks, blank(2048, 4096, dtype=torch.bfloat16), 256))
+    assert "fma." not in ptx(kernels.dequantize, quantize_activations(blank(9, 576), make_scheme("w4a8")))
+
+
+@pytest.mark.parametrize("name", ["mlx4", "w8a8"])
+def test_the_gradient_of_scales_compiles_to_one_pass_that_stores_only_sums(ptx, name):
+    kernels, weight = layer(name, width=576)
+    code = ptx(kernels.scale_gradient, weight.codes.bfloat16(), weight)
+    assert code.count("st.global") < code.count("ld.global")
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "dtype"),
+    [
+        ("q5_k", 1, torch.bfloat16),
+        ("iq4_xs", 2048, torch.bfloat16),
+        ("w8a16", 7, torch.bfloat16),
+        ("mlx3", 2048, torch.float32),
+        ("q6_k", 1, torch.float32),
+    ],
+)
+def test_packed_weights_are_multiplied_on_tensor_cores_unless_that_would_round_fp32(ptx, name, tokens, dtype):
+    kernels, weight = layer(name, dtype)
+    code = ptx(kernels.packed_linear(weight), blank(tokens, 14336, dtype=dtype))
+    assert (".f32.bf16.bf16" in code, "tf32" in code) == (dtype == torch.bfloat16, False)

@@ -14,7 +14,8 @@ WIDTH_TILE, ROW_TILE, INNER_TILES = 1024, 16, 8
 
 
 def fits(scheme: Scheme, dtype: torch.dtype) -> bool:
-    return scheme.weight_bits == 4 and scheme.group_size in (32, 64, 128, 256) and dtype == torch.bfloat16
+    group_fits = scheme.group_size in (32, 64, 128, 256)
+    return scheme.name in ("w4a8", "w4a16") and group_fits and dtype == torch.bfloat16
 
 
 def pack(weight: QuantizedWeight, inputs: InputRounding) -> Callable[[Tensor], Tensor]:

@@ -98,7 +98,7 @@ def hwqat_quant_kernels(
         packer = int4.pack
     elif is_recent and int8.fits(scheme, in_features, out_features):
         packer = int8.pack
-    return offer(scheme, in_features, dtype, packer, has_int8=is_recent)
+    return offer(scheme, in_features, dtype, packer, has_bf16=is_recent, has_int8=is_recent)
 
 
 @hookimpl

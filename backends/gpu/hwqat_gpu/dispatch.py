@@ -20,7 +20,12 @@ from hwqat.plugin import (
 from hwqat_gpu import int8
 from hwqat_gpu.input_rounding import InputRounding
 
-SCHEMES = ("w4a8", "w4a16", "w8a8")
+SCHEMES = (
+    *("w4a8", "w8a8", "w8a16", "w6a16", "w5a16", "w4a16", "w3a16", "w2a16"),
+    *("q4_0", "q5_0", "q8_0", "q4_1", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8"),
+)
+IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 MAX_GROUP = 32768  # a group is held in one program's registers
 # Each group's sum is shifted, converted and scaled outside the tensor cores, at a sixteenth of their bf16
 # rate on an A100. By that count, not by a measurement, shorter groups would lose more than int8 gains.
@@ -30,9 +35,17 @@ Packer = Callable[[QuantizedWeight, InputRounding], Callable[[Tensor], Tensor]]
 
 
 def offer(
-    scheme: Scheme, in_features: int, dtype: torch.dtype, packer: Packer | None, has_int8: bool = False
+    scheme: Scheme,
+    in_features: int,
+    dtype: torch.dtype,
+    packer: Packer | None,
+    has_bf16: bool,
+    has_int8: bool = False,
 ) -> QuantKernels | None:
-    """Return a GPU's kernels. With `has_int8` it multiplies int8 matrices, through Triton and torch."""
+    """Return a GPU's kernels. `has_bf16` and `has_int8` say which matrices its tensor cores multiply.
+
+    A vendor's `packer` comes before the packed matmul in Triton.
+    """
     if scheme.name not in SCHEMES:
         return None
     names, note, has_int8 = [], "", has_int8 and scheme.activations is not None
@@ -40,7 +53,7 @@ def offer(
     if not find_spec("triton"):
         note = "Triton is not installed, so training runs on the reference kernels."
     elif (scheme.group_size or in_features) <= MAX_GROUP:
-        kernels = _triton_kernels(scheme, in_features, dtype, has_int8)
+        kernels = _triton_kernels(scheme, in_features, dtype, has_bf16, has_int8)
         names.append("Triton")
     if has_int8:
         kernels["int8_input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
@@ -66,11 +79,13 @@ def solver_kernels(has_bf16: bool) -> SolverKernels | None:
     )
 
 
-def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_int8: bool) -> dict[str, Any]:
-    from hwqat_gpu import triton_codes, triton_kernel
+def _triton_kernels(
+    scheme: Scheme, in_features: int, dtype: torch.dtype, has_bf16: bool, has_int8: bool
+) -> dict[str, Any]:
+    from hwqat_gpu import triton_blocks, triton_codes, triton_kernel, triton_packed
 
     asymmetric = scheme.activations == "asymmetric"
-    bits, scale_dtype = scheme.weight_bits, scheme.scale_dtype
+    bits, scale_dtype, levels = scheme.weight_bits, scheme.scale_dtype, _levels(scheme)
 
     def quantize_weight(weight: Tensor) -> QuantizedWeight:
         form = {"bits": bits, "group_size": scheme.group_size, "scale_dtype": scale_dtype}
@@ -78,20 +93,35 @@ def _triton_kernels(scheme: Scheme, in_features: int, dtype: torch.dtype, has_in
         return QuantizedWeight(codes, scales.to(scale_dtype))
 
     def on_grid(weight: Tensor, steps: Tensor, scales: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(triton_codes.on_grid(weight, steps, bits), scales.to(scale_dtype))
+        return QuantizedWeight(triton_codes.on_grid(weight, steps, None, levels), scales.to(scale_dtype))
 
     def product(x: QuantizedActivations, weight: QuantizedWeight) -> Tensor:
         operands = x.codes, x.scales, x.zero_points, weight.codes, weight.scales.float()
         return triton_codes.product(*operands, asymmetric, dtype)
 
     kernels: dict[str, Any] = {
-        "quantize_weight": quantize_weight,
-        "quantize_on_grid": on_grid,
-        "scale_gradient": lambda grad, x: triton_codes.group_sums(grad, x.codes, x.scales.shape[1]),
-        "dequantize": lambda x: triton_codes.expand(x.codes, x.scales.float(), x.zero_points, dtype),
+        "scale_gradient": triton_codes.group_sums,
+        "dequantize": partial(triton_codes.expand, dtype=dtype),
     }
+    if scheme.symmetric:
+        kernels["quantize_on_grid"] = on_grid
+    else:
+        kernels["quantize_with_offsets"] = partial(triton_codes.on_grid, levels=levels)
+    if scheme.scales == "range":
+        kernels["quantize_weight"] = quantize_weight
+    if scheme.scales == "ggml":
+        kernels["fake_quantize_blocks"] = partial(triton_blocks.fake_quantize, dtype=dtype)
+    if has_bf16 and not scheme.activations:
+        kernels["packed_linear"] = partial(triton_packed.pack, levels=levels)
     if scheme.activations and in_features <= MAX_GROUP:
         kernels["quantize_activations"] = InputRounding.of(scheme, dtype, in_triton=True).codes
     if has_int8 and (dtype == torch.float32 or (scheme.group_size or in_features) >= MIN_GROUP_AGAINST_BF16):
         kernels["integer_product"] = product
     return kernels
+
+
+def _levels(scheme: Scheme) -> tuple[float, ...]:
+    if scheme.codes == "table":
+        return IQ4_VALUES
+    count = 2**scheme.weight_bits
+    return tuple(range(-count // 2, count // 2) if scheme.symmetric else range(count))

@@ -7,43 +7,70 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hwqat_gpu.triton_kernel import TILE, clamp, group_tile, nearest, options, store
+from hwqat.plugin import QuantizedActivations, QuantizedWeight
+from hwqat_gpu.triton_kernel import TILE, group_tile, options, store, tile
+from hwqat_gpu.triton_levels import Levels, level_arguments, nearest_level
 
 TOKENS, ROWS = 64, 128  # of the product that one program computes
 
 
 @triton.jit
 def codes_on_grid(
-    source, steps, target, count, SIZE: tl.constexpr, HALF_RANGE: tl.constexpr, BLOCK: tl.constexpr
+    source,
+    steps,
+    zeros,
+    target,
+    count,
+    table,
+    low,
+    high,
+    TABLE_BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < count
-    x = tl.load(source + offsets, mask=inside, other=0.0).to(tl.float32)
-    step = tl.load(steps + offsets // SIZE, mask=inside, other=1.0)
-    codes = nearest(x * tl.div_rn(tl.full((BLOCK,), 1.0, tl.float32), step))
-    store(target + offsets, clamp(codes, -HALF_RANGE, HALF_RANGE - 1), inside)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    group, inside = at // SIZE, at < count
+    x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    x *= tl.div_rn(1.0, tl.load(steps + group, mask=inside, other=1.0))
+    if zeros is not None:
+        x += tl.load(zeros + group, mask=inside, other=0.0)
+    store(target + at, nearest_level(x, table, low, high, TABLE_BITS), inside)
 
 
 @triton.jit
-def expand_codes(
-    codes, scales, zeros, target, count, SIZE: tl.constexpr, SHIFTED: tl.constexpr, BLOCK: tl.constexpr
-):
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < count
-    x = tl.load(codes + offsets, mask=inside, other=0).to(tl.float32)
-    if SHIFTED:
-        x -= tl.load(zeros + offsets // SIZE, mask=inside, other=0.0)
-    store(target + offsets, x * tl.load(scales + offsets // SIZE, mask=inside, other=0.0), inside)
+def expand_codes(codes, scales, zeros, offsets, target, count, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    group, inside = at // SIZE, at < count
+    x = tl.load(codes + at, mask=inside, other=0).to(tl.float32)
+    if zeros is not None:
+        x -= tl.load(zeros + group, mask=inside, other=0.0)
+    x *= tl.load(scales + group, mask=inside, other=0.0).to(tl.float32)
+    if offsets is not None:
+        x += tl.load(offsets + group, mask=inside, other=0.0).to(tl.float32)
+    store(target + at, x, inside)
 
 
 @triton.jit
-def sum_groups(grad, codes, target, groups, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Sum gradient times code, for ROWS of the `groups` runs of SIZE elements."""
+def sum_groups(
+    grad,
+    codes,
+    scales,
+    offsets,
+    target,
+    groups,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Sum gradient times weight over scale, for ROWS of the `groups` runs of SIZE elements."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
-    offsets, inside = rows * SIZE + columns, (rows < groups) & (columns < SIZE)
-    x = tl.load(grad + offsets, mask=inside, other=0.0).to(tl.float32)
-    x *= tl.load(codes + offsets, mask=inside, other=0).to(tl.float32)
+    at, inside = rows * SIZE + columns, (rows < groups) & (columns < SIZE)
+    x = tl.load(codes + at, mask=inside, other=0).to(tl.float32)
+    if offsets is not None:
+        offset = tl.load(offsets + rows, mask=rows < groups, other=0.0).to(tl.float32)
+        x += tl.div_rn(offset, tl.load(scales + rows, mask=rows < groups, other=1.0).to(tl.float32))
+    x *= tl.load(grad + at, mask=inside, other=0.0).to(tl.float32)
     store(target + rows, tl.sum(x, 1, keep_dims=True), rows < groups)
 
 
@@ -90,29 +117,37 @@ def multiply_codes(
 
 def product_constants(size: int, groups: int, shifted: bool) -> dict[str, int]:
     """Return the compile-time arguments of `multiply_codes`. An int8 `tl.dot` is at least 32 deep."""
-    tile = {"DEPTH": min(128, max(32, 1 << (size - 1).bit_length())), "TOKENS": TOKENS, "ROWS": ROWS}
-    return {"SIZE": size, "GROUPS": groups, "SHIFTED": shifted} | tile
+    sides = {"DEPTH": min(128, max(32, 1 << (size - 1).bit_length())), "TOKENS": TOKENS, "ROWS": ROWS}
+    return {"SIZE": size, "GROUPS": groups, "SHIFTED": shifted} | sides
 
 
-def on_grid(weight: Tensor, steps: Tensor, bits: int) -> Tensor:
-    codes, count = torch.empty_like(weight, dtype=torch.int8), weight.numel()
-    launch = codes_on_grid[(triton.cdiv(count, TILE),)]
-    launch(weight, steps, codes, count, count // steps.numel(), 2.0 ** (bits - 1), TILE, **options(1))
+def on_grid(weight: Tensor, steps: Tensor, zeros: Tensor | None, levels: Levels) -> Tensor:
+    """Return the nearest codes: int8, or with `zeros` uint8."""
+    codes, count = (
+        torch.empty_like(weight, dtype=torch.int8 if zeros is None else torch.uint8),
+        weight.numel(),
+    )
+    fixed = {"SIZE": count // steps.numel(), "BLOCK": tile(count, TILE)}
+    launch = codes_on_grid[(triton.cdiv(count, fixed["BLOCK"]),)]
+    launch(
+        weight, steps, zeros, codes, count, **level_arguments(levels, weight.device), **fixed, **options(1)
+    )
     return codes
 
 
-def expand(codes: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out, count = torch.empty_like(codes, dtype=dtype), codes.numel()
-    launch = expand_codes[(triton.cdiv(count, TILE),)]
-    launch(codes, scales, zeros, out, count, count // scales.numel(), zeros is not None, TILE, **options(1))
+def expand(coded: QuantizedWeight | QuantizedActivations, dtype: torch.dtype) -> Tensor:
+    out, count = torch.empty_like(coded.codes, dtype=dtype), coded.codes.numel()
+    by_group, block = (coded.scales, coded.zero_points, getattr(coded, "offsets", None)), tile(count, TILE)
+    launch = expand_codes[(triton.cdiv(count, block),)]
+    launch(coded.codes, *by_group, out, count, count // coded.scales.numel(), block, **options(1))
     return out
 
 
-def group_sums(grad: Tensor, codes: Tensor, groups: int) -> Tensor:
-    out, size = grad.new_empty(len(grad), groups, dtype=torch.float32), grad.shape[1] // groups
-    fixed = group_tile(size)
+def group_sums(grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    out = grad.new_empty(weight.scales.shape, dtype=torch.float32)
+    fixed = group_tile(size := grad.numel() // out.numel(), out.numel())
     launch = sum_groups[(triton.cdiv(out.numel(), fixed["ROWS"]),)]
-    launch(grad, codes, out, out.numel(), **fixed, **options(size))
+    launch(grad, weight.codes, weight.scales, weight.offsets, out, out.numel(), **fixed, **options(size))
     return out
 
 

@@ -37,9 +37,9 @@ def _round_to_bf16(x):
 
 @triton.jit
 def bf16_dot(a, b, total):
-    """Add the product of two fp32 tiles, each rounded to bf16, to an fp32 total."""
+    """Add the product of two tiles, each rounded to bf16, to an fp32 total."""
     if INTERPRETED:  # the interpreter would multiply bf16's bits as integers
-        total = tl.dot(_round_to_bf16(a), _round_to_bf16(b), total)
+        total = tl.dot(_round_to_bf16(a.to(tl.float32)), _round_to_bf16(b.to(tl.float32)), total)
     else:
         total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
     return total
@@ -110,16 +110,18 @@ def tile(count: int, on_gpu: int, most: int = ROOM) -> int:
     return max(1, min(1 << (count - 1).bit_length(), most) if INTERPRETED else on_gpu)
 
 
-def group_tile(size: int) -> dict[str, int]:
+def group_tile(size: int, groups: int = 1) -> dict[str, int]:
     """Return how one program covers groups of that size."""
     columns = 1 << (size - 1).bit_length()
-    return {"SIZE": size, "ROWS": max(1, TILE // columns), "COLUMNS": columns}
+    return {"SIZE": size, "ROWS": tile(groups, TILE // columns, ROOM // columns), "COLUMNS": columns}
 
 
-def constants(size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype) -> dict[str, float | str]:
+def constants(
+    size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype, groups: int = 1
+) -> dict[str, float | str]:
     """Return the compile-time arguments of `quantize_groups`."""
     form: dict[str, float | str] = {"HALF_RANGE": 2.0 ** (bits - 1), "ASYMMETRIC": asymmetric}
-    return {**group_tile(size), **form, "SCALE_TYPE": SCALE_TYPES[scale_dtype]}
+    return {**group_tile(size, groups), **form, "SCALE_TYPE": SCALE_TYPES[scale_dtype]}
 
 
 def options(size: int) -> dict[str, int]:
@@ -151,6 +153,7 @@ def _launch(
     asymmetric: bool = False,
 ) -> None:
     size = group_size or x.shape[-1]
-    groups, fixed = x.numel() // size, constants(size, bits, asymmetric, scale_dtype)
+    groups = x.numel() // size
+    fixed = constants(size, bits, asymmetric, scale_dtype, groups)
     launch = quantize_groups[(triton.cdiv(groups, int(fixed["ROWS"])),)]
     launch(x.contiguous(), *outputs, groups, **fixed, **options(size))

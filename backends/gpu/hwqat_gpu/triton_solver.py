@@ -28,10 +28,9 @@ def add_tile_products(
         share = tl.load(weights + token, mask=inside, other=0.0)
         left = tl.load(a + token * height + row[None, :], mask=inside & in_rows[None, :], other=0.0)
         right = tl.load(b + token * width + column[None, :], mask=inside & in_columns[None, :], other=0.0)
-        left = left.to(tl.float32)
         if GRAM:  # both sides then round alike, which keeps the matrix positive semi-definite
             share = tl.sqrt(share)
-            left *= share
+            left = left.to(tl.float32) * share
         total = bf16_dot(tl.trans(left), right.to(tl.float32) * share, total)
     places, wanted = sums + row[:, None] * width + column[None, :], in_rows[:, None] & in_columns[None, :]
     tl.store(places, tl.load(places, mask=wanted) + total, mask=wanted)

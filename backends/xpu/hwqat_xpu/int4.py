@@ -13,7 +13,7 @@ ZERO_POINT, INNER_TILES = 8, 8
 
 def fits(scheme: Scheme, dtype: torch.dtype) -> bool:
     group_fits = scheme.group_size is not None and scheme.group_size % 32 == 0
-    return scheme.weight_bits == 4 and group_fits and dtype == torch.bfloat16
+    return scheme.name in ("w4a8", "w4a16") and group_fits and dtype == torch.bfloat16
 
 
 def pack(weight: QuantizedWeight, inputs: InputRounding) -> Callable[[Tensor], Tensor]:

@@ -92,21 +92,25 @@ def hwqat_dist_backend(cpu_offload: bool) -> str | None:
 
 @hookimpl
 def hwqat_quant_kernels(
-    scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype
+    scheme: Scheme, in_features: int, out_features: int, dtype: torch.dtype, device: torch.device
 ) -> QuantKernels | None:
     packer = None
     if int4.fits(scheme, dtype):
         packer = int4.pack
     elif int8.fits(scheme, in_features, out_features):
         packer = int8.pack
-    return offer(scheme, in_features, dtype, packer)
+    return offer(scheme, in_features, dtype, packer, _has_bf16(device))
 
 
 @hookimpl
 def hwqat_solver_kernels(device: torch.device) -> SolverKernels | None:
-    return solver_kernels(has_bf16=xpu.get_device_properties(device).has_bfloat16_conversions)
+    return solver_kernels(has_bf16=_has_bf16(device))
 
 
 @hookimpl
 def hwqat_profiler_activities() -> list[ProfilerActivity]:
     return [ProfilerActivity.CPU, ProfilerActivity.XPU]
+
+
+def _has_bf16(device: torch.device) -> bool:
+    return bool(xpu.get_device_properties(device).has_bfloat16_conversions)

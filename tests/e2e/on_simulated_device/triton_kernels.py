@@ -5,7 +5,8 @@ import torch
 
 from hwqat.backend import discovery
 from hwqat.grids.residuals import nearest_level
-from hwqat.grids.schemes import GRIDS
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.kernels.layer_trial import FOR_TRAINING, LayerTrial
 from hwqat.kernels.solver_trial import SolverTrial
 
 
@@ -16,9 +17,9 @@ def backend():
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(backend, monkeypatch):
-    from hwqat_gpu import triton_solver
+    from hwqat_gpu import triton_codes, triton_kernel, triton_packed, triton_solver
 
-    for module in [triton_solver]:
+    for module in triton_codes, triton_kernel, triton_packed, triton_solver:
         monkeypatch.setattr(module, "tile", lambda count, on_gpu, most=0: on_gpu)
 
 
@@ -58,3 +59,39 @@ def test_ties_and_their_neighbours_take_the_references_levels(backend, name):
     given = [one.to(backend.device) for one in given]
     errors = backend.solver_kernels().round_columns(*given, None, GRIDS[name].levels)
     assert torch.equal(-errors.cpu(), nearest_level(x, GRIDS[name].levels))
+
+
+@pytest.mark.parametrize(
+    ("name", "group_size", "width", "dtype"),
+    [
+        ("q5_k", None, 512, torch.bfloat16),
+        ("iq4_nl", None, 288, torch.float32),
+        ("mlx3", 128, 384, torch.bfloat16),
+        ("w6a16", 20, 300, torch.float32),
+        ("w8a16", None, 131, torch.bfloat16),
+    ],
+)
+def test_layer_kernels_pass_their_trial(backend, name, group_size, width, dtype):
+    scheme = make_scheme(name, group_size, dtype)
+    kernels, trial = (
+        backend.quant_kernels(scheme, width, 70, dtype),
+        LayerTrial(dtype, backend.device, grid_of(scheme), 70, width),
+    )
+    faults = {kernel: trial.fault(kernels, kernel) for kernel in FOR_TRAINING if getattr(kernels, kernel)}
+    assert faults.keys() >= {"packed_linear", "dequantize", "scale_gradient"}
+    assert not any(faults.values()), faults
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q5_1", "q6_k", "q8_0", "iq4_xs", "mlx8"])
+def test_a_packed_layer_keeps_each_weight_exactly_in_its_own_number_of_bits(backend, name):
+    grid = grid_of(scheme := make_scheme(name))
+    weight = grid.encode(torch.randn(8, 256, generator=torch.Generator().manual_seed(0)))
+    given, pack = (
+        weight.to(backend.device),
+        backend.quant_kernels(scheme, 256, 8, torch.float32).packed_linear,
+    )
+    pack(given)  # which may upload a table
+    before = backend.memory_stats().allocated
+    layer = pack(given)
+    assert backend.memory_stats().allocated - before == 256 * scheme.weight_bits
+    assert torch.equal(layer(torch.eye(256, device=backend.device)).cpu().T, weight.dequantize(torch.float32))
