@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
+from mmap import ACCESS_COPY, mmap
 from typing import Any, Literal
 
-import numpy
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -89,9 +89,9 @@ def without_arithmetic(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             return x
         if id(x) in given:
             return given[id(x)].resize_(x.shape) if given[id(x)].shape != x.shape else given[id(x)]
-        # Unlike torch's zeros, numpy's are pages that nothing has touched.
-        pages = torch.from_numpy(numpy.zeros(x.untyped_storage().nbytes(), numpy.uint8)).untyped_storage()
-        return torch.empty(0, dtype=x.dtype, device="cpu").set_(pages, 0, x.shape, x.stride())
+        # Fresh pages read as zeros, and take no memory until they are written.
+        pages = mmap(-1, max(x.itemsize, x.untyped_storage().nbytes()), access=ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=x.dtype).as_strided(x.shape, x.stride())
 
     blank_args, blank_kwargs = tree_map(outline, (args, kwargs))
     return tree_map(filled, operator(*blank_args, **blank_kwargs))

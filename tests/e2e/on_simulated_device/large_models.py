@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 
 import hwqat
@@ -13,6 +12,7 @@ from hwqat.backend import discovery
 from hwqat.grids.schemes import GRIDS
 from hwqat.planning import memory
 from hwqat.testing import make_model
+from hwqat_simulated import counting
 
 
 @pytest.fixture(scope="module")
@@ -56,18 +56,11 @@ def test_what_quantize_holds_on_the_device_does_not_grow_with_depth(backend, tmp
 
 
 def test_the_search_for_scales_launches_no_more_for_a_larger_layer(backend):
-    class Counting(TorchDispatchMode):
-        launches = 0
-
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            self.launches += 1
-            return operator(*args, **kwargs or {})
-
     def launches(rows):
         weight = torch.ones(rows, 1024, device=backend.device)
-        with Counting() as counting:
+        with counting() as work:
             GRIDS["w8a16"].search(weight, weight[0], True)
-        return counting.launches
+        return work.launches
 
     assert launches(2048) == launches(8)
 
