@@ -152,6 +152,11 @@ class QuantKernels:
     uint8 codes `clamp(round(weight * (1 / steps) + zeros))`."""
     fake_quantize_blocks: Callable[[Tensor, int], Tensor] | None = None
     """For `target=llama.cpp`. Round each block of the given size to 255 evenly spaced values."""
+    storable_scales: TensorFunction | None = None
+    """Round fp32 (out, groups) scales to the nearest that the scheme can save, and return fp32. This pays for
+    llama.cpp's blocks of 256, whose scales are multiples of one unit."""
+    storable_offsets: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Given storable `scales` and `zeros`, round the offsets `-zeros * scales` likewise."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,13 @@ class LayerKernels:
             return (native.quantize_weight or self.grid.encode)(rows)
         if params.zero_points is not None and native.quantize_with_offsets:
             codes = native.quantize_with_offsets(rows, params.steps, params.zero_points)
-            return self.grid.with_params(codes, params)
+            if not native.storable_offsets:
+                return self.grid.with_params(codes, params)
+            offsets, dtype = (
+                native.storable_offsets(params.scales, params.zero_points),
+                self.grid.scheme.scale_dtype,
+            )
+            return QuantizedWeight(codes, params.scales.to(dtype), offsets=offsets.to(dtype))
         kernel = native.quantize_on_grid
         return kernel(rows, params.steps, params.scales) if kernel else self.grid.encode(rows, params)
 

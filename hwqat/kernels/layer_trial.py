@@ -18,6 +18,7 @@ FOR_INFERENCE = ("packed_linear", "quantize_activations", "dequantize", "fake_qu
 FOR_TRAINING = (
     *(*FOR_INFERENCE, "quantize_weight", "quantize_on_grid", "quantize_with_offsets"),
     *("integer_product", "input_gradient", "weight_gradient", "scale_gradient"),
+    *("storable_scales", "storable_offsets"),
 )
 LAYER_KERNELS = (*FOR_TRAINING, "int8_input_gradient", "int8_weight_gradient")
 ROWS = 19  # no multiple of any tile, and more than the 16 at which matmuls change their method
@@ -112,6 +113,19 @@ class LayerTrial(Trial):
             expected = self.grid.encode(x := self._sample(0).to(input_dtype), params).codes
             codes = self._run(kernel, x, params.steps, params.zero_points)
             self._expect(codes, expected.float(), torch.zeros(()), expected.dtype)
+
+    def _try_storable_scales(self, kernel: TensorFunction) -> None:
+        """Try scales of either sign and of very different sizes, among them zeros and opposites."""
+        scales = self.grid.groups(self._sample(0))[..., 0].pow(3)
+        scales[0, 1::2] = -scales[0, :-1:2]
+        self._expect(self._run(kernel, scales), self.grid.storable(scales), torch.zeros(()), torch.float32)
+
+    def _try_storable_offsets(self, kernel: Callable[..., Tensor]) -> None:
+        scales = self.grid.params_by_range(x := self._sample(0)).scales
+        zeros = 4 + 4 * torch.randn(scales.shape, generator=torch.Generator().manual_seed(2))
+        if (expected := self.grid.encode(x, QuantParams(scales, scales, zeros)).offsets) is None:
+            raise Mismatch(UNCHECKED)
+        self._expect(self._run(kernel, scales, zeros), expected.float(), torch.zeros(()), torch.float32)
 
     def _try_fake_quantize_blocks(self, kernel: Callable[..., Tensor]) -> None:
         size = self.grid.block_size

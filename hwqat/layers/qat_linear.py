@@ -7,6 +7,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from hwqat.backend.hook_results import TensorFunction
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams
 from hwqat.kernels.layer_kernels import Input, LayerKernels
 from hwqat.layers.code_cache import KeepsCodes, encoded_input
@@ -103,14 +104,19 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         return steps + steps * (self.scales / unit)
 
     @torch.no_grad()
-    def params(self, name: str = "weight", learnt: Tensor | None = None) -> QuantParams | None:
-        """Return the parameters with storable scales. `learnt` are the `learnt_scales`, if at hand."""
+    def params(
+        self, name: str = "weight", learnt: Tensor | None = None, storable: TensorFunction | None = None
+    ) -> QuantParams | None:
+        """Return the parameters with storable scales. `learnt` are the `learnt_scales`, if at hand.
+
+        A pass gives its kernel as `storable`. Outside one, the scales may be on the host.
+        """
         if (params := super().params()) is None:
             return None
         learnt = self.learnt_scales() if learnt is None else learnt
         scales = params.scales if learnt is None else learnt.detach().float()
         scales = scales.abs() if self.positive_scales else scales
-        return replace(params, scales=self.kernels.grid.storable(scales))
+        return replace(params, scales=(storable or self.kernels.grid.storable)(scales))
 
     def encoded(
         self,
@@ -125,7 +131,9 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         found = kept.codes.pop(key, None) if kept else None
         if found is None:
             merged = merge(weight, adapter, kernels.layout.inputs_first)
-            found = kernels.encode(merged, self.params(learnt=learnt))
+            found = kernels.encode(
+                merged, self.params(learnt=learnt, storable=kernels.native.storable_scales)
+            )
         if kept and (again or not kept.last_pass):
             kept.codes[key] = found
         return found

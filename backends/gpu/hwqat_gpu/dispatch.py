@@ -111,6 +111,9 @@ def _triton_kernels(
         kernels["quantize_weight"] = quantize_weight
     if scheme.scales == "ggml":
         kernels["fake_quantize_blocks"] = partial(triton_blocks.fake_quantize, dtype=dtype)
+    if scheme.name in triton_blocks.MULTIPLE_BITS:
+        kernels["storable_scales"] = storable = partial(triton_blocks.storable, scheme=scheme)
+        kernels["storable_offsets"] = None if scheme.symmetric else storable
     if has_bf16 and not scheme.activations:
         kernels["packed_linear"] = partial(triton_packed.pack, levels=levels)
     if scheme.activations and in_features <= MAX_GROUP:

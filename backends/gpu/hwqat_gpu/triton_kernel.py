@@ -110,14 +110,14 @@ def tile(count: int, on_gpu: int, most: int = ROOM) -> int:
     return max(1, min(1 << (count - 1).bit_length(), most) if INTERPRETED else on_gpu)
 
 
-def group_tile(size: int, groups: int = 1) -> dict[str, int]:
+def group_tile(size: int, groups: int) -> dict[str, int]:
     """Return how one program covers groups of that size."""
     columns = 1 << (size - 1).bit_length()
     return {"SIZE": size, "ROWS": tile(groups, TILE // columns, ROOM // columns), "COLUMNS": columns}
 
 
 def constants(
-    size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype, groups: int = 1
+    size: int, bits: int, asymmetric: bool, scale_dtype: torch.dtype, groups: int
 ) -> dict[str, float | str]:
     """Return the compile-time arguments of `quantize_groups`."""
     form: dict[str, float | str] = {"HALF_RANGE": 2.0 ** (bits - 1), "ASYMMETRIC": asymmetric}

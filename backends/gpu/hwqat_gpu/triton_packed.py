@@ -109,4 +109,5 @@ def pack(weight: QuantizedWeight, levels: Levels) -> Callable[[Tensor], Tensor]:
 def _plane(ranks: Tensor, bits: int) -> Tensor:
     """Pack the lowest bits of neighbours into bytes, the first in the lowest place."""
     fields = pad(ranks & (1 << bits) - 1, (0, -ranks.shape[1] % 8)).unflatten(1, (-1, 8 // bits))
-    return reduce(torch.bitwise_or, (fields[..., i] << i * bits for i in range(8 // bits))).contiguous()
+    shifted: list[Tensor] = [fields[..., i] << i * bits for i in range(8 // bits)]
+    return reduce(torch.bitwise_or, shifted).contiguous()

@@ -95,3 +95,15 @@ def test_a_packed_layer_keeps_each_weight_exactly_in_its_own_number_of_bits(back
     layer = pack(given)
     assert backend.memory_stats().allocated - before == 256 * scheme.weight_bits
     assert torch.equal(layer(torch.eye(256, device=backend.device)).cpu().T, weight.dequantize(torch.float32))
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs"])
+def test_two_levels_of_scales_are_the_references_at_ties_and_at_the_ends_of_fp16(backend, name):
+    grid, random = grid_of(make_scheme(name)), torch.Generator().manual_seed(0)
+    sizes = torch.tensor([0, 1e-30, 2**-30, 2**-25, 1e-6, 1, 1e4, 1e9]).repeat(40).unsqueeze(1)
+    x = torch.randint(-8, 9, (len(sizes), 32), generator=random) * sizes
+    kernels, given = backend.quant_kernels(grid.scheme, 512, len(x), torch.float32), x.to(backend.device)
+    assert torch.equal(kernels.storable_scales(given).cpu(), grid.storable(x))
+    if not grid.scheme.symmetric:
+        found = kernels.storable_offsets(torch.ones_like(given), given)
+        assert torch.equal(found.cpu(), grid.storable_offsets(-x))

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from hwqat.backend import discovery
-from hwqat.grids.schemes import GRIDS
+from hwqat.grids.layout import WeightLayout
+from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.kernels.activation_quantizers import Int8Blocks
+from hwqat.kernels.device import DeviceContext
+from hwqat.layers.code_cache import keeping_codes
+from hwqat.layers.packed import PackedLinear
+from hwqat.layers.qat_linear import QatLinear
+from hwqat.plan_log import PlanLog
 from hwqat_simulated import counting
 
 
@@ -59,3 +66,48 @@ def test_each_solver_kernel_is_one_launch_and_a_table_goes_up_once(backend, name
     assert list(work.launches.values()) == [2, 2, 2]
     assert not work.waits
     assert work.uploads.total() <= (name == "iq4_xs")
+
+
+def layer_kernels(backend, name, native=True):
+    scheme, context = (
+        make_scheme(name, None, torch.bfloat16),
+        DeviceContext.open(backend, PlanLog(), "bf16", native),
+    )
+    inputs = Int8Blocks(grid_of(scheme).block_size) if scheme.scales == "ggml" else None
+    return context.kernels.for_layer(scheme, WeightLayout(torch.Size([8, 256])), activations=inputs)
+
+
+def training_step(backend, kernels):
+    """Return the work of a layer's forward and backward pass with learnt scales, and their results."""
+    torch.manual_seed(0)
+    linear, x = torch.nn.Linear(256, 8, bias=False), torch.randn(4, 256).bfloat16().to(backend.device)
+    params, grad = kernels.grid.params_by_range(linear.weight), x[:, :8].clone()
+    layer = QatLinear(linear.to(backend.device), kernels)
+    layer.add_params("weight", backend.device)
+    layer.set_params("weight", params.to(backend.device))
+    layer.learn_scales()
+    layer.scales.data += 1e-3 * torch.randn(layer.scales.shape).to(backend.device)
+    with counting() as work, keeping_codes([layer]):
+        (y := layer(x.requires_grad_())).backward(grad)
+    return work, [one.cpu() for one in (y, x.grad, layer.weight.grad, layer.scales.grad)]
+
+
+@pytest.mark.parametrize(("name", "launches"), [("q4_k", 20), ("q6_k", 19), ("iq4_nl", 26), ("mlx4", 30)])
+def test_a_training_step_takes_few_launches_and_gives_the_references_results(backend, name, launches):
+    work, found = training_step(backend, layer_kernels(backend, name))
+    _, expected = training_step(backend, layer_kernels(backend, name, native=False))
+    assert work.launches.total() <= launches
+    assert not work.waits + work.uploads
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "iq4_nl", "mlx4"])
+def test_a_packed_layer_takes_one_launch_beside_any_that_rounds_its_input(backend, name):
+    kernels, x = layer_kernels(backend, name), torch.ones(1, 256).bfloat16().to(backend.device)
+    layer = PackedLinear(kernels.grid.encode(torch.ones(8, 256)).to(backend.device), None, kernels, False)
+    with counting() as work:
+        layer(x)
+    assert list(work.launches.elements()) == ["round_blocks"] * bool(kernels.activations) + [
+        "multiply_packed"
+    ]
+    assert not work.waits + work.uploads
