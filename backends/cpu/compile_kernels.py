@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 SOURCES = Path(__file__).with_name("kernels")
 FLAGS = "-O3", "-std=gnu11", "-fPIC", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"
 HIDDEN = "-fvisibility=hidden"  # the libraries share their functions' names, so each must call its own
-WITH_DOT = "product.c", "packed.c", "int8_gradients.c"  # the files that include dot.h
+WITH_DOT = "product.c", "packed.c", "int8_gradients.c", "rounded_product.c"  # those that include dot.h
 
 
 @dataclass(frozen=True)

@@ -187,6 +187,10 @@ class ModelKernels:
     """Return a function that decodes one token, or None to decline. It receives the token's embedding, its
     rotary cosines and sines, each block's keys and values as (heads, capacity, size), and its position. It
     stores the token's keys and values, and returns the logits."""
+    int8_linear: Callable[[Tensor], TensorFunction] | None = None
+    """Pack an (out, in) float weight, and return a faster function for its product with (tokens, in) inputs,
+    as `packed_linear` does. Both sides may be rounded to 8 bits, in groups of at most 128. It only writes
+    `self` text and measures sensitivity, and not under `dtype=fp32`."""
     variants: tuple[ModelKernels, ...] = ()
     """As in `QuantKernels`."""
 
@@ -205,7 +209,7 @@ class SolverKernels:
     """Given (m, n) `sums`, (tokens, m) `a`, (tokens, n) `b` and (tokens,) `weights` of at least 0, add
     `a.T @ diag(weights) @ b` to the sums. If `a` is None it stands for `b`, and only the lower triangle is
     read afterwards. `a` and `b` are both fp32 or both of the compute dtype. The sums only steer choices, so
-    the kernel may round its operands to 16 bits."""
+    the kernel may round its operands to 8 bits, if a Gram matrix stays positive semi-definite."""
     residual_sums: ResidualSums | None = None
     """The scale search. Given (rows, groups, size) weights, their (matrices, groups, size) importance,
     (candidates, rows, groups) scales and any zeros, `levels` and `fit`, return each group's weighted sums."""

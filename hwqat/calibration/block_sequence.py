@@ -1,5 +1,6 @@
 """A float model as a sequence of blocks, each of which can run alone on the device."""
 
+import copy
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -113,6 +114,12 @@ class BlockSequence:
     @property
     def names(self) -> Sequence[str]:
         return self.model.structure.blocks
+
+    def in_int8(self) -> "BlockSequence":
+        """Return the sequence whose float blocks and head multiply in int8, where the backend can."""
+        model = copy.copy(self.model)
+        model.context = model.context.in_int8()
+        return replace(self, model=model)
 
     def first_state(self, inputs: Inputs) -> Tensor:
         return self.calls(inputs, 1)[0].hidden

@@ -36,7 +36,7 @@ class Factor:
         torch.gather(ordered, 2, backwards.unsqueeze(1).expand_as(gram), out=gram)
         torch.add(gram, gram.mT, out=ordered).diagonal(dim1=1, dim2=2).copy_(diagonal)
         # LAPACK goes by columns, so given the transpose as its output too, it works in place.
-        lower, failed = ordered.mT, torch.empty(len(gram), dtype=torch.int32, device=gram.device)
+        lower, failed = ordered.mT, torch.zeros(len(gram), dtype=torch.int32, device=gram.device)
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if failed.any():
             raise RunError(NOT_FINITE)

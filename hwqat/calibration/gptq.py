@@ -26,12 +26,13 @@ def round_rows(matrices: Tensor, factor: Factor, grid: Grid, signed: bool, solve
     importance = normalize_weights(factor.importance, 0)
     params = grid.search(matrices.flatten(0, 1), importance, signed, solver.residual_sums)
     groups = params.scales.shape[1]
-    by_group = params.map(lambda part: part.view(count, height, groups).mT.reshape(-1, height))
+    parts = [params.scales] if params.zero_points is None else [params.scales, params.zero_points]
+    by_group = torch.stack([part.view(count, height, groups).mT for part in parts]).flatten(1, 2)
     places = factor.order // (width // groups) + groups * torch.arange(count, device=matrices.device)[:, None]
 
     def params_of(inputs: slice, _: Tensor) -> tuple[Tensor, Tensor | None]:
-        zeros = by_group.zero_points
-        return by_group.scales[places[:, inputs]], None if zeros is None else zeros[places[:, inputs]]
+        scales, *zeros = by_group[:, places[:, inputs]].contiguous()
+        return scales, next(iter(zeros), None)
 
     return _compensate(matrices, factor, grid, solver, params_of, MOST_COLUMNS).flatten(0, 1), params
 
@@ -65,15 +66,16 @@ def _compensate(
     `params_of` gets the next places in the factor's order, and their (matrices, inputs, out) weights as they
     stand. It returns a scale and any zero point for each.
     """
-    ordered, feed, levels = in_order(matrices, factor.order), factor.feed, grid.levels
-    errors = ordered.new_empty(ordered.mT.shape)
-    for start in range(0, ordered.shape[2], at_once):
+    ordered = in_order(matrices, factor.order).mT.contiguous()
+    errors, feed, levels = ordered.clone(), factor.feed, grid.levels  # the targets, until they are rounded
+    for start in range(0, ordered.shape[1], at_once):
         inputs = slice(start, start + at_once)
-        target = ordered[:, :, inputs].mT.contiguous()
-        moved = target.baddbmm(feed[:, inputs, :start], errors[:, :start]) if start else target.clone()
-        scales, zeros = params_of(inputs, moved)
-        own_feed = feed[:, inputs, inputs].contiguous()
-        errors[:, inputs] = solver.round_columns(target, moved, own_feed, scales, zeros, levels)
-        ordered[:, :, inputs] = moved.mT
-    del errors
-    return in_order(ordered, factor.order.argsort(1))
+        moved = (own := ordered[:, inputs]).contiguous()
+        if start:
+            moved.baddbmm_(feed[:, inputs, :start], errors[:, :start])
+        target, own_feed = errors[:, inputs].contiguous(), feed[:, inputs, inputs].contiguous()
+        errors[:, inputs] = solver.round_columns(target, moved, own_feed, *params_of(inputs, moved), levels)
+        if moved is not own:
+            own.copy_(moved)
+    del errors, target
+    return in_order(ordered.mT, factor.order.argsort(1)).contiguous()

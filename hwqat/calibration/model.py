@@ -1,6 +1,7 @@
 """`quant.init=calibrated`: choosing every code and scale, with one block on the device at a time."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from hwqat.calibration.copies import cast_keeping_codes, fp32_copy
 from hwqat.calibration.embeddings import ROUNDED_EMBEDDING, calibrate_embeddings, for_each_use
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.experts import calibrate_experts
+from hwqat.calibration.progress import BlockProgress
 from hwqat.layers.weight_quantizer import quantizer_of, set_quantization
 from hwqat.models.prepare import QuantPlan, prepare_model
 from hwqat.output.report import Experts
@@ -41,43 +43,32 @@ def calibrate(
     The ranks share the work, and what the cache holds is not done again. The caller may write each part
     into the float model's own tensors, which are no longer read by then.
     """
+    data = data.for_blocks()
     names, memory, calls = data.model.structure.blocks, data.model.context.memory, data.calls()
     embeddings = cache.tensors("embeddings", lambda: calibrate_embeddings(data, plan, dtype))
     rounded = embeddings.pop(ROUNDED_EMBEDDING, None)
-    finished, inputs = _finished_blocks(data, cache)
-    inputs = inputs or BlockInputs(data.first_inputs(), data.first_inputs(rounded))
-    yield CalibratedPart(for_each_use(embeddings, data.model.structure), Experts())
-    yield from map(_part, finished)
-    with progress("Calibrating", len(names), len(finished)) as advance:
-        for place in memory.each(range(len(finished), len(names))):
-            tensors, inputs = _calibrate(
-                names[place], calls[place] if calls else (), inputs, data, plan, dtype
-            )
-            tensors = cache.store_tensors(f"block_{place}", tensors)
-            batches = enumerate([*inputs.float_inputs.stored, *inputs.quantized_inputs.stored])
-            cache.given(place).store_tensors("activations", {str(number): x for number, x in batches})
-            yield _part(tensors)
-            advance("")
+    with ThreadPoolExecutor(1) as writer:
+        kept = BlockProgress(cache.given(len(data.batches)), len(names), data.model.context, writer)
+        finished, inputs = kept.finished()
+        if finished:
+            say(f"{len(finished)} of {len(names)} blocks are calibrated already")
+        inputs = inputs or BlockInputs(data.first_inputs(), data.first_inputs(rounded))
+        yield CalibratedPart(for_each_use(embeddings, data.model.structure), Experts())
+        yield from map(_part, finished)
+        with progress("Calibrating", len(names), len(finished)) as advance:
+            for place in memory.each(range(len(finished), len(names))):
+                tensors, inputs = _calibrate(
+                    names[place], calls[place] if calls else (), inputs, data, plan, dtype
+                )
+                stored = kept.keep(place, tensors, inputs)
+                del tensors
+                yield from map(_part, stored)
+                advance("")
 
 
 def _part(tensors: Tensors) -> CalibratedPart:
     total, unreached = tensors.pop(EXPERTS).tolist()
     return CalibratedPart(tensors, Experts(total=total, unreached=unreached))
-
-
-def _finished_blocks(data: CalibrationSet, cache: StageCache) -> tuple[list[Tensors], BlockInputs | None]:
-    """Return the blocks that an earlier start calibrated, and the inputs of the next."""
-    blocks: list[Tensors] = []
-    while (block := cache.find_tensors(f"block_{len(blocks)}")) is not None:
-        blocks.append(block)
-    for count in range(len(blocks), 0, -1):
-        if (stored := cache.given(count - 1).find_tensors("activations")) is not None:
-            say(f"{count} of {len(data.model.structure.blocks)} blocks are calibrated already")
-            # They are copied, since a matmul may round otherwise at a file's alignment.
-            half, store = len(stored) // 2, data.model.context.memory.activations
-            halves = (store(stored[str(start + one)].clone() for one in range(half)) for start in (0, half))
-            return blocks[:count], BlockInputs(*halves)
-    return [], None
 
 
 def _calibrate(

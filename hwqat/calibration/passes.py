@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hwqat.calibration.block_sequence import Call, hidden_of
 from hwqat.kernels.device import DeviceContext
+from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.layers.replacing import standing_in
 from hwqat.layers.weight_quantizer import WeightQuantizer
@@ -39,27 +39,28 @@ class Passes:
 
     def find_last_layers(self, probe: Call) -> None:
         """Note which layer ends each part, by running the block on a probe."""
-        outputs: dict[nn.Module, list[Any]] = defaultdict(list)
+        outputs: dict[nn.Module, list[tuple[Any, object]]] = defaultdict(list)
 
         def note(module: nn.Module, _: Any, output: Any) -> None:
-            outputs[module].append(tree_map_only(Tensor, Tensor.clone, output))
+            outputs[module].append((output, _is_hidden_state(output) and _identity(hidden_of(output))))
 
         with ExitStack() as hooks, self._context.autocast():
             for module in self._block.modules():
                 hooks.enter_context(module.register_forward_hook(note))
             probe.run(self._block)
         for name, part in self._block.named_children():
-            if len(outputs[part]) != 1 or not _is_hidden_state(output := outputs[part][0]):
-                continue
             for layer in (one for one in part.modules() if isinstance(one, QatLinear)):
-                if len(outputs[layer]) == 1 and _are_same(outputs[layer][0], hidden_of(output)):
-                    self._ends[layer] = name, _nones(output)
+                if (
+                    len(outputs[part]) == len(outputs[layer]) == 1
+                    and outputs[part][0][1] == outputs[layer][0][1]
+                ):
+                    self._ends[layer] = name, _nones(outputs[part][0][0])
 
     def finish(self, layer: nn.Module, inputs: ActivationStore) -> None:
         """If a layer that was just rounded ends a part, take that part's outputs from the layer's `inputs`."""
         name, nones = self._ends.get(layer, ("", None))
         if name and len(inputs) == self._count and _is_rounded(self._block.get_submodule(name)):
-            with self._context.autocast():
+            with self._context.autocast(), keeping_codes([layer]):
                 self._finished[name] = self._context.memory.activations(map(layer, inputs)), nones
 
     def run(self) -> ActivationStore:
@@ -75,6 +76,7 @@ class Passes:
         }
         outputs = self._context.memory.activations()
         with ExitStack() as hooks, standing_in(self._block, {**recalled}), self._context.autocast():
+            hooks.enter_context(keeping_codes([self._block]))
             for name, kept in seen.items():
                 hooks.enter_context(parts[name].register_forward_hook(partial(_keep, *kept)))
             for call in self._calls():
@@ -108,9 +110,9 @@ def _nones(output: Any) -> int | None:
     return len(output) - 1 if type(output) is tuple else None
 
 
-def _are_same(a: Tensor, b: Tensor) -> bool:
-    """Return whether they are equal, and not zeros, which a factor would leave equal."""
-    return a.dtype == b.dtype and a.equal(b) and bool(a.any())
+def _identity(x: Tensor) -> object:
+    """Return what two living tensors share only if they are the same memory, with no change in between."""
+    return x.data_ptr(), x.shape, x.stride(), x.dtype, x._version
 
 
 def _recall(outputs: Any, nones: int | None, *_: Any, **__: Any) -> Any:

@@ -256,7 +256,7 @@ class _Ends:
         context, transform, key = self._model.context, self._transform, self._key(self._model.structure.head)
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
-        prediction = Prediction(hidden, weight, bias, transform, context.matmul)
+        prediction = Prediction(hidden, weight, bias, transform, context.kernels.matmul)  # never in int8
         grad = torch.empty_like(hidden)
         image_token = getattr(self._model.module.config, "image_token_id", None)
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.calibration.statistics import input_importance, sampling_step
@@ -47,9 +48,9 @@ def smoothing_factors(
         if kernels.activations:
             by_column[layer] = by_row.to(context.device) @ squares.pop(layer)
     for _, same in groupby(by_column, lambda layer: layer.kernels.activations):
-        layers, x = list(same), next(iter(sample))
+        layers, x = list(same), next(iter(sample))[:TOKENS_AT_ONCE]
         costs = torch.stack([by_column[layer] for layer in layers]).sum(0)
-        losses += _input_losses(layers[0], x, weights[0].to(x.device), candidates, costs)
+        losses += _input_losses(layers[0], x, weights[0][: len(x)].to(x.device), candidates, costs)
     best = int(losses.argmin())
     return candidates[best] if best else None
 

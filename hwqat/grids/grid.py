@@ -13,7 +13,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from hwqat.grids.residuals import WEIGHTS_A_LAUNCH, Levels, ResidualSums, residual_sums
+from hwqat.grids.residuals import WEIGHTS_A_LAUNCH, Levels, ResidualSums, on_device, residual_sums
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantizedWeight, QuantParams, by_rows, row_slices
@@ -199,7 +199,7 @@ class Grid(ABC):
 
     def _candidates(self, scales: Tensor) -> Tensor:
         """Return the scales times each of the `search_factors`, stacked."""
-        return scales * scales.new_tensor(self.search_factors).view(-1, 1, 1)
+        return scales * on_device(tuple(self.search_factors), scales.device).view(-1, 1, 1)
 
     def _fitted_scales(self, search: ScaleSearch) -> Tensor:
         return away_from_zero(

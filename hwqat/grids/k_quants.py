@@ -10,6 +10,7 @@ from hwqat.grids.ggml import EMBEDDING_SCHEMES, Iq4Grid
 from hwqat.grids.grid import Grid, divide, extremes
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.offsets import OffsetGrid
+from hwqat.grids.residuals import on_device
 from hwqat.grids.search import ScaleSearch
 from hwqat.grids.tensors import QuantParams
 
@@ -58,7 +59,7 @@ class Multiples:
     def around(self, values: Tensor) -> Tensor:
         """Return the nearest values, stacked on the multiples next to those under the same units."""
         units, multiples = self.split(values)
-        moved = (multiples + values.new_tensor([0, -1, 1]).view(3, 1, 1, 1)).clamp_(*self.limits)
+        moved = (multiples + on_device((0, -1, 1), values.device).view(3, 1, 1, 1)).clamp_(*self.limits)
         stays = (multiples == self.extreme) | ((moved == 0) & (not self.has_zero))
         return (units * torch.where(stays, multiples, moved)).flatten(2)
 

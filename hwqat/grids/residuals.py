@@ -24,14 +24,15 @@ def nearest_level(x: Tensor, levels: Levels) -> Tensor:
     """Return the nearest levels. A tie goes to the even one if they are consecutive, or else to the lower."""
     if are_consecutive(levels):
         return x.round().clamp_(levels[0], levels[-1])
-    table, borders = _table(levels, x.device)
-    return table.index_select(0, torch.searchsorted(borders, x.flatten())).view(x.shape)
+    table = on_device(levels, x.device)
+    places = torch.searchsorted((table[1:] + table[:-1]) / 2, x.flatten())
+    return table.index_select(0, places).view(x.shape)
 
 
 @cache
-def _table(levels: Levels, device: torch.device) -> tuple[Tensor, Tensor]:
-    table = torch.tensor(levels, dtype=torch.float32, device=device)
-    return table, (table[1:] + table[:-1]) / 2
+def on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Return the values as fp32, uploaded only once, since an upload waits for the device."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def residual_sums(

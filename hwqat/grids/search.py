@@ -27,7 +27,7 @@ class ScaleSearch:
 
     def fitted_scales(self, scales: Tensor) -> Tensor:
         """Return the best least-squares scales, not yet storable, for the codes that any candidate gives."""
-        squares, product, code_squares, _, _ = self._sums(scales, None, fit=True)
+        squares, product, code_squares = self._sums(scales, None, fit=True).unbind()[:3]
         slopes = product / code_squares.clamp_(min=1e-30)
         best = _least(squares.addcmul_(slopes, product, value=-1).mul_(scales).mul_(scales))
         return (scales.gather(0, best) * (1 + slopes.gather(0, best)))[0]

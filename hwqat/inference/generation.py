@@ -26,7 +26,6 @@ from hwqat.kernels.device import INT16
 from hwqat.layers.attention import IMPLEMENTATIONS
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
-from hwqat.memory.spill import NO_SPILL
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.generation_settings import stop_tokens
 from hwqat.sources.source import ModelSource
@@ -81,9 +80,10 @@ class TextGenerator:
         options |= {"attention_mask": torch.ones_like(prompts), "use_cache": True}
         if takes_cache(model):
             most = prompts.shape[1] + max_new_tokens
-            memory = self._context.memory
-            is_small = len(prompts) * self.cache_bytes(most) <= memory.kept_bytes / 2
-            options["cache"] = reserve(model, most, self.cache_dtype, NO_SPILL if is_small else memory.spill)
+            spill = self._context.memory.spill_for(
+                self._context.device, len(prompts) * self.cache_bytes(most)
+            )
+            options["cache"] = reserve(model, most, self.cache_dtype, spill)
             if len(prompts) == 1 and self.cache_dtype == self._context.dtype and self._decoder:
                 cache, streamer = options["cache"], options.get("streamer")
                 steps = token_loop.NativeSteps(model, self._decoder[0], cache)

@@ -95,7 +95,7 @@ def _write(generate: TextGenerator, given: Tensor, draws: Tensor, advance: Any) 
 
 def _rows_at_once(float_model: LanguageModel, length: int) -> int:
     """Return how many keep the KV cache within the memory plan, and within 1 GB or the fp32 weights' size."""
-    model, cache_bytes = float_model.module, float_model.context.memory.kv_cache_bytes
+    cache_bytes = float_model.context.memory.kv_cache_bytes
     per_row = TextGenerator(float_model, narrow_cache=True).cache_bytes(length)
-    most_bytes = min(cache_bytes, max(4 * model.num_parameters(), 1e9))
+    most_bytes = min(cache_bytes, max(4 * float_model.structure.parameters, 1e9))
     return int(min(MAX_ROWS_AT_ONCE, max(1, most_bytes // per_row)))

@@ -1,16 +1,17 @@
 """The device that a run computes on, with its checked kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hwqat.backend.discovery import select
 from hwqat.backend.facade import Backend
-from hwqat.backend.hook_results import Matmul, ModelKernels
+from hwqat.backend.hook_results import Matmul, ModelKernels, TensorFunction
 from hwqat.errors import UserError
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
@@ -22,6 +23,7 @@ from hwqat.stopwatch import Stopwatch
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 INT16 = "int16"
 """As a `dtype`: tensors are fp32, and large products round their operands to 16-bit integers."""
+LEAST_INT8_SIDE = 128  # smaller products gain nothing, and have too few terms for their errors to cancel
 HOST = torch.device("cpu")
 
 
@@ -78,6 +80,21 @@ class DeviceContext:
     @property
     def model_kernels(self) -> ModelKernels:
         return self.kernels.for_model
+
+    @property
+    def int8_linear(self) -> Callable[[Tensor], TensorFunction] | None:
+        """The backend's kernel for products that only steer a choice. `dtype=fp32` asks for exact ones."""
+        return None if self.dtype_name == "fp32" else self.model_kernels.int8_linear
+
+    def in_int8(self) -> "DeviceContext":
+        """Return the context in which large products are by `int8_linear`, if there is one."""
+        if not (pack := self.int8_linear):
+            return self
+
+        def matmul(a: Tensor, b: Tensor) -> Tensor:
+            return pack(b.T)(a) if min(len(a), *b.shape) >= LEAST_INT8_SIDE else self.matmul(a, b)
+
+        return replace(self, matmul=matmul)
 
     @property
     def solver(self) -> Solver:

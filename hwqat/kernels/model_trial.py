@@ -16,7 +16,7 @@ from hwqat.grids.tensors import QuantizedWeight
 from hwqat.kernels import reference
 from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
-MODEL_KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder")
+MODEL_KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder", "int8_linear")
 FLIPPED = 0.03  # what a few activations that round the other way do to a small model's logits
 
 
@@ -103,6 +103,15 @@ class ModelTrial(Trial):
                 expected = reference.token_losses(logits, targets, teacher, share)
                 for found, wanted in zip(kernel(*given, share), expected, strict=True):
                     self._compare(found, wanted)
+
+    def _try_int8_linear(self, kernel: Callable[[Tensor], TensorFunction]) -> None:
+        width = self.heads * self.head_size + 3
+        x, weight = self._sample(self.tokens, width), self._sample(self.head_size + 1, width)
+        x[0] = weight[0] = 3  # whose product is the largest that their ranges allow
+        bound = 0.04 * torch.outer(x.float().norm(dim=1), weight.float().norm(dim=1))
+        for stored in weight, weight.T.contiguous().T:
+            found = kernel(stored.to(self.device))(x.to(self.device))
+            self._expect(found, x.float() @ weight.float().T, bound, self.dtype)
 
     def _try_decoder(self, kernel: Callable[[Decoder], Any]) -> None:
         size, position = self.head_size, self.tokens - 1

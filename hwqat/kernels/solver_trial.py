@@ -12,8 +12,9 @@ from hwqat.grids.residuals import Levels, ResidualSums, nearest_level, residual_
 from hwqat.grids.schemes import GRIDS
 from hwqat.kernels.self_check import Trial
 
-PRODUCT_TOLERANCE = 2.0**-7  # of the two columns' lengths multiplied, which rounding to bf16 keeps
-SCHEMES = "w4a16", "mlx3", "iq4_nl", "nvfp4", "fp8"  # one for each kind of table
+PRODUCT_TOLERANCE = 0.04  # of the two columns' lengths multiplied, which rounding to 8 bits keeps
+WITH_OFFSETS = "mlx3"
+SCHEMES = "w4a16", WITH_OFFSETS, "iq4_nl", "nvfp4", "fp8"  # one for each kind of table
 CANDIDATES = 3
 
 
@@ -84,7 +85,7 @@ class SolverTrial(Trial):
         """Return scales that are powers of two of either sign, and zeros if the scheme has offsets."""
         scales = torch.tensor([0.5, 1, 2, -1])[torch.randint(4, shape, generator=random)]
         zeros = torch.randint(-4, 8, shape, generator=random) / 2
-        return scales, None if GRIDS[name].scheme.symmetric else zeros
+        return scales, zeros if name == WITH_OFFSETS else None
 
 
 def _spread(levels: Levels, random: torch.Generator, *shape: int) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hwqat.backend.hook_results import Matmul
 
@@ -51,3 +52,13 @@ class FastLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return dense(input, self.weight, self.bias, self.matmul, self.compute_dtype)
+
+
+class FastConv1D(Conv1D):  # type: ignore[misc]
+    """The same for GPT-2's layers, whose weight is (in, out)."""
+
+    matmul: Matmul
+    compute_dtype: torch.dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dense(x, self.weight.T, self.bias, self.matmul, self.compute_dtype)

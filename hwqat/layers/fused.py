@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hwqat.kernels import reference
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.attention import with_kernels
-from hwqat.layers.dense import FastLinear
+from hwqat.layers.dense import FastConv1D, FastLinear
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.layers.replacing import as_subclass
 
@@ -31,6 +32,9 @@ def use_kernels(model: nn.Module, context: DeviceContext, compiled: bool = False
         if type(module) is nn.Linear:
             if has_matmul and ".lora_" not in name and not weight_rounding(module):  # adapters are too thin
                 model.set_submodule(name, FastLinear(module, context.matmul, context.dtype))
+        elif type(module) is Conv1D and has_matmul and not weight_rounding(module):
+            model.set_submodule(name, fast := as_subclass(module, FastConv1D))
+            fast.matmul, fast.compute_dtype = context.matmul, context.dtype
         elif compiled or not name:
             continue
         elif kernels.rms_norm and _is_rms_norm(module):

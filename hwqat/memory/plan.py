@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import TypeVar
 
 import torch
@@ -29,14 +30,14 @@ class MemoryPlan:
     """Whether all blocks are on the device while sensitivity is measured, which saves a forward pass."""
     whole_on_each_rank: bool = False
     """Whether the float model is left unsharded while it is only run."""
-    kv_cache_bytes: float = float("inf")
+    kv_cache_bytes: float = inf
     """The most for keys and values, as the model writes `self` text."""
     kept_bytes: int = 0
     """Up to this size the process keeps what it frees, since fresh pages take longer than the work in them."""
 
-    def spill_for(self, device: torch.device) -> Spill:
-        """Return the spill for tensors that are used on `device`. Only the host can compute from a file."""
-        return self.spill if device.type == "cpu" else NO_SPILL
+    def spill_for(self, device: torch.device, size: float = inf) -> Spill:
+        """Return the spill for `size` bytes that are used on `device`. Only the host can compute from a file."""
+        return self.spill if device.type == "cpu" and size > self.kept_bytes / 2 else NO_SPILL
 
     def activations(self, batches: Iterable[Tensor] = ()) -> ActivationStore:
         return ActivationStore(

@@ -18,6 +18,7 @@ from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.evaluation.continuations import continuations
 from hwqat.evaluation.perplexity import score, score_float
+from hwqat.inference.int8_model import int8_model
 from hwqat.inference.self_text import write_self_text
 from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
 from hwqat.output.report import Continuation, Experts, Layer, Record, Score, Speed
@@ -66,11 +67,13 @@ def load_float(run: Run) -> LanguageModel:
 
 def load_data(run: Run, float_model: Lazy[LanguageModel]) -> Splits:
     """Return the planned data, with the `self` rows that the float model writes."""
-    data, seed = run.plan.data, run.plan.config.seed
+    data, seed, source = run.plan.data, run.plan.config.seed, run.setup.source
 
     def write(folder: Path) -> dict[str, Any]:
         with run.context.stage("writing"):
-            rows = Corpus(write_self_text(float_model(), run.setup.source.tokenizer, data, seed))
+            model = None if run.setup.sharding else int8_model(source, run.weights(), run.context)
+            rows = Corpus(write_self_text(model or float_model(), source.tokenizer, data, seed))
+            del model
         lines = (json.dumps({"input_ids": row.table[0].tolist()}) + "\n" for row in rows)
         collectives.on_lead(lambda: (folder / "self.jsonl").write_text("".join(lines)))
         return {}

@@ -1,46 +1,70 @@
-"""Roughly how long a run takes, from the model's shapes and one timed product."""
-
-import time
-
-import torch
+"""Roughly how long a run takes, from the model's shapes and the device's measured speeds."""
 
 from hwqat.distributed import world
-from hwqat.kernels.device import DeviceContext
+from hwqat.grids.schemes import grid_of
 from hwqat.pipeline.run import RunPlan
+from hwqat.planning.speeds import Speeds
 from hwqat.planning.stage_memory import BlockSizes
 
 LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
-# These were fitted to SmolLM2-135M on a CPU.
-HALF_RATE_WIDTH = 250  # at this width, norms, attention and rounding take as long as fp32 products
-WRITING, CALIBRATING, BUDGETING, STEPPING = 1.5, 5.5, 1, 3.5  # what a token costs, in forward passes
-SEARCH = 10_000  # in operations a weight
-SECONDS_AN_INPUT = 5e-5  # inputs are rounded one after the other, however fast the device is
+# How often a value passes through memory beside the products: each of a layer's inputs and outputs in a
+# forward pass, a logit in a loss, and a weight as its model is saved and loaded or as a step updates it.
+PASSES_AN_ACTIVATION, PASSES_A_LOGIT, PASSES_A_SAVE, PASSES_A_STEP = 4, 8, 80, 12
+WRITING = 2  # what a written token costs, in forward passes: it reads the cache, and has few rows beside it
 
 
 def log_time(plan: RunPlan) -> float:
     """Write the time in the plan, and return the seconds of training. A tiny model gets none, and 0."""
-    data, context, structure = plan.data, plan.setup.context, plan.setup.source.structure
+    data = plan.data
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
-    if not held_out or structure.parameters < LEAST_TIMED_PARAMETERS:
+    if not held_out or plan.setup.source.structure.parameters < LEAST_TIMED_PARAMETERS:
         return 0
-    sizes, tokens = BlockSizes.of(structure), calibration_tokens(plan)
-    rate = _rate(context, context.dtype)
-    fp32_rate = _rate(context, torch.float32)
-    has_budget = bool(plan.budget)
-    passes = (
-        WRITING * sum(rows * length for rows, length in data.to_write) + (1 + len(plan.stages)) * held_out
+    stages = _stage_seconds(plan, held_out)
+    import os
+
+    if os.environ.get("SHOW"):
+        print({k: round(v, 1) for k, v in stages.items()})
+    seconds = sum(stages.values())
+    minutes = f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(10, round(seconds, -1)):.0f} seconds"
+    plan.log.decide("time", f"roughly {f'{seconds / 3600:.1f} hours' if seconds > 5400 else minutes} in all")
+    return stages["training"]
+
+
+def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
+    data, setup, structure = plan.data, plan.setup, plan.setup.source.structure
+    sizes, speeds, tokens = BlockSizes.of(structure), Speeds(setup.context), calibration_tokens(plan)
+    product, int8, value, depth = (
+        speeds.product(),
+        speeds.int8_product(),
+        speeds.value(),
+        len(structure.blocks),
     )
-    passes += tokens * (CALIBRATING + BUDGETING * has_budget)
-    stepping = STEPPING * plan.training.tokens(data) / world.size() if plan.training else 0
-    each = 2 * structure.parameters * (1 / rate + HALF_RATE_WIDTH / sizes.width / fp32_rate)
-    seconds = (passes + stepping) * each
-    if tokens:
-        grams = 2 * tokens * len(structure.blocks) * sizes.squared_inputs * (1 + has_budget)
-        seconds += (grams + SEARCH * structure.parameters) / fp32_rate
-        seconds += SECONDS_AN_INPUT * len(structure.blocks) * sizes.inputs
-    amount = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(2, seconds / 60):.0f} minutes"
-    plan.log.decide("time", f"roughly {amount} in all")
-    return stepping * each
+    # The seconds of one token.
+    between = PASSES_AN_ACTIVATION * value * depth * (sizes.inputs + sizes.outputs)
+    blocks, int8_blocks = (sizes.in_blocks * each + between for each in (product, int8))
+    head = sizes.vocabulary * (sizes.width * product + PASSES_A_LOGIT * value)
+    stages = {
+        "writing": WRITING * sum(rows * length for rows, length in data.to_write) * (int8_blocks + head),
+        "measuring": held_out * (blocks + head + len(plan.stages) * (blocks + 2 * head)),
+        "saving": len(plan.stages) * PASSES_A_SAVE * value * structure.parameters,
+        "training": 0.0,
+    }
+    if plan.training:
+        passes, steps = 3 + bool(plan.training.frozen), plan.training.steps - plan.training.done.step
+        stages["training"] = passes * plan.training.tokens(data) * (blocks + head) / world.size()
+        stages["training"] += steps * PASSES_A_STEP * value * structure.parameters / world.size()
+    if tokens and setup.quant:
+        # Siblings share their sums, which for the widest input cost about as much as for all.
+        sums = 1.5 * depth * (sizes.widest**2 + 3 * sizes.width**2) * speeds.statistic()
+        factors = depth * (
+            sizes.widest**3 / 3 + 2 * sizes.widest * sizes.matrix + 2 * sizes.width * sizes.parameters
+        )
+        factors *= speeds.factoring()
+        rounding = structure.parameters * speeds.rounding(grid_of(setup.quant.assignment.main))
+        stages["weighing"] = tokens * ((3 - setup.context.memory.holds_blocks) * int8_blocks + 2 * head)
+        stages["calibrating"] = tokens * (2 * (blocks + between) + sums) + factors + rounding
+        stages["budgeting"] = (tokens * (blocks + sums) / 4 + rounding) * bool(plan.budget)
+    return stages
 
 
 def calibration_tokens(plan: RunPlan) -> int:
@@ -48,18 +72,3 @@ def calibration_tokens(plan: RunPlan) -> int:
     data = plan.data
     available = data.own_calibration.tokens + data.self_calibration_rows * data.self_length
     return 0 if plan.resumed else min(plan.setup.calibration_tokens, available or data.train_tokens)
-
-
-def _rate(context: DeviceContext, dtype: torch.dtype) -> float:
-    """Return the operations a second. The matrices grow until a product takes long enough to time."""
-    matmul, size, seconds = context.backend.matmul(dtype) or torch.mm, 256, 0.0
-    while seconds < 0.002 and size < 4096:
-        size, times = size * 2, []
-        x = torch.ones(size, size, dtype=dtype, device=context.device)
-        for _ in range(3):
-            started = time.perf_counter()
-            matmul(x, x.T)
-            context.backend.synchronize()
-            times.append(time.perf_counter() - started)
-        seconds = min(times)
-    return 2 * size**3 / seconds

@@ -6,6 +6,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
+from hwqat.calibration.calibration_set import tokens_at_once
 from hwqat.inference.model import frozen_dtype
 from hwqat.kernels.device import HOST
 from hwqat.memory.plan import MemoryPlan
@@ -85,7 +86,8 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
         # Five hidden states wait, and each layer's input in the float model. Siblings share theirs.
         waiting = tokens * (5 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
         waiting *= 0 if memory.spills_activations else HEAP_GAPS if is_host else 1
-        solver = 4 * (2 * sizes.widest**2 + 8 * sizes.matrix + 4 * batch * sizes.widest)
+        passing = 4 * min(tokens, tokens_at_once(context.device)) * sizes.widest
+        solver = 4 * (2 * sizes.widest**2 + 8 * sizes.matrix + passing)
         stages["calibrating a block"] = block + waiting + solver
     if measures and not setup.sharding:
         dtype, loaded = frozen_dtype(source, context), sizes.parameters

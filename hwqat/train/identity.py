@@ -54,7 +54,7 @@ class Identity(Record):
                 f"{key} was {changed[key][0]} and is now {changed[key][1]}" for key in keys if key in changed
             ]
 
-        found = named(key for key in changed if key not in (*LENGTH, *ROUNDING))
+        found = named(key for key in changed if key not in LENGTH and not _only_rounds(key, changed[key]))
         if now.rows_per_step != self.rows_per_step:
             rows = f"a step would have {now.rows_per_step} rows in place of {self.rows_per_step}"
             found.append(f"{', '.join(named(BATCH))}, so {rows}")
@@ -72,7 +72,9 @@ class Identity(Record):
                 f"The run grows from {self.steps:,} steps; from here the rate follows the longer one."
             )
         moved = {"number of ranks": now.ranks != self.ranks, "backend": now.backend != self.backend}
-        if causes := [key for key in changed if key in ROUNDING] + [key for key in moved if moved[key]]:
+        if causes := [key for key in changed if _only_rounds(key, changed[key])] + [
+            key for key in moved if moved[key]
+        ]:
             lines.append(
                 f"With another {', '.join(causes)}, each step has the same {now.rows_per_step} rows, "
                 "but rounding and dropout may differ from the unbroken run's."
@@ -80,3 +82,8 @@ class Identity(Record):
         if "-" in optimizer["name"] and (now.ranks != self.ranks or "sharding.replicas" in changed):
             lines.append(f"The {optimizer['name']} state is quantized again, to fit the new shards.")
         return lines
+
+
+def _only_rounds(key: str, values: tuple[Any, Any]) -> bool:
+    """Return whether a change between those values only changes how a step's arithmetic rounds."""
+    return key in ROUNDING or (key == "dtype" and set(values) == {"fp32", "int16"})

@@ -5,7 +5,10 @@ import torch
 
 from hwqat.calibration import gptq
 from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.statistics import DAMPING, SHRINKAGE, LayerStatistics
+from hwqat.grids.residuals import nearest_level
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
+from hwqat.kernels import solver
 from shortcuts import fake_quantize_weight, on_cpu
 
 pytestmark = pytest.mark.arithmetic
@@ -19,25 +22,26 @@ X = (
 )
 
 
-def statistics(x, f):
-    sums = gptq.InputStatistics(x.shape[1], on_cpu("fp32"))
-    sums.add(x, f)
-    return sums
-
-
-def rounded(weight, sums, name, transposed=False):
+def rounded(weight, x, f, name, transposed=False, weights=None, native=True):
     """The weight's values on the grid, and its fit."""
-    grid = grid_of(make_scheme(name, scale_dtype=torch.bfloat16))
-    moved, params = gptq.round_layer(weight, sums, grid, True, transposed)
+    grid, context = grid_of(make_scheme(name, scale_dtype=torch.bfloat16)), on_cpu("fp32", native=native)
+    (sums := LayerStatistics(weight[None], context)).add(x, f, weights)
+    target, factor = sums.solve()
+    if transposed:
+        moved, params = gptq.round_transposed(
+            target[0], factor, grid, True, context.solver, torch.ones(len(weight))
+        )
+    else:
+        moved, params = gptq.round_rows(target, factor, grid, True, context.solver)
     return grid.encode(moved, params).dequantize(torch.float32), params
 
 
-def test_the_codes_are_those_of_the_textbook_algorithm():
-    sums = statistics(X, X)
-    values, params = rounded(WEIGHT, sums, "w4a16")
-    energy = sums.gram.diagonal()
-    damping = gptq.DAMPING * energy.mean() + gptq.SHRINKAGE * (96 / 2000) ** 0.5 * energy
-    hessian = sums.gram.double() + damping.diag()
+@pytest.mark.parametrize("at_once", [40, 128])
+def test_the_codes_are_those_of_the_textbook_algorithm(monkeypatch, at_once):
+    monkeypatch.setattr(gptq, "MOST_COLUMNS", at_once)
+    values, params = rounded(WEIGHT, X, X, "w4a16", native=False)
+    energy = (gram := X.T @ X).diagonal()
+    hessian = gram.double() + (DAMPING * energy.mean() + SHRINKAGE * (96 / 2000) ** 0.5 * energy).diag()
     inverse, weight, expected = hessian.inverse(), WEIGHT.double(), torch.empty(32, 96)
     for j in hessian.diagonal().argsort(descending=True):
         scale = params.scales[:, j // 32]
@@ -54,7 +58,7 @@ def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
     generator = torch.Generator().manual_seed(0)
     weight, mixing = 0.1 * torch.randn(2, 256, 256, generator=generator)
     x = torch.randn(2000, 256, generator=generator) @ mixing * torch.linspace(0.2, 2, 256)
-    values, params = rounded(weight, statistics(x, x), name, transposed)
+    values, params = rounded(weight, x, x, name, transposed)
     assert torch.equal(params.scales, grid_of(scheme).storable(params.scales))
     plain = fake_quantize_weight(weight.T if transposed else weight, scheme, torch.float32)
     ours, theirs = ((x @ ((q.T if transposed else q) - weight).T).norm() for q in (values, plain))
@@ -63,8 +67,8 @@ def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
 
 def test_the_error_moves_away_from_the_tokens_that_count():
     def error(guide):
-        sums = gptq.InputStatistics.of([X], guide.token_weights([len(X)]), on_cpu("fp32"))
-        return (X[:20] @ (rounded(WEIGHT, sums, "w4a16")[0] - WEIGHT).T).norm()
+        (weights,) = guide.token_weights([len(X)])
+        return (X[:20] @ (rounded(WEIGHT, X, None, "w4a16", weights=weights)[0] - WEIGHT).T).norm()
 
     weights = torch.where(torch.arange(2000) < 20, 1000.0, 1.0)
     assert error(ErrorWeights(weights, torch.ones(32))) < 0.6 * error(ErrorWeights.even(32))
@@ -75,37 +79,68 @@ def test_the_error_moves_away_from_the_tokens_that_count():
 
 def test_a_transposed_weights_scales_are_searched_after_it_has_moved(monkeypatch):
     def error():
-        return (X @ (rounded(WEIGHT, statistics(X, X), "w4a16", True)[0] - WEIGHT.T)).norm()
+        return (X @ (rounded(WEIGHT, X, X, "w4a16", True)[0] - WEIGHT.T)).norm()
 
     late = error()
     monkeypatch.setattr(gptq, "SEARCHED_AT_ONCE", 96)
     assert late < error()
 
 
-def test_an_error_in_the_inputs_is_partly_undone():
+@pytest.mark.parametrize("weight", [WEIGHT, WEIGHT.repeat(2, 1)], ids=["wide", "not wide"])
+def test_an_error_in_the_inputs_is_partly_undone(weight):
     drifted = 0.9 * X
-    values = rounded(WEIGHT, statistics(drifted, X), "w8a16")[0]
-    assert (drifted @ values.T - X @ WEIGHT.T).norm() < 0.6 * ((drifted - X) @ WEIGHT.T).norm()
+    values = rounded(weight, drifted, X, "w8a16")[0]
+    assert (drifted @ values.T - X @ weight.T).norm() < 0.6 * ((drifted - X) @ weight.T).norm()
 
 
 def test_scales_are_negative_only_where_that_is_allowed():
     for signed in True, False:
-        assert (gptq.round_layer(WEIGHT, None, GRIDS["w4a8"], signed)[1].scales < 0).any() == signed
+        assert (GRIDS["w4a8"].search(WEIGHT, torch.ones(96), signed).scales < 0).any() == signed
 
 
 def test_dead_inputs_and_zero_weights_stay_finite():
     x = X * (torch.arange(96) % 2)
-    values = rounded(WEIGHT * (torch.arange(96) >= 32), statistics(x, x), "q4_0")[0]
+    values = rounded(WEIGHT * (torch.arange(96) >= 32), x, x, "q4_0")[0]
     assert values.isfinite().all()
     assert values[:, :32].abs().max() < 1e-5
 
 
 @pytest.mark.parametrize("width", [5, 24, 67])
 def test_sums_that_are_taken_in_bands_are_the_whole_products(monkeypatch, width):
-    monkeypatch.setattr(gptq, "LEAST_BAND", 7)
-    x, f = torch.randn(2, 30, width, generator=torch.Generator().manual_seed(0))
-    weights, statistics = torch.linspace(0.5, 2, 30), gptq.InputStatistics(width, on_cpu("fp32"))
-    for end in 10, 20, 30:
-        statistics.add(*(one[end - 10 : end] for one in (x, f, weights)))
-        torch.testing.assert_close(statistics.gram, x[:end].T * weights[:end] @ x[:end])
-    torch.testing.assert_close(statistics.drift, (f - x).T * weights @ x)
+    monkeypatch.setattr(solver, "LEAST_BAND", 7)
+    x, weights, gram = X[:30, :width], torch.linspace(0.5, 2, 30), torch.zeros(width, width)
+    for part in zip(x.split(10), weights.split(10), strict=True):
+        solver.add_products(gram, None, *part)
+    torch.testing.assert_close(gram.tril(), (x.T * weights @ x).tril(), rtol=1e-4, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "mlx3", "iq4_nl"])
+def test_matrices_that_are_solved_together_get_what_each_gets_alone(name):
+    weights = torch.randn(3, 8, 192, generator=torch.Generator().manual_seed(0))
+    inputs, context = [X[:900].repeat(1, 2), X[:0], X[900:950].repeat(1, 2).flip(1)], on_cpu("fp32")
+
+    def solved(numbers):
+        sums = LayerStatistics(weights[numbers], context, prior_tokens=16)
+        for place, x in enumerate(inputs[number] for number in numbers):
+            if len(x):
+                sums.add(x, 1.01 * x, matrix=place)
+        return GRIDS[name].encode(*gptq.round_rows(*sums.solve(), GRIDS[name], True, context.solver)).codes
+
+    together, alone = solved([0, 1, 2]), torch.cat([solved([number]) for number in range(3)])
+    assert (together == alone).float().mean() > 0.99
+    unreached = GRIDS[name].encode(weights[1], GRIDS[name].search(weights[1], torch.ones(192), True))
+    assert torch.equal(together[8:16], unreached.codes)
+
+
+def test_a_gram_matrix_in_int8_can_be_factorized_though_one_token_outweighs_all():
+    x = X.repeat(1, 8)[:1000] * torch.linspace(1, 3, 768)
+    x[0] *= 1000
+    (sums := LayerStatistics(torch.zeros(1, 1, 768), on_cpu("fp32"))).add(x)
+    assert (sums.solve()[1].importance > 0).all()
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_a_grids_levels_are_the_codes_that_it_rounds_to(name):
+    grid = GRIDS[name]
+    x = torch.linspace(1.1 * grid.limits[0] - 1, 1.1 * grid.limits[1], 4001) + 0.000123
+    assert torch.equal(nearest_level(x, grid.levels), grid.nearest(x))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwqat.plugin import ModelKernels, QuantKernels, Scheme, SolverKernels
-from hwqat_cpu import int16, layers, solver
+from hwqat_cpu import layers, rounded_product, solver
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
 from hwqat_cpu.float_matmul import native_matmul, onednn_matmul
@@ -51,7 +51,7 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
     if not libraries():
         return None
     every = tuple(map(all_model_kernels, libraries()))
-    best = every[-1] if _multiplies_floats(dtype) else replace(every[-1], attention=None)
+    best = every[-1] if _multiplies_floats(dtype) else replace(every[-1], attention=None, int8_linear=None)
     return replace(best, variants=every)
 
 
@@ -59,7 +59,7 @@ def solver_kernels() -> SolverKernels | None:
     if not libraries():
         return None
     every = tuple(map(all_solver_kernels, libraries()))
-    best = every[-1] if _has_int16() else replace(every[-1], add_products=None)
+    best = every[-1] if _multiplies_integers(torch.float32) else replace(every[-1], add_products=None)
     return replace(best, variants=every)
 
 
@@ -67,7 +67,11 @@ def int16_matmul(exact: Matmul) -> Matmul | None:
     """Return a matmul in int16 that leaves small products to `exact`, if this CPU gains by it."""
 
     def matmul(a: Tensor, b: Tensor) -> Tensor:
-        return int16.matmul(libraries()[-1], a, b) if int16.pays(a, b) else exact(a, b)
+        return (
+            rounded_product.int16_matmul(libraries()[-1], a, b)
+            if rounded_product.int16_pays(a, b)
+            else exact(a, b)
+        )
 
     return matmul if _has_int16() else None
 
@@ -124,13 +128,14 @@ def all_model_kernels(library: Library) -> ModelKernels:
         attention=partial(attention, library),
         token_losses=partial(layers.token_losses, library),
         decoder=partial(decoder, library),
+        int8_linear=partial(rounded_product.Int8Linear, library),
     )
 
 
 def all_solver_kernels(library: Library) -> SolverKernels:
     return SolverKernels(
         name=library.name,
-        add_products=partial(int16.add_products, library),
+        add_products=partial(rounded_product.add_products, library),
         residual_sums=partial(solver.residual_sums, library),
         round_columns=partial(solver.round_columns, library),
     )

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hwqat.backend import discovery
+from hwqat.calibration.block import BlockInputs, calibrate_block
+from hwqat.calibration.block_sequence import Call
+from hwqat.calibration.calibration_set import tokens_at_once
 from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
@@ -11,6 +15,10 @@ from hwqat.kernels.device import DeviceContext
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.packed import PackedLinear
 from hwqat.layers.qat_linear import QatLinear
+from hwqat.layers.weight_quantizer import set_quantization
+from hwqat.models.assignment import Assignment
+from hwqat.models.prepare import QuantPlan, prepare_model
+from hwqat.models.structure import ModelStructure
 from hwqat.plan_log import PlanLog
 from hwqat_simulated import counting
 
@@ -111,3 +119,63 @@ def test_a_packed_layer_takes_one_launch_beside_any_that_rounds_its_input(backen
         "multiply_packed"
     ]
     assert not work.waits + work.uploads
+
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+QWEN_30B = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+}
+QWEN_30B |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "name", "launches", "waits"),
+    [
+        ("llama", LLAMA_8B, "q4_k", 5000, 25),
+        ("qwen3_moe", QWEN_30B, "w4a16", 20_000, 70),
+    ],
+)
+def test_calibrating_a_large_block_takes_few_launches_and_waits(
+    backend, family, sizes, name, launches, waits
+):
+    """On 16,384 tokens. Large tensors hold no values, so smoothing finds nothing to try on the block."""
+    config = AutoConfig.for_model(family, num_hidden_layers=1, vocab_size=8, **sizes)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    context, scheme = DeviceContext.open(backend, PlanLog(), "bf16"), make_scheme(name, None, torch.bfloat16)
+    structure = ModelStructure.of(model)
+    keys = [*(f"{layer}.weight" for layer in structure.linear), *structure.experts]
+    plan = QuantPlan(Assignment.of(structure, scheme, dict.fromkeys(keys, scheme), "transformers"), 16_384)
+    block = model.model.layers[0].to_empty(device=backend.device)
+    assert context.model_kernels and context.solver  # their self-checks need values
+
+    def call(rows, length):
+        angles = torch.empty(2, 1, length, config.head_dim, device=backend.device)
+        return Call(torch.empty(0), (), {"position_embeddings": tuple(angles)})
+
+    rows = tokens_at_once(backend.device) // 256
+    calls = [call(1, 8), *[call(rows, 256)] * (64 // rows)]
+    hidden = context.memory.activations(
+        [torch.empty(rows, 256, config.hidden_size, device=backend.device)] * (64 // rows)
+    )
+    prepare_model(block, plan, context.kernels, prefix="model.layers.0.")
+    set_quantization(block, False)
+    for router in structure.routers:  # each expert gets its share of the tokens
+        chosen = torch.arange(rows * 256 * 8).view(-1, 8).remainder(128).to(backend.device)
+        model.get_submodule(router).register_forward_hook(
+            lambda _, __, out, all=chosen: (*out[:2], all[: len(out[0])])
+        )
+    with counting(skip_above=2**15) as work:
+        _, experts = calibrate_block(block, calls, BlockInputs(hidden, hidden), {}, context, torch.bfloat16)
+    print(work.launches.total(), work.waits.total())
+    assert (experts.total, experts.unreached) == (sizes.get("num_experts", 0), 0)
+    assert work.launches.total() <= launches
+    assert work.waits.total() <= waits

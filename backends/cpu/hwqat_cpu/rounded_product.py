@@ -1,0 +1,65 @@
+"""The products of `rounded_product.c`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hwqat_cpu.library import Library, require
+
+PLAIN = Tensor, torch.nn.Parameter
+# With fewer rows or columns, or shorter sums, rounding the operands costs more than it saves.
+LEAST_SIDE, LEAST_DEPTH = 32, 128
+
+
+def int16_pays(a: Tensor, b: Tensor) -> bool:
+    """Return whether `int16_matmul` takes these operands, and is faster on them than fp32."""
+    is_plain = not torch.compiler.is_compiling() and type(a) in PLAIN and type(b) in PLAIN
+    is_readable = is_plain and a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32
+    return is_readable and min(len(a), b.shape[1]) >= LEAST_SIDE and len(b) >= LEAST_DEPTH
+
+
+def int16_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
+    left, right = _lines(a, len(b)), _lines(b.T, len(b))
+    out = torch.empty(len(left), len(right), dtype=torch.float32, device="cpu")
+    library.call("rounded_product", *_fields(left), *_fields(right), len(b), 16, None, out, out.dtype, 0, 0)
+    return out
+
+
+def add_products(library: Library, sums: Tensor, a: Tensor | None, b: Tensor, weights: Tensor) -> None:
+    """Add the products in int8. A Gram matrix's two sides round alike, so it stays positive semi-definite."""
+    left, right = (_lines(x.T, len(weights)) for x in (b if a is None else a, b))
+    require((sums.shape, sums.dtype) == ((len(left), len(right)), torch.float32), "fp32 sums that fit")
+    operands, factors = (*_fields(left), *_fields(right)), weights.float().sqrt()
+    library.call("rounded_product", *operands, len(b), 8, factors, sums, sums.dtype, True, a is None)
+
+
+class Int8Linear(torch.nn.Module):
+    """A module, so that hwqat can find its buffer and move it to a file."""
+
+    def __init__(self, library: Library, weight: Tensor) -> None:
+        super().__init__()
+        self._library, (self._height, self._width) = library, weight.shape
+        weight, count = _lines(weight, self._width), torch.zeros((), dtype=torch.int64, device="cpu")
+        left, rest = (None, None, 0, 0, 0, 0), (self._width, 8, None, count, 0, 0, 0)
+        library.call("pack_right", *left, *_fields(weight), *rest)
+        words = torch.empty(int(count), dtype=torch.int32, device="cpu")
+        library.call("pack_right", *left, *_fields(weight, words), *rest)
+        self.words = torch.nn.Buffer(words, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, right = _lines(x, self._width), (None, self.words, self._height, 0, 0, 0)
+        out = x.new_empty(len(x), self._height)
+        self._library.call("rounded_product", *_fields(x), *right, self._width, 8, None, out, out.dtype, 0, 0)
+        return out
+
+
+def _lines(x: Tensor, depth: int) -> Tensor:
+    """Return a (lines, depth) operand as the C reads it."""
+    require(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16), "fp32 or bf16 on the host")
+    require(x.ndim == 2 and x.shape[1] == depth and x.numel() > 0, f"some lines of {depth} terms")
+    return x if 1 in x.stride() else x.contiguous()
+
+
+def _fields(x: Tensor, packed: Tensor | None = None) -> tuple[Any, ...]:
+    return x.data_ptr(), packed, len(x), *x.stride(), x.dtype

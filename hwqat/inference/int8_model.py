@@ -1,0 +1,72 @@
+"""The float model with its blocks' products in int8, which writes `self` text faster."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from torch import Tensor, nn
+
+from hwqat.backend.hook_results import TensorFunction
+from hwqat.inference.model import frozen_dtype
+from hwqat.kernels.device import HOST, LEAST_INT8_SIDE, DeviceContext
+from hwqat.layers.dense import finish, rows
+from hwqat.layers.fused import use_kernels
+from hwqat.layers.streaming import spill_module
+from hwqat.models.prediction import LanguageModel
+from hwqat.models.weights import Weights
+from hwqat.sources.source import ModelSource
+
+
+class _Int8Layer(nn.Module):
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        native: TensorFunction,
+        bias: nn.Parameter | None,
+        load: Callable[[], Tensor],
+        context: DeviceContext,
+    ) -> None:
+        super().__init__()
+        self.register_parameter("bias", bias)
+        self.native, self._load, self._context = native, load, context
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """The float weight, for the few models that look at it."""
+        return self._load().to(self._context.device, self._context.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return finish(self.native(rows(x).to(self._context.dtype)), x, self.bias)
+
+
+def int8_model(source: ModelSource, weights: Weights, context: DeviceContext) -> LanguageModel | None:
+    """Return the model on the device, or None if the backend or the model has nothing to gain by it.
+
+    The head stays in float: in some families its input has a few large channels, which would drown the rest.
+    """
+    structure, pack, memory = source.structure, context.int8_linear, context.memory
+    is_streamed = memory.streams_blocks and context.device != HOST
+    if (
+        not pack
+        or source.adapter
+        or is_streamed
+        or structure.experts
+        or structure.routers
+        or structure.is_recurrent
+    ):
+        return None
+    names = [name for name in structure.linear if name not in structure.tower_layers]
+    keys = [key for name in names if min(structure.shapes[key := f"{name}.weight"]) >= LEAST_INT8_SIDE]
+    if not keys:
+        return None
+    dtype, tied = frozen_dtype(source, context), {*structure.ties, *structure.ties.values()}
+    spill = memory.spill_for(context.device, structure.parameters)
+    model = weights.assemble(dtype, without=set(keys) - tied, spill=spill)
+    for key in memory.each(keys):
+        load, name = partial(weights.floats, structure.ties.get(key, key), dtype), key.removesuffix(".weight")
+        native = pack(structure.layout(key).matrix(load()).detach().to(context.device, context.dtype))
+        layer = _Int8Layer(native, model.get_submodule(name).bias, load, context)
+        spill_module(layer, spill)
+        model.set_submodule(name, layer)
+    use_kernels(model, context)
+    return LanguageModel(model.to(context.device).requires_grad_(False), source, context)
