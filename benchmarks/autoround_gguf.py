@@ -4,6 +4,7 @@ It reads the text that llama-imatrix reads. Its README advises no tuning steps f
 """
 
 import json
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,3 +26,7 @@ def make_with_autoround(model: str, text: str, rows: int, length: int, bits: flo
         tool = AutoRound(model, scheme=scheme, iters=0, enable_torch_compile=False, **given)
         tool.quantize_and_save(folder, format="gguf:q4_0")
         next(Path(folder).rglob("*.gguf")).rename(path)
+
+
+if __name__ == "__main__":
+    make_with_autoround(*sys.argv[1:3], *map(int, sys.argv[3:5]), float(sys.argv[5]), Path(sys.argv[6]))

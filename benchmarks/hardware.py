@@ -66,6 +66,10 @@ def commands(target: Target, folder: Path) -> dict[str, list[object]]:
             *(HERE / "step.py", text, *common, "--rows", rows, "--length", length),
             *(f"--side={side}" for side in sides),
         ],
+        "calibration's KL against its time": [
+            *(HERE / "kl_by_time.py", text, text, "--model", model, "--device", target.name),
+            *("--plot", folder / "plot.svg", "--tokens", length, "--w4a16", 8 * rows * length),
+        ],
         "rounding the model": [*run, "quantize", f"model={model}", "quant.init=rtn", "data.eval=null", made],
         "decoding": [
             HERE / "decode.py",

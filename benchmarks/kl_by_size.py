@@ -14,12 +14,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from autoround_gguf import make_with_autoround
-from plot import plot_by_size
+from plot import plot_kl
 from quality import as_text, run_context
 
 import hwqat
 from hwqat.config.schema import EvalData
-from hwqat.evaluation.comparison import Compared, Reference
+from hwqat.evaluation.comparison import Reference
 from hwqat.running.comparing import open_rival
 from hwqat.sources.source import ModelSource
 
@@ -140,16 +140,17 @@ def main() -> None:
         references[name] = Reference(exact, data.held_out)
 
     print(f"| | MB | {' | '.join(references)} | llama.cpp's tool |\n" + "|---" * (len(references) + 3) + "|")
-    points: dict[str, list[tuple[str, Compared]]] = {}
+    points: dict[str, list[tuple[float, float, str]]] = {}
     for maker, kind, path in entries:
         opened = open_rival(str(path), source, run.context)
         module = opened.load()
         found = [one.compare(opened.name, opened.bytes, module) for one in references.values()]
-        points.setdefault(maker, []).append((kind, found[0]))
+        points.setdefault(maker, []).append((opened.bytes / 1e6, found[0].kl.value, kind))
         cells = [f"{one.kl.value:.4f} ± {one.kl.error or 0:.4f}" for one in found]
         cells.append(files.llama_cpp_kl(path) if path in same_size else "")
         print(f"| {kind or maker} | {opened.bytes / 1e6:.2f} | {' | '.join(cells)} |", flush=True)
-    plot_by_size(arguments.folder / "kl-by-size.svg", f"{Path(arguments.model).name} on WikiText-2", points)
+    title = f"{Path(arguments.model).name} on WikiText-2"
+    plot_kl(arguments.folder / "kl-by-size.svg", title, "File size in MB", points)
 
 
 if __name__ == "__main__":

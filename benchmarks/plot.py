@@ -9,8 +9,6 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from hwqat.evaluation.comparison import Compared
-
 OURS, THEIRS = "#2a6fb0", "#a3a9b0"
 
 
@@ -31,18 +29,21 @@ def plot(path: Path, title: str, timings: Mapping[str, Timing], tokens: int) -> 
     _save(figure, path)
 
 
-def plot_by_size(path: Path, title: str, makers: Mapping[str, Sequence[tuple[str, Compared]]]) -> None:
-    """Each maker has its files, each with a label."""
+def plot_kl(
+    path: Path, title: str, across: str, makers: Mapping[str, Sequence[tuple[float, float, str]]]
+) -> None:
+    """Each maker has its files, each with its place `across` the picture, its KL and a label."""
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
     for (maker, files), marker in zip(makers.items(), cycle("soD^v")):
-        ordered = sorted((one.bytes / 1e6, one.kl.value, label) for label, one in files)
-        sizes, kls, _ = zip(*ordered, strict=True)
-        axes.plot(sizes, kls, marker=marker, label=maker, color=OURS if maker.startswith("hwqat") else THEIRS)
-        for size, kl, label in ordered:
-            axes.annotate(label, (size, kl), xytext=(5, 5), textcoords="offset points", fontsize=8)
+        places, kls, _ = zip(*sorted(files), strict=True)
+        axes.plot(
+            places, kls, marker=marker, label=maker, color=OURS if maker.startswith("hwqat") else THEIRS
+        )
+        for place, kl, label in files:
+            axes.annotate(label, (place, kl), xytext=(5, 5), textcoords="offset points", fontsize=8)
     axes.set_title(title, fontsize=10, parse_math=False)
-    axes.set(xlabel="File size in MB", ylabel="KL from the float model (lower is better)", yscale="log")
+    axes.set(xlabel=across, ylabel="KL from the float model (lower is better)", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()

@@ -209,7 +209,8 @@ class SolverKernels:
     """Given (m, n) `sums`, (tokens, m) `a`, (tokens, n) `b` and (tokens,) `weights` of at least 0, add
     `a.T @ diag(weights) @ b` to the sums. If `a` is None it stands for `b`, and only the lower triangle is
     read afterwards. `a` and `b` are both fp32 or both of the compute dtype. The sums only steer choices, so
-    the kernel may round its operands to 8 bits, if a Gram matrix stays positive semi-definite."""
+    the kernel may round its operands to 8 bits, if a Gram matrix stays positive semi-definite. It is not
+    used under `dtype=fp32`."""
     residual_sums: ResidualSums | None = None
     """The scale search. Given (rows, groups, size) weights, their (matrices, groups, size) importance,
     (candidates, rows, groups) scales and any zeros, `levels` and `fit`, return each group's weighted sums."""

@@ -1,4 +1,4 @@
-"""The Cholesky factors of damped Gram matrices, which say in what order and at what cost inputs are rounded."""
+"""Cholesky factors of damped Gram matrices, which say in what order and at what cost inputs are rounded."""
 
 from dataclasses import dataclass
 from functools import cached_property

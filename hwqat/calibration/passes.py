@@ -57,7 +57,7 @@ class Passes:
                     self._ends[layer] = name, _nones(outputs[part][0][0])
 
     def finish(self, layer: nn.Module, inputs: ActivationStore) -> None:
-        """If a layer that was just rounded ends a part, take that part's outputs from the layer's `inputs`."""
+        """If a newly rounded layer ends a part, take that part's outputs from the layer's `inputs`."""
         name, nones = self._ends.get(layer, ("", None))
         if name and len(inputs) == self._count and _is_rounded(self._block.get_submodule(name)):
             with self._context.autocast(), keeping_codes([layer]):

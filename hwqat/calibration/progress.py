@@ -39,7 +39,7 @@ class BlockProgress:
     def keep(self, place: int, tensors: Tensors, inputs: BlockInputs) -> Iterator[Tensors]:
         """Store a block, and yield those that are now on the disk.
 
-        A device with memory of its own goes on to the next block meanwhile. Ranks write together, and so wait.
+        A device with memory of its own goes on to the next block meanwhile. Ranks write together, so wait.
         """
         states, is_last = self._due_states(place, inputs), place == self._blocks - 1
         if self._writing:

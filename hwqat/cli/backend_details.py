@@ -38,6 +38,8 @@ def hook_answers(backend: Backend) -> Iterator[tuple[str, str]]:
             lambda one: getattr(backend.model_kernels(one), "name", "none")
         ),
         "hwqat_matmul": lambda: by_dtype(lambda dtype: "its own" if backend.matmul(dtype) else "torch.mm"),
+        "hwqat_int16_matmul": lambda: "its own" if backend.int16_matmul() else "none",
+        "hwqat_solver_kernels": lambda: getattr(backend.solver_kernels(), "name", "reference"),
         "hwqat_profiler_activities": lambda: ", ".join(map(_name, backend.profiler_activities())),
         "hwqat_profiler": lambda: _name(backend.profiler()),
         "hwqat_rng_state": lambda: f"{backend.rng_state().nbytes} bytes",

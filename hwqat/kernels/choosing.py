@@ -60,6 +60,8 @@ class KernelChooser:
         if not (kernels := self.backend.solver_kernels() if self.native else None):
             self.log.decide("solver kernels", "reference")
             return Solver()
+        if self.dtype == torch.float32 and not self.is_int16:  # which asks for exact products
+            kernels = replace(kernels, add_products=None)
         trial = SolverTrial(self.dtype, self.backend.device)
         kernels = passing(kernels, SOLVER_KERNELS, trial, self._faults, self.log)
         self.log.decide("solver kernels", kernels.name)

@@ -33,10 +33,10 @@ class MemoryPlan:
     kv_cache_bytes: float = inf
     """The most for keys and values, as the model writes `self` text."""
     kept_bytes: int = 0
-    """Up to this size the process keeps what it frees, since fresh pages take longer than the work in them."""
+    """Up to this size the process keeps what it frees, since fresh pages are slow to get."""
 
     def spill_for(self, device: torch.device, size: float = inf) -> Spill:
-        """Return the spill for `size` bytes that are used on `device`. Only the host can compute from a file."""
+        """Return the spill for `size` bytes in use on `device`. Only the host can compute from a file."""
         return self.spill if device.type == "cpu" and size > self.kept_bytes / 2 else NO_SPILL
 
     def activations(self, batches: Iterable[Tensor] = ()) -> ActivationStore:

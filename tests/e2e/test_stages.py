@@ -2,11 +2,13 @@
 
 import shutil
 from collections import Counter
+from threading import Semaphore
 
 import pytest
 
 import hwqat
-from hwqat.calibration import calibration_set
+from hwqat.backend.facade import Backend
+from hwqat.calibration import calibration_set, progress
 from hwqat.calibration import model as calibration
 from hwqat.pipeline import job, measuring, quantizing
 from hwqat.recipe import find_recipe
@@ -155,3 +157,32 @@ def test_a_disk_without_room_for_the_blocks_is_named_before_any_work(start, monk
     monkeypatch.setattr(job, "load_float", None)
     with pytest.raises(hwqat.RunError, match="disk is too full: the run takes at least"):
         start()
+
+
+def test_large_hidden_states_are_not_kept_for_every_block_and_a_restart_redoes_those(
+    start, tmp_path, monkeypatch
+):
+    start(folder="whole")
+    monkeypatch.setattr(progress, "STATE_BYTES_A_SECOND", 1)
+    start(kill=("calibrate_block", 3))
+    assert start(kill=("_scored", 1))["calibrate_block"] == BLOCKS
+    assert "calibrate_block" not in start()
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+
+def test_a_device_with_its_own_memory_goes_on_while_a_block_is_written(start, tmp_path, monkeypatch):
+    start(folder="whole")
+    begun, write, calibrate = Semaphore(0), progress.BlockProgress._write, calibration.calibrate_block
+
+    def slow_write(self, place, *rest):
+        """Finish only once the next block has begun."""
+        assert place == BLOCKS - 1 or all(begun.acquire(timeout=20) for _ in range(1 if place else 2))
+        return write(self, place, *rest)
+
+    monkeypatch.setattr(Backend, "shares_host_memory", False)
+    monkeypatch.setattr(progress.BlockProgress, "_write", slow_write)
+    monkeypatch.setattr(
+        calibration, "calibrate_block", lambda *given: (begun.release(), calibrate(*given))[1]
+    )
+    assert start()["calibrate_block"] == BLOCKS
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")

@@ -135,7 +135,7 @@ def test_matrices_that_are_solved_together_get_what_each_gets_alone(name):
 def test_a_gram_matrix_in_int8_can_be_factorized_though_one_token_outweighs_all():
     x = X.repeat(1, 8)[:1000] * torch.linspace(1, 3, 768)
     x[0] *= 1000
-    (sums := LayerStatistics(torch.zeros(1, 1, 768), on_cpu("fp32"))).add(x)
+    (sums := LayerStatistics(torch.zeros(1, 1, 768), on_cpu("int16"))).add(x)
     assert (sums.solve()[1].importance > 0).all()
 
 

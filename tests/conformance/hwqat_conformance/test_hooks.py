@@ -60,6 +60,12 @@ def test_matmul_takes_transposed_operands(backend, dtype):
     assert_passes(backend, dtype, matmul=backend.matmul(dtype) or torch.mm)
 
 
+def test_int16_matmul_is_close_and_never_overflows(backend):
+    if not (matmul := backend.int16_matmul()):
+        pytest.skip("no int16 matmul")
+    assert_passes(backend, torch.float32, int16_matmul=matmul)
+
+
 def test_compile_backend_compiles(backend):
     if not backend.capabilities.compile_backend:
         pytest.skip("no compile backend")

@@ -12,6 +12,7 @@ from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.solver import Solver
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.packed import PackedLinear
 from hwqat.layers.qat_linear import QatLinear
@@ -155,7 +156,7 @@ def test_calibrating_a_large_block_takes_few_launches_and_waits(
     keys = [*(f"{layer}.weight" for layer in structure.linear), *structure.experts]
     plan = QuantPlan(Assignment.of(structure, scheme, dict.fromkeys(keys, scheme), "transformers"), 16_384)
     block = model.model.layers[0].to_empty(device=backend.device)
-    assert context.model_kernels and context.solver  # their self-checks need values
+    assert context.solver != Solver()  # the self-check needs values, so it comes before the counting
 
     def call(rows, length):
         angles = torch.empty(2, 1, length, config.head_dim, device=backend.device)

@@ -1,0 +1,87 @@
+"""Products in int16 and int8, on a model that is wide enough to get them."""
+
+import pytest
+import torch
+
+from hwqat.calibration.block_sequence import BlockSequence
+from hwqat.calibration.sensitivity import measure_sensitivity
+from hwqat.inference.generation import TextGenerator
+from hwqat.inference.int8_model import int8_model
+from hwqat.inference.model import inference_model
+from hwqat.models.prediction import LanguageModel
+from hwqat.sources.source import ModelSource
+from hwqat.targets.saving import read_weights
+from hwqat.testing import make_model
+from hwqat_cpu import plugin
+from shortcuts import load_float, on_cpu
+
+pytestmark = [
+    pytest.mark.arithmetic,
+    pytest.mark.skipif(not plugin.hwqat_int16_matmul(), reason="this CPU has no int16 products"),
+]
+IDS = torch.randint(2, 320, (8, 32), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("wide"), hidden_size=128, intermediate_size=256)
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False), ("gpt2", True)])
+@torch.no_grad()
+def test_the_model_that_writes_text_is_close_to_the_float_one(tmp_path, family, tied):
+    source = ModelSource(make_model(tmp_path, family, hidden_size=128, tie_word_embeddings=tied))
+    model, exact = int8_model(source, read_weights(source), on_cpu("int16")), load_float(tmp_path)
+    assert 1e-3 < distance(model.module(IDS).logits, exact(IDS).logits) < 0.1
+    assert int8_model(source, read_weights(source), on_cpu("fp32")) is None
+
+
+@torch.no_grad()
+def test_a_cache_in_bf16_gives_nearly_the_same_logits(wide):
+    source, logits = ModelSource(wide), []
+    model = inference_model(source, read_weights(source), on_cpu("int16"))
+    for narrow in False, True:
+        options = {
+            "do_sample": False,
+            "forced_bos_token_id": 5,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        logits.append(TextGenerator(model, narrow)(IDS[:, :1], 2, **options).logits[1])
+    assert 0 < distance(logits[1], logits[0]) < 0.03
+
+
+@torch.no_grad()
+def test_sensitivity_in_int8_is_close_to_the_exact_one(wide):
+    source, batches = ModelSource(wide), [{"input_ids": IDS}]
+    exact, rough = (
+        measure_sensitivity(
+            BlockSequence.of(LanguageModel(load_float(wide), source, on_cpu(dtype)), batches).in_int8(),
+            batches,
+        )
+        for dtype in ("fp32", "int16")
+    )
+    for key in exact.tokens:
+        assert 1e-3 < distance(rough.tokens[key], exact.tokens[key]) < 0.25
+        assert distance(rough.outputs[key], exact.outputs[key]) < 0.1
+
+
+def test_training_in_int16_follows_fp32_and_either_resumes_the_other(run, wide):
+    settings = f"model={wide}", "train.steps=2", "data.max_seq_len=32"
+    exact, rounded = (run("full", *settings, f"dtype={dtype}") for dtype in ("fp32", "int16"))
+    assert rounded.report.plan.decisions["dtype"] == "int16"
+    assert rounded.losses != exact.losses
+    assert rounded.losses == pytest.approx(exact.losses, rel=1e-3)
+    again = run("full", *settings, "train.steps=3", "dtype=int16", f"output_dir={exact.folder}", resume=True)
+    assert len(exact.losses) == 3
+    assert any("With another dtype" in note for note in again.report.plan.notes)
+
+
+def test_without_the_kernel_int16_is_fp32_and_the_plan_says_so(run):
+    plan = run("full", "dtype=int16", "quant.kernels=reference", dry_run=True).report.plan
+    assert plan.decisions["dtype"] == "fp32"
+    assert any("int16" in note for note in plan.notes)
