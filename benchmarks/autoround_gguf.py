@@ -29,4 +29,5 @@ def make_with_autoround(model: str, text: str, rows: int, length: int, bits: flo
 
 
 if __name__ == "__main__":
-    make_with_autoround(*sys.argv[1:3], *map(int, sys.argv[3:5]), float(sys.argv[5]), Path(sys.argv[6]))
+    model, text, rows, length, bits, path = sys.argv[1:]
+    make_with_autoround(model, text, int(rows), int(length), float(bits), Path(path))

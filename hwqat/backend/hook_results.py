@@ -187,12 +187,12 @@ class ModelKernels:
     """Return a function that decodes one token, or None to decline. It receives the token's embedding, its
     rotary cosines and sines, each block's keys and values as (heads, capacity, size), and its position. It
     stores the token's keys and values, and returns the logits."""
+    variants: tuple[ModelKernels, ...] = ()
+    """As in `QuantKernels`."""
     int8_linear: Callable[[Tensor], TensorFunction] | None = None
     """Pack an (out, in) float weight, and return a faster function for its product with (tokens, in) inputs,
     as `packed_linear` does. Both sides may be rounded to 8 bits, in groups of at most 128. It only writes
     `self` text and measures sensitivity, and not under `dtype=fp32`."""
-    variants: tuple[ModelKernels, ...] = ()
-    """As in `QuantKernels`."""
 
 
 @dataclass(frozen=True, kw_only=True)

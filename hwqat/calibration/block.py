@@ -133,15 +133,7 @@ def _round_siblings(
     def rounded(layers: list[QatLinear]) -> list[Rounded]:
         return round_together(layers, partial(gather, layers), weights, context.solver)
 
-    import os
-
-    alike = [
-        list(same)
-        for _, same in groupby(
-            siblings.layers,
-            lambda layer: id(layer) if os.environ.get("JOINT") == "no" else layer.kernels.activations,
-        )
-    ]
+    alike = [list(same) for _, same in groupby(siblings.layers, lambda layer: layer.kernels.activations)]
     for layers, results in zip(alike, collectives.shared(rounded, alike), strict=True):
         for layer, result in zip(layers, results, strict=True):
             switch_on(layer, result)

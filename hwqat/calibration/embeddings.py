@@ -19,14 +19,18 @@ from hwqat.models.prepare import QuantPlan
 from hwqat.models.structure import ModelStructure
 from hwqat.output.stage_cache import Tensors
 
-DAMPING = 0.1  # most rows are for tokens that the data lacks
+# Most rows are for tokens that the data lacks, so the damping is strong. It goes by the median energy:
+# three of GPT-2's 768 inputs hold 96% of the sum, and a share of the mean would drown all the others.
+DAMPING, LEAST_DAMPING = 0.3, 3e-4  # the latter is of the mean, and covers the factorization's rounding
 WEIGHTS_AT_ONCE = 1 << 22
 ROUNDED_EMBEDDING = "rounded embedding"
 
 
 def embedding_factor(key: str, width: int, sensitivity: Sensitivity, context: DeviceContext) -> Factor:
     gram = sensitivity.grams.get(key, torch.eye(width))
-    return Factor.of(gram[None].to(context.factorizing_device, copy=True), DAMPING, 0, context.device)
+    energies = gram.diagonal()
+    damping = max(LEAST_DAMPING, DAMPING * float(energies.median() / energies.mean().clamp(min=1e-30)))
+    return Factor.of(gram[None].to(context.factorizing_device, copy=True), damping, 0, context.device)
 
 
 def weights_at_once(structure: ModelStructure) -> int:

@@ -29,12 +29,7 @@ class ErrorWeights:
 
 def joint_token_weights(layers: Collection[ErrorWeights], lengths: Sequence[int]) -> list[Tensor]:
     """Return the token weights of layers that read one input, each counted by its part in the loss."""
-    import os
-
-    mode = os.environ.get("JOINT")
-    by_layer = [
-        torch.cat(one.token_weights(lengths)) * (1 if mode == "even" else one.outputs.sum()) for one in layers
-    ]
+    by_layer = [torch.cat(one.token_weights(lengths)) * one.outputs.sum() for one in layers]
     return list(normalize_weights(torch.stack(by_layer).sum(0), 0).split(list(lengths)))
 
 

@@ -43,4 +43,4 @@ class SampledRows:
             weight, normalize_weights(importance, 0), signed, self.context.solver.residual_sums
         )
         errors = (grid.encode(weight, params).dequantize(torch.float32) - weight).square_()
-        return (self.shares @ errors.unflatten(0, (len(importance), -1)) * importance).sum(1)
+        return (self.shares @ errors.view(len(importance), *self.weight.shape) * importance).sum(1)

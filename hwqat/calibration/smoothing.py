@@ -35,7 +35,7 @@ def smoothing_factors(
     sample, weights = inputs.every(step), joint_token_weights(readers.values(), inputs.lengths)[::step]
     importance = input_importance(sample, weights, context)
     squares = {layer: layer.matrix.square() for layer in readers}
-    energy = sum(one.sum(0) for one in squares.values()) / sum(map(len, squares.values()))
+    energy = torch.stack([one.sum(0) for one in squares.values()]).sum(0) / sum(map(len, squares.values()))
     logs = torch.stack([importance, _peaks(sample)]).clamp(min=1e-20).log() - energy.clamp(min=1e-20).log()
     logs -= logs.mean(1, keepdim=True)
     candidates = torch.cat([0 * logs[:1], *(power * logs for power in POWERS)]).exp().clamp(1 / MOST, MOST)

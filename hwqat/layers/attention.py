@@ -73,7 +73,6 @@ def _attend(own: Any, context: DeviceContext, module: Any, *args: Any, **kwargs:
     if not (kernel and fits) or masks or extras or kwargs.get("is_causal") is False:
         return own(module, query, key.to(query.dtype), value.to(query.dtype), *more, **kwargs)
     dtype = key.dtype if is_decoding and key.dtype == torch.bfloat16 else context.dtype  # as a cache has them
-    out = kernel(
-        *(x.to(dtype) for x in (query, key, value)), kwargs.get("scaling") or query.shape[-1] ** -0.5
-    )
+    query, key, value = (x.to(dtype) for x in (query, key, value))
+    out = kernel(query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5)
     return out.transpose(1, 2).to(context.dtype).contiguous(), None

@@ -37,7 +37,7 @@ class MemoryPlan:
 
     def spill_for(self, device: torch.device, size: float = inf) -> Spill:
         """Return the spill for `size` bytes in use on `device`. Only the host can compute from a file."""
-        return self.spill if device.type == "cpu" and size > self.kept_bytes / 2 else NO_SPILL
+        return self.spill if device.type == "cpu" and size > 0.6 * self.kept_bytes else NO_SPILL
 
     def activations(self, batches: Iterable[Tensor] = ()) -> ActivationStore:
         return ActivationStore(

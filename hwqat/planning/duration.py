@@ -17,13 +17,12 @@ def log_time(plan: RunPlan) -> float:
     """Write the time in the plan, and return the seconds of training. A tiny model gets none, and 0."""
     data = plan.data
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
-    if not held_out or plan.setup.source.structure.parameters < LEAST_TIMED_PARAMETERS:
+    if (
+        not (held_out or calibration_tokens(plan))
+        or plan.setup.source.structure.parameters < LEAST_TIMED_PARAMETERS
+    ):
         return 0
     stages = _stage_seconds(plan, held_out)
-    import os
-
-    if os.environ.get("SHOW"):
-        print({k: round(v, 1) for k, v in stages.items()})
     seconds = sum(stages.values())
     minutes = f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(10, round(seconds, -1)):.0f} seconds"
     plan.log.decide("time", f"roughly {f'{seconds / 3600:.1f} hours' if seconds > 5400 else minutes} in all")

@@ -22,11 +22,13 @@ def _placed(
     """Return the setup with the quickest memory plan that fits, and the peak of each stage under that.
 
     `step` is the peak of a training step. Holding all blocks, and on a CPU the whole float model, gain too
-    little to be worth a peak above that, unless there is plenty to spare and no layer is packed to save it.
+    little to be worth a peak that the run would not have anyway. They are worth it only beside training, with
+    plenty to spare and no layer packed to save memory.
     """
     context, is_host = setup.context, setup.context.device == HOST
-    cheap = min(room.size, max(step, 0 if setup.packs_base else room.size / 4)) if step else 0
     whole, streamed = (replace(context.memory, streams_blocks=streams) for streams in (False, True))
+    anyway = step or room.process + max(stage_bytes(setup, streamed, measures).values(), default=0)
+    cheap = min(room.size, max(anyway, room.size / 4 if step and not setup.packs_base else 0))
     usual = streamed if is_host and setup.sharding else whole
     options = [(replace(usual, holds_blocks=True), cheap), (usual, cheap if is_host else room.size)]
     for memory in (streamed,) if is_host else (whole,) if setup.sharding else (whole, streamed):
@@ -38,7 +40,7 @@ def _placed(
     # On a CPU the KV cache is in a file, and shares the room with the weights' pages.
     cache = room.size / 2 if is_host else (room.size - peaks.get("measuring", 0)) * 0.8
     size = setup.source.structure.parameters * frozen_dtype(setup.source, context).itemsize
-    peak = max(step, *peaks.values())
+    peak = max([step, *peaks.values()])
     kept = int(KEPT_SHARE * peak) if is_host and peak <= room.size / 4 and not setup.sharding else 0
     memory = replace(memory, kv_cache_bytes=cache, whole_on_each_rank=size <= room.size / 2, kept_bytes=kept)
     return replace(setup, context=replace(context, memory=memory)), peaks

@@ -80,7 +80,9 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     if tokens:
         block = 4 * (sizes.parameters + 3 * sizes.stack)  # a stack's gradient or rounded copy is made whole
         backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        held = 4 * len(structure.blocks) * (sizes.parameters + batch * (sizes.inputs + sizes.outputs))
+        held = len(structure.blocks) * (
+            4 * sizes.parameters + itemsize * batch * (sizes.inputs + sizes.outputs)
+        )
         stages["measuring sensitivity"] = block + backward + held * memory.holds_blocks
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
         # Five hidden states wait, and each layer's input in the float model. Siblings share theirs.

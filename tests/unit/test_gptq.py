@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from hwqat.calibration import gptq
+from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.sensitivity import Sensitivity
 from hwqat.calibration.statistics import DAMPING, SHRINKAGE, LayerStatistics
 from hwqat.grids.residuals import nearest_level
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
@@ -144,3 +146,15 @@ def test_a_grids_levels_are_the_codes_that_it_rounds_to(name):
     grid = GRIDS[name]
     x = torch.linspace(1.1 * grid.limits[0] - 1, 1.1 * grid.limits[1], 4001) + 0.000123
     assert torch.equal(nearest_level(x, grid.levels), grid.nearest(x))
+
+
+def test_a_few_huge_channels_leave_an_embeddings_other_errors_compensated():
+    def error(x):
+        context, grid = on_cpu(), GRIDS["w4a16"]
+        factor = embedding_factor("head", 96, Sensitivity(len(x), grams={"head": x.T @ x}), context)
+        rounded = grid.encode(*gptq.round_rows(WEIGHT[None], factor, grid, True, context.solver))
+        return (alike[:, 1:] @ (rounded.dequantize(torch.float32) - WEIGHT)[:, 1:].T).norm()
+
+    alike = X[:, :8] @ torch.randn(8, 96, generator=torch.Generator().manual_seed(1))
+    huge = 100 * alike.std() * torch.randn(len(X), 1, generator=torch.Generator().manual_seed(2))
+    assert error(torch.cat([huge, alike[:, 1:]], 1)) < 1.5 * error(alike)

@@ -23,6 +23,7 @@ SOUND = ModelKernels(
     attention=reference.attention,
     token_losses=reference.token_losses,
     decoder=lambda model: partial(reference.decode, model),
+    int8_linear=lambda weight: lambda x: x @ weight.T,
 )
 
 
@@ -52,6 +53,7 @@ FAULTS = {
     "ignores the share": ("token_losses", lambda *given: reference.token_losses(*given[:3], 0.0)),
     "no key norm": ("decoder", without_key_norms),
     "does not write the cache": ("decoder", forgetful),
+    "overflows": ("int8_linear", lambda weight: lambda x: (x @ weight.T).clamp(max=1000)),
 }
 
 

@@ -47,8 +47,8 @@ struct product {
     i64 type, add, lower;
 };
 
-/* For each run, a panel has a row of scales, a row of the values that sums start from, and then rows of words,
- * each with the next 2 or 4 terms of a line. */
+/* For each run, a panel has a row of scales, a row of the values that sums start from, and then rows of
+ * words, each with the next 2 or 4 terms of a line. */
 struct layout {
     i64 pass, run, run_words, panel_words;
 };
@@ -70,7 +70,8 @@ struct pass {
 };
 
 /* Copy some lines' terms into (terms, LINES) floats. */
-INLINE void read_run(floats to[][2], const struct operand *x, const void *from, i64 lines, i64 terms, int type) {
+INLINE void read_run(floats to[][2], const struct operand *x, const void *from, i64 lines, i64 terms,
+                     int type) {
     if (x->term_stride != 1) {
         for (i64 k = 0; k < terms; k++)
             for_unrolled (int v = 0; v < 2; v++) {
@@ -104,10 +105,12 @@ INLINE void round_to_16(ints *to, const floats *x, i64 terms) {
     floats squares[4] = {splat(TINY * TINY)};
     for (i64 k = 0; k < terms; k += 4)
         for_unrolled (int i = 0; i < 4; i++) squares[i] = madd(x[2 * (k + i)], x[2 * (k + i)], squares[i]);
-    const floats scale = root(squares[0] + squares[1] + squares[2] + squares[3]) / LENGTH_16, inverse = 1 / scale;
+    const floats scale = root(squares[0] + squares[1] + squares[2] + squares[3]) / LENGTH_16,
+                 inverse = 1 / scale;
     to[0] = (ints)scale, to[2] = (ints){0};
     for (i64 k = 0; k < terms; k += 2)
-        to[4 + k] = (ints)((rounded(x[2 * k], inverse, 0) & 0xffff) | rounded(x[2 * k + 2], inverse, 0) << 16);
+        to[4 + k] =
+            (ints)((rounded(x[2 * k], inverse, 0) & 0xffff) | rounded(x[2 * k + 2], inverse, 0) << 16);
 }
 
 INLINE void round_to_8(ints *to, const floats *x, i64 terms, int is_right) {
@@ -127,7 +130,8 @@ INLINE void round_to_8(ints *to, const floats *x, i64 terms, int is_right) {
             word |= (rounded(x[2 * (k + i)], inverse, is_right ? ZERO_8 : 0) & 255) << 8 * i;
         to[4 + k / 2] = (ints)word;
 #ifdef SATURATING_DOT
-        biases = (ints)_mm256_sub_epi16((__m256i)biases, _mm256_maddubs_epi16(_mm256_set1_epi8(ZERO_8), (__m256i)word));
+        biases = (ints)_mm256_sub_epi16((__m256i)biases,
+                                        _mm256_maddubs_epi16(_mm256_set1_epi8(ZERO_8), (__m256i)word));
 #else
         biases -= dot((ints){0}, (ints){0} + (int32_t)BIASED, (ints)word, 0);
 #endif
@@ -182,7 +186,8 @@ INLINE void tile(floats out[ROWS][2], const int32_t *a, const ints *b, i64 words
             const ints columns[2] = {b[2 * (k + i)], b[2 * (k + i) + 1]};
             for_unrolled (int r = 0; r < ROWS; r++) {
                 const ints row = a[(k + i) * LINES + r] - (ints){0};
-                for_unrolled (int v = 0; v < 2; v++) sums[r][v] = add_terms(sums[r][v], row, columns[v], bits);
+                for_unrolled (int v = 0; v < 2; v++)
+                    sums[r][v] = add_terms(sums[r][v], row, columns[v], bits);
             }
         }
     for_unrolled (int r = 0; r < ROWS; r++)
@@ -192,7 +197,8 @@ INLINE void tile(floats out[ROWS][2], const int32_t *a, const ints *b, i64 words
         }
 }
 
-INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, const int32_t *b, i64 column, int bits) {
+INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, const int32_t *b, i64 column,
+                            int bits) {
     const i64 width = s->p.b.lines, rows = least(LINES, s->p.a.lines - row), run = s->layout.run;
     const int type = s->p.type, adds = s->p.add || s->first;
     void *out = at(s->p.out, row * width + column, type);
@@ -203,7 +209,9 @@ INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, con
     for (i64 k = 0; k < s->depth; k += run, a += s->layout.run_words, b += s->layout.run_words)
         for (i64 r = 0; r < rows; r += ROWS)
             if (bits == 8 && k + RUN_8 <= s->depth) tile(sums + r, a + r, (const ints *)b, RUN_8 / 4, 8);
-            else tile(sums + r, a + r, (const ints *)b, padded(least(run, s->depth - k), 16) * bits / 32, bits);
+            else
+                tile(sums + r, a + r, (const ints *)b, padded(least(run, s->depth - k), 16) * bits / 32,
+                     bits);
     for (i64 r = 0; r < rows; r++)
         for_unrolled (int v = 0; v < 2; v++) {
             const i64 i = r * width + v * LANES, count = width - column - v * LANES;
@@ -214,7 +222,8 @@ INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, con
 
 static int pack_held(const void *job, i64 first, i64 end) {
     const struct pass *s = job;
-    for (i64 panel = first; panel < end; panel++) pack(s->held + panel * s->layout.panel_words, s, !s->holds_a, panel);
+    for (i64 panel = first; panel < end; panel++)
+        pack(s->held + panel * s->layout.panel_words, s, !s->holds_a, panel);
     return 0;
 }
 
@@ -255,11 +264,13 @@ EXPORTED hwqat_rounded_product(const struct product *p) {
     s.holds_a = !p->b.values || p->a.lines < p->b.lines;
     const i64 held = pieces(s.holds_a ? p->a.lines : p->b.lines, LINES);
     const i64 others = pieces(s.holds_a ? p->b.lines : p->a.lines, LINES);
-    s.held = allocate(4 * held * s.layout.panel_words), s.group = least(GROUP, pieces(others, 8 * thread_count()));
+    s.held = allocate(4 * held * s.layout.panel_words),
+    s.group = least(GROUP, pieces(others, 8 * thread_count()));
     int failed = !s.held;
     for (; !failed && s.first < p->depth; s.first += s.layout.pass) {
         s.depth = least(s.layout.pass, p->depth - s.first), taken = 0;
-        failed = in_parallel_by_size(pack_held, &s, held, LINES * s.depth) || on_all_threads(run_tasks, &s, others);
+        failed = in_parallel_by_size(pack_held, &s, held, LINES * s.depth) ||
+                 on_all_threads(run_tasks, &s, others);
     }
     free(s.held);
     return failed;

@@ -13,7 +13,8 @@ struct levels {
 INLINE floats nearest_level(floats x, const struct levels *levels, int consecutive) {
     floats found = splat(levels->values[0]);
     if (consecutive) return nearest(smaller(larger(x, found), splat(levels->values[levels->count - 1])));
-    for (i64 i = 1; i < levels->count; i++) found = choose(x > levels->borders[i - 1], splat(levels->values[i]), found);
+    for (i64 i = 1; i < levels->count; i++)
+        found = choose(x > levels->borders[i - 1], splat(levels->values[i]), found);
     return found;
 }
 
@@ -96,7 +97,8 @@ static int round_strips(const void *job, i64 first, i64 end) {
                 for_unrolled (int v = 0; v < STRIP; v++)
                     sums[v] = madd(splat(c.feed[input * c.inputs + i]), errors[i][v], sums[v]);
             for_unrolled (int v = 0; v < STRIP; v++) {
-                const i64 place = input * c.outputs + output + v * LANES, left = c.outputs - output - v * LANES;
+                const i64 place = input * c.outputs + output + v * LANES,
+                          left = c.outputs - output - v * LANES;
                 const floats moved = get(c.moved, place, left, FP32) + sums[v];
                 const floats scale = first_lanes(get(c.scales, place, left, FP32), left, 1);
                 const floats zero = c.zeros ? get(c.zeros, place, left, FP32) : splat(0);
