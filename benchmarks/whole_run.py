@@ -1,12 +1,14 @@
-"""`hwqat run qat` with no arguments, beside another install's: the whole time, and each model's KL."""
+"""A whole `hwqat run` beside another install's: the time, the peak memory, and each model's KL."""
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 from hwqat.config.schema import RunConfig
@@ -14,35 +16,45 @@ from hwqat.config.schema import RunConfig
 OURS = [sys.executable, "-m", "hwqat"]
 
 
-def timed(command: list[str], overrides: list[str], folder: Path) -> float:
+def measured(command: list[str], folder: Path) -> tuple[float, float]:
+    """Return the command's seconds, and its peak of resident memory in GB as Linux counts it."""
     folder.mkdir()
     started = time.perf_counter()
-    subprocess.run([*command, "run", "qat", *overrides], cwd=folder, check=True, stdout=sys.stderr)
-    return time.perf_counter() - started
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=sys.stderr).pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="The other install's hwqat command.")
-    parser.add_argument("text", help="Data that both models are measured on.")
-    parser.add_argument("overrides", nargs="*", help="For both sides, such as dtype=fp32 if held to AVX2.")
+    parser.add_argument("text", help="Data that both models are measured on, besides technical prose.")
+    parser.add_argument("overrides", nargs="*", help="For both sides.")
+    parser.add_argument("--recipe", default="qat")
     parser.add_argument("--rounds", type=int, default=1)
     given = parser.parse_args()
     sides = {"this": OURS, "other": [str(given.other.resolve())]}
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with TemporaryDirectory() as folder:
         for number in range(given.rounds):
             for name, command in sides.items():
-                seconds[name].append(timed(command, given.overrides, Path(folder, f"{name}{number}")))
-        runs, scores = [Path(folder, f"{name}0/outputs/qat") for name in sides], Path(folder, "scores.json")
-        compare = ["compare", RunConfig().model, *map(str, runs), "--data", given.text, "--json", str(scores)]
-        subprocess.run([*OURS, *compare], check=True)
-        kls = [model["kl"]["value"] for model in json.loads(scores.read_bytes())["models"][1:]]
-        stages = json.loads((runs[0] / "report.json").read_bytes())["stage_seconds"]
-    ours, theirs = map(statistics.median, seconds.values())
-    print(", ".join(f"{stage} {took:.0f} s" for stage, took in stages.items()))
-    print(f"time {ours:.0f} s against {theirs:.0f} s: {ours / theirs:.2f}")
-    print(f"KL {kls[0]:.4f} against {kls[1]:.4f}: {kls[0] / kls[1]:.2f}")
+                run = [*command, "run", given.recipe, *given.overrides]
+                found[name].append(measured(run, Path(folder, f"{name}{number}")))
+        runs = [Path(folder, f"{name}0/outputs/{given.recipe}") for name in sides]
+        for name, path in zip(sides, runs, strict=True):
+            stages = json.loads((path / "report.json").read_bytes())["stage_seconds"]
+            print(f"{name}:", ", ".join(f"{stage} {took:.0f} s" for stage, took in stages.items()))
+        for place, figure in enumerate(("seconds", "peak GB")):
+            ours, theirs = (statistics.median(one[place] for one in rounds) for rounds in found.values())
+            print(f"{figure} {ours:.3g} against {theirs:.3g}: {ours / theirs:.2f}", flush=True)
+        (prose := Path(folder, "prose.txt")).write_text("\n".join(topics.values()), encoding="utf-8")
+        for text in Path(given.text), prose:
+            models, scores = map(str, (RunConfig().model, *runs)), Path(folder, f"{text.name}.json")
+            compare = ["compare", *models, "--data", str(text), "--tokens", "4096", "--json", str(scores)]
+            subprocess.run([*OURS, *compare], check=True, stdout=sys.stderr)
+            ours, theirs = (model["kl"]["value"] for model in json.loads(scores.read_bytes())["models"][1:])
+            print(f"KL on {text.name} {ours:.4f} against {theirs:.4f}: {ours / theirs:.2f}")
 
 
 if __name__ == "__main__":
