@@ -1,7 +1,7 @@
 """Rounding prepared linear layers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.gptq import Rounded, round_rows, round_transposed
 from hwqat.calibration.statistics import LayerStatistics
+from hwqat.grids.grid import Grid
 from hwqat.kernels.solver import Solver
 from hwqat.layers.qat_linear import QatLinear
 
@@ -23,24 +24,24 @@ def round_together(
     joined = torch.cat([layer.matrix for layer in layers]) if layers[1:] else layers[0].matrix
     target, factor = gather(joined[None]).solve()
     del joined
-    found, start = list[Rounded](), 0
-    for (grid, transposed), same in groupby(
-        layers, lambda x: (x.kernels.grid, x.kernels.layout.groups_outputs)
-    ):
-        heights = {layer: layer.out_features for layer in same}
-        own, signed = (
-            target[:, start : (start := start + sum(heights.values()))],
-            not layers[0].positive_scales,
-        )
+    found, signed, start = list[Rounded](), not layers[0].positive_scales, 0
+    for (grid, transposed), same in groupby(layers, _form):
+        alike = list(same)
+        bounds = list(accumulate((layer.out_features for layer in alike), initial=0))
+        own, parts = target[:, start : start + bounds[-1]], list(map(slice, bounds, bounds[1:]))
+        start += bounds[-1]
         if transposed:
-            for layer, matrix in zip(heights, own[0].split(list(heights.values())), strict=True):
+            for layer, rows in zip(alike, parts, strict=True):
                 outputs = (weights.get(layer) or ErrorWeights.even(layer.out_features)).outputs
-                found.append(round_transposed(matrix, factor, grid, signed, solver, outputs))
-            continue
-        moved, params = round_rows(own, factor, grid, signed, solver)
-        ends = torch.tensor([0, *heights.values()]).cumsum(0).tolist()
-        found += [(moved[rows], params.rows(rows)) for rows in map(slice, ends, ends[1:])]
+                found.append(round_transposed(own[0, rows], factor, grid, signed, solver, outputs))
+        else:
+            moved, params = round_rows(own, factor, grid, signed, solver)
+            found += [(moved[rows], params.rows(rows)) for rows in parts]
     return found
+
+
+def _form(layer: QatLinear) -> tuple[Grid, bool]:
+    return layer.kernels.grid, layer.kernels.layout.groups_outputs
 
 
 def round_by_weights(layer: QatLinear, solver: Solver) -> Rounded:

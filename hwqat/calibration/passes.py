@@ -39,22 +39,22 @@ class Passes:
 
     def find_last_layers(self, probe: Call) -> None:
         """Note which layer ends each part, by running the block on a probe."""
-        outputs: dict[nn.Module, list[tuple[Any, object]]] = defaultdict(list)
+        outputs: dict[nn.Module, list[Any]] = defaultdict(list)  # which also keeps their memory apart
+        identities: dict[nn.Module, object] = {}
 
         def note(module: nn.Module, _: Any, output: Any) -> None:
-            outputs[module].append((output, _is_hidden_state(output) and _identity(hidden_of(output))))
+            outputs[module].append(output)
+            is_plain = len(outputs[module]) == 1 and _is_hidden_state(output)
+            identities[module] = _identity(hidden_of(output)) if is_plain else None
 
         with ExitStack() as hooks, self._context.autocast():
             for module in self._block.modules():
                 hooks.enter_context(module.register_forward_hook(note))
             probe.run(self._block)
         for name, part in self._block.named_children():
-            for layer in (one for one in part.modules() if isinstance(one, QatLinear)):
-                if (
-                    len(outputs[part]) == len(outputs[layer]) == 1
-                    and outputs[part][0][1] == outputs[layer][0][1]
-                ):
-                    self._ends[layer] = name, _nones(outputs[part][0][0])
+            for layer in part.modules() if identities.get(part) else ():
+                if isinstance(layer, QatLinear) and identities.get(layer) == identities[part]:
+                    self._ends[layer] = name, _nones(outputs[part][0])
 
     def finish(self, layer: nn.Module, inputs: ActivationStore) -> None:
         """If a newly rounded layer ends a part, take that part's outputs from the layer's `inputs`."""

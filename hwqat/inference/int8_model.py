@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor, nn
 
-from hwqat.backend.hook_results import TensorFunction
+from hwqat.grids.layout import WeightLayout
 from hwqat.inference.model import frozen_dtype
 from hwqat.kernels.device import HOST, LEAST_INT8_SIDE, DeviceContext
 from hwqat.layers.dense import finish, rows
@@ -20,15 +21,14 @@ class _Int8Layer(nn.Module):
     bias: nn.Parameter | None
 
     def __init__(
-        self,
-        native: TensorFunction,
-        bias: nn.Parameter | None,
-        load: Callable[[], Tensor],
-        context: DeviceContext,
+        self, load: Callable[[], Tensor], bias: Any, layout: WeightLayout, context: DeviceContext
     ) -> None:
         super().__init__()
+        assert context.int8_linear is not None
         self.register_parameter("bias", bias)
-        self.native, self._load, self._context = native, load, context
+        self.out_features, self.in_features = layout.features
+        self.native = context.int8_linear(layout.matrix(load()).detach().to(context.device, context.dtype))
+        self._load, self._context = load, context
 
     @cached_property
     def weight(self) -> Tensor:
@@ -44,16 +44,11 @@ def int8_model(source: ModelSource, weights: Weights, context: DeviceContext) ->
 
     The head stays in float: in some families its input has a few large channels, which would drown the rest.
     """
-    structure, pack, memory = source.structure, context.int8_linear, context.memory
+    structure, memory = source.structure, context.memory
     is_streamed = memory.streams_blocks and context.device != HOST
-    if (
-        not pack
-        or source.adapter
-        or is_streamed
-        or structure.experts
-        or structure.routers
-        or structure.is_recurrent
-    ):
+    # Stacks of experts have no such kernel, and a recurrence might add the errors up.
+    is_dense = not (structure.experts or structure.routers or structure.is_recurrent)
+    if not (context.int8_linear and is_dense) or source.adapter or is_streamed:
         return None
     names = [name for name in structure.linear if name not in structure.tower_layers]
     keys = [key for name in names if min(structure.shapes[key := f"{name}.weight"]) >= LEAST_INT8_SIDE]
@@ -64,8 +59,7 @@ def int8_model(source: ModelSource, weights: Weights, context: DeviceContext) ->
     model = weights.assemble(dtype, without=set(keys) - tied, spill=spill)
     for key in memory.each(keys):
         load, name = partial(weights.floats, structure.ties.get(key, key), dtype), key.removesuffix(".weight")
-        native = pack(structure.layout(key).matrix(load()).detach().to(context.device, context.dtype))
-        layer = _Int8Layer(native, model.get_submodule(name).bias, load, context)
+        layer = _Int8Layer(load, model.get_submodule(name).bias, structure.layout(key), context)
         spill_module(layer, spill)
         model.set_submodule(name, layer)
     use_kernels(model, context)

@@ -15,12 +15,9 @@ WRITING = 2  # what a written token costs, in forward passes: it reads the cache
 
 def log_time(plan: RunPlan) -> float:
     """Write the time in the plan, and return the seconds of training. A tiny model gets none, and 0."""
-    data = plan.data
+    data, parameters = plan.data, plan.setup.source.structure.parameters
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
-    if (
-        not (held_out or calibration_tokens(plan))
-        or plan.setup.source.structure.parameters < LEAST_TIMED_PARAMETERS
-    ):
+    if not (held_out or calibration_tokens(plan)) or parameters < LEAST_TIMED_PARAMETERS:
         return 0
     stages = _stage_seconds(plan, held_out)
     seconds = sum(stages.values())
@@ -32,12 +29,8 @@ def log_time(plan: RunPlan) -> float:
 def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
     data, setup, structure = plan.data, plan.setup, plan.setup.source.structure
     sizes, speeds, tokens = BlockSizes.of(structure), Speeds(setup.context), calibration_tokens(plan)
-    product, int8, value, depth = (
-        speeds.product(),
-        speeds.int8_product(),
-        speeds.value(),
-        len(structure.blocks),
-    )
+    product, int8, value = speeds.product(), speeds.int8_product(), speeds.value()
+    depth = len(structure.blocks)
     # The seconds of one token.
     between = PASSES_AN_ACTIVATION * value * depth * (sizes.inputs + sizes.outputs)
     blocks, int8_blocks = (sizes.in_blocks * each + between for each in (product, int8))
@@ -53,12 +46,10 @@ def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
         stages["training"] = passes * plan.training.tokens(data) * (blocks + head) / world.size()
         stages["training"] += steps * PASSES_A_STEP * value * structure.parameters / world.size()
     if tokens and setup.quant:
-        # Siblings share their sums, which for the widest input cost about as much as for all.
+        # These count a usual block, with three inputs of the model's width and one wider.
         sums = 1.5 * depth * (sizes.widest**2 + 3 * sizes.width**2) * speeds.statistic()
-        factors = depth * (
-            sizes.widest**3 / 3 + 2 * sizes.widest * sizes.matrix + 2 * sizes.width * sizes.parameters
-        )
-        factors *= speeds.factoring()
+        solved = sizes.widest**3 / 3 + 2 * sizes.widest * sizes.matrix + 2 * sizes.width * sizes.parameters
+        factors = depth * solved * speeds.factoring()
         rounding = structure.parameters * speeds.rounding(grid_of(setup.quant.assignment.main))
         stages["weighing"] = tokens * ((3 - setup.context.memory.holds_blocks) * int8_blocks + 2 * head)
         stages["calibrating"] = tokens * (2 * (blocks + between) + sums) + factors + rounding

@@ -22,7 +22,7 @@ from hwqat.pipeline.training_plan import TrainingPlan
 from hwqat.planning.context import RunContext
 from hwqat.planning.defaults import calibration_rows, with_defaults
 from hwqat.planning.disk import DiskPlan
-from hwqat.planning.duration import log_time
+from hwqat.planning.duration import calibration_tokens, log_time
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
 from hwqat.planning.methods import LEARN, TOP_K, Method
@@ -127,6 +127,8 @@ def _completed(splits: Splits, data: TrainData, setup: ModelSetup, run: RunConte
 
 def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:
     """Return the job, once the output folder has taken it."""
+    if calibration_tokens(plan):
+        _ = plan.setup.context.solver  # so that its self-check comes now, and shows in the plan
     training_seconds = log_time(plan)
     if not isinstance(run.output, ModelOutput):
         return ModelJob(plan)

@@ -37,11 +37,16 @@ def test_the_llm_runner_writes_the_trained_models_text_from_one_copy_of_the_tabl
     assert made.report.target.checked_by.startswith("ExecuTorch")
     assert file.read_bytes().count(loaded.module.lm_head.quantized.codes.numpy().tobytes()) == 1
     assert gap(made) < 1e-3
-    pieces, runner = [], TextLLMRunner(str(file), f"{made.model}/tokenizer.json")
-    runner.generate(
-        "the cat sees", GenerationConfig(max_new_tokens=4, temperature=0, echo=False), pieces.append
+    # The runner raises on a token that is part of a character, which a random model may write.
+    texts = (
+        (prompt, run("generate", f"model={made.model}", f"prompt={prompt}", "chat=false").report.text)
+        for prompt in (
+            f"the {one} {verb}" for one in ("cat", "dog", "bird", "fox") for verb in ("sees", "has", "is")
+        )
     )
-    ours = run("generate", f"model={made.model}", "prompt=the cat sees", "chat=false").report.text
+    prompt, ours = next(pair for pair in texts if pair[1].strip() and pair[1].isascii())
+    pieces, runner = [], TextLLMRunner(str(file), f"{made.model}/tokenizer.json")
+    runner.generate(prompt, GenerationConfig(max_new_tokens=4, temperature=0, echo=False), pieces.append)
     assert "".join(pieces) == ours
 
 
