@@ -176,7 +176,6 @@ def test_calibrating_a_large_block_takes_few_launches_and_waits(
         )
     with counting(skip_above=2**15) as work:
         _, experts = calibrate_block(block, calls, BlockInputs(hidden, hidden), {}, context, torch.bfloat16)
-    print(work.launches.total(), work.waits.total())
     assert (experts.total, experts.unreached) == (sizes.get("num_experts", 0), 0)
     assert work.launches.total() <= launches
     assert work.waits.total() <= waits
