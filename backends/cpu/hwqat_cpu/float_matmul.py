@@ -11,7 +11,7 @@ FEW_ROWS = 64  # with more, copying a transposed weight into panels pays
 
 def native_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
     """Multiply by `float_product.c`, but for a single row, which would leave its tiles nearly empty."""
-    if torch.compiler.is_compiling() or not (_is_readable(a) and _is_readable(b)) or len(a) == 1:
+    if torch.compiler.is_compiling() or not (is_readable(a) and is_readable(b)) or len(a) == 1:
         return a @ b
     require(a.shape[1] == len(b), "as many columns on the left as rows on the right")
     if len(a) <= FEW_ROWS < b.shape[1] and b.stride(0) == 1:
@@ -28,7 +28,7 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return product
 
 
-def _is_readable(x: Tensor) -> bool:
+def is_readable(x: Tensor) -> bool:
     return type(x) in PLAIN and x.is_cpu and x.dtype == torch.float32 and x.ndim == 2 and x.numel() > 0
 
 

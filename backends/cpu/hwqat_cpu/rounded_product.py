@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hwqat_cpu.float_matmul import is_readable
 from hwqat_cpu.library import Library, require
 
-PLAIN = Tensor, torch.nn.Parameter
 # With fewer rows or columns, or shorter sums, rounding the operands costs more than it saves.
 LEAST_SIDE, LEAST_DEPTH = 32, 128
 
 
 def int16_pays(a: Tensor, b: Tensor) -> bool:
     """Return whether `int16_matmul` takes these operands, and is faster on them than fp32."""
-    is_plain = not torch.compiler.is_compiling() and type(a) in PLAIN and type(b) in PLAIN
-    is_readable = is_plain and a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32
-    return is_readable and min(len(a), b.shape[1]) >= LEAST_SIDE and len(b) >= LEAST_DEPTH
+    if torch.compiler.is_compiling() or not (is_readable(a) and is_readable(b)):
+        return False
+    return min(len(a), b.shape[1]) >= LEAST_SIDE and len(b) >= LEAST_DEPTH
 
 
 def int16_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
