@@ -35,6 +35,13 @@ class Part:
     """Whether the model has it as (in, out). Rows and columns are those of (out, in)."""
     is_wide: bool = False
     """Whether llama.cpp takes its floats in nothing but fp32."""
+    is_transposed: bool = False
+    """Whether the file has the transpose of each matrix that the rows make."""
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether the file can hold a quantized weight's blocks. If not, it holds their values in float."""
+        return not (self.change or self.is_transposed)
 
     def values(self, weights: Weights) -> Tensor:
         values = weights.floats(self.key, torch.float32)
@@ -43,6 +50,8 @@ class Part:
             values = (values.flatten(0, 1) if values.ndim == 3 else values)[self.rows]
         if self.columns is not None:
             values = values[..., self.columns]
+        if self.is_transposed:
+            values = values.reshape(*self.shape[:-2], self.shape[-1], self.shape[-2]).mT
         return (self.change.apply(values.float()) if self.change else values).reshape(self.shape)
 
     def codes(self, weight: QuantizedWeight) -> QuantizedWeight:
@@ -62,6 +71,7 @@ class Part:
         if self.change:
             assert self.change.undo is not None
             values = self.change.undo(values)
+        values = values.mT.contiguous() if self.is_transposed else values
         whole = whole.mT if self.inputs_first else whole
         if self.columns is not None:
             whole[..., self.columns] = values
@@ -71,7 +81,7 @@ class Part:
             height = whole.shape[1]
             whole[self.rows // height, self.rows % height] = values.view(len(self.rows), -1)
         else:
-            whole[self.rows] = values
+            whole[self.rows] = values.view(len(self.rows), *whole.shape[1:])
 
 
 def split(part: Part, names: tuple[str, ...]) -> list[Part]:

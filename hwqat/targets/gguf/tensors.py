@@ -61,8 +61,8 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 def most_bytes(part: Part, scheme: Scheme | None, dtype: torch.dtype) -> int:
     """Return at most how many bytes a part adds to a file, if the model's floats are of that `dtype`."""
-    block, size = 1, 4 if part.is_wide or part.change else dtype.itemsize
-    if scheme and not part.change:
+    block, size = 1, 4 if part.is_wide or part.change or scheme else dtype.itemsize
+    if scheme and part.keeps_codes:
         block, size = gguf.GGML_QUANT_SIZES[BLOCK_TYPES[scheme.name]]
     return torch.Size(part.shape).numel() // block * size + ENTRY_BYTES
 
@@ -90,7 +90,7 @@ def differing_settings(reader: gguf.GGUFReader, stated: Mapping[str, gguf.GGUFVa
 def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:
     """Compare a stored tensor with its part. Columns move as floats here, so a scale left behind shows."""
     weight, data = weights.load(part.key), stored.data.reshape(-1, stored.data.shape[-1])
-    if isinstance(weight, Tensor) or part.change:
+    if isinstance(weight, Tensor) or not part.keeps_codes:
         weight = part.values(weights).reshape(len(data), -1)
     elif part.rows is not None:
         weight = weight.rows(part.rows)
@@ -110,7 +110,7 @@ def _holds(stored: gguf.ReaderTensor, part: Part, weights: Weights) -> bool:
 def _encode(part: Part, weights: Weights) -> tuple[Tensor, gguf.GGMLQuantizationType]:
     """Return the bytes of a part, and their type."""
     weight, assignment = weights.load(part.key), weights.assignment
-    if assignment and isinstance(weight, QuantizedWeight) and not part.change:
+    if assignment and isinstance(weight, QuantizedWeight) and part.keeps_codes:
         scheme, weight = assignment.schemes[part.key], part.codes(weight)
         blocks = to_blocks(weight, grid_of(scheme)) if scheme.name in LAYOUTS else _mxfp4_blocks(weight)
         return blocks, BLOCK_TYPES[scheme.name]
