@@ -141,13 +141,13 @@ def test_rounded_to_nearest_the_file_is_llama_cpps_own_q4_0(run, assets, tmp_pat
 
 def byte_level(folder, kind):
     patterns = {
-        "qwen2": PRETOKENIZE_REGEX,
-        "llama-bpe": TikTokenConverter().pattern,
-        "dbrx": TikTokenConverter().pattern,
-        "qwen35": tokenization_qwen3_5.PRETOKENIZE_REGEX,
-        **{name: steps[0] for steps, name in SPLITTERS.items() if name in ("tekken", "gpt-4o")},
+        "qwen2": [PRETOKENIZE_REGEX],
+        "llama-bpe": [TikTokenConverter().pattern],
+        "dbrx": [TikTokenConverter().pattern],
+        "qwen35": [tokenization_qwen3_5.PRETOKENIZE_REGEX],
+        **{name: steps for steps, name in SPLITTERS.items() if name in ("tekken", "gpt-4o", "deepseek-v3")},
     }
-    steps = [pre_tokenizers.Split(Regex(patterns[kind]), "isolated")] if kind in patterns else []
+    steps = [pre_tokenizers.Split(Regex(one), "isolated") for one in patterns.get(kind, ())]
     steps += [pre_tokenizers.Digits(individual_digits=True)] if kind == "smollm" else []
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

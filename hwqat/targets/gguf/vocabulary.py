@@ -36,6 +36,13 @@ SPLITTERS = {
         rf"{_LEAD}{_UPPER}*{_LOWER}+{_SHORTS}?|{_LEAD}{_UPPER}+{_LOWER}*{_SHORTS}?|\p{{N}}{{1,3}}"
         rf"{_SIGNS}[\r\n/]*{_BLANKS}",
     ): "gpt-4o",
+    (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",  # Chinese characters and Japanese kana
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+        # This tokenizer has the line breaks themselves in its pattern, and not their escapes.
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ): "deepseek-v3",
 }
 # llama.cpp prints no control token, and its parser of Gemma 4's thoughts and tool calls must see these.
 PRINTED = (
@@ -83,9 +90,8 @@ class Vocabulary:
                 self._put(number, token, gguf.TokenType.USER_DEFINED)
         self._fit_to_chat()
         self.notes += self._differences(spec)
-        self.splits_alike = not (
-            self._is_sentencepiece or any(one["lstrip"] or one["rstrip"] for one in spec["added_tokens"])
-        )
+        strips = any(one["lstrip"] or one["rstrip"] for one in spec["added_tokens"])
+        self.splits_alike = not (self._is_sentencepiece or strips or self._splitter == "deepseek-v3")
         if appends_eos(tokenizer):
             self.notes.append(
                 "The tokenizer appends its EOS token to all text. llama.cpp does not, or it could not answer."
@@ -157,6 +163,8 @@ class Vocabulary:
             yield f"llama.cpp keeps the blanks that the tokenizer strips beside {first_few(stripping)}."
         if self._prefixes_space and self._tokenizer.tokenize(" a") == self._tokenizer.tokenize("a"):
             yield "llama.cpp also puts a blank before a text that begins with one, unlike the tokenizer."
+        if self._splitter == "deepseek-v3":
+            yield "llama.cpp does not count ~ as a symbol, so it may split the text beside one differently."
         if any(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers")):
             yield "llama.cpp does not join a letter with a separate accent, as the tokenizer does (NFC)."
 
