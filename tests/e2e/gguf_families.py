@@ -28,6 +28,15 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "num_kv_shared_layers": 0,
 }
+UNIFIED = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+ROUTED = {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+}
+DEEPSEEK = ROUTED | {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 8}
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 NEMOTRON = {
     "head_dim": 32,
@@ -63,6 +72,9 @@ LONGROPE = {
 # By the model type, and after a space what tells its variants apart.
 MODELS = {
     "qwen3_5_text": QWEN35,
+    "qwen3_next": QWEN35
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 96, "rope_parameters": YARN | {"partial_rotary_factor": 0.25}},
     "qwen3_5_moe_text": QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 96},
     "gemma4_text shared": GEMMA4
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
@@ -70,6 +82,16 @@ MODELS = {
     "gemma4_text experts": GEMMA4
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    # Its tiny config would otherwise take three words for these marks, and read them as padding.
+    "gemma4_unified": {"text_config": UNIFIED, "image_token_id": 320, "audio_token_id": 321}
+    | {"video_token_id": 322},
+    "deepseek_v3": DEEPSEEK
+    | {"q_lora_rank": 96, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "deepseek_v3 plain queries": DEEPSEEK
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "tie_word_embeddings": False},
+    "glm4_moe": ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "smollm3": {"num_hidden_layers": 5},
     "gpt_oss": {
         "head_dim": 32,
         "num_local_experts": 4,

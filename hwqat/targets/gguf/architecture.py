@@ -4,7 +4,7 @@ This class is the plain decoder, and each of `families` says where it differs. N
 package, since a model may take llama.cpp's grids without it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -40,6 +40,7 @@ NAMES: Names = {
     "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
 ONLY_FP32 = "ffn_gate_inp", "ssm_conv1d", "shortconv.conv", "position_embd"
+SIGMOID = 2  # among llama.cpp's gating functions
 
 
 class Architecture:
@@ -93,7 +94,7 @@ class Architecture:
 
     @property
     def is_exact(self) -> bool:
-        """False if llama.cpp computes the rotary embeddings a little differently."""
+        """False if llama.cpp computes something, such as the rotary embeddings, a little differently."""
         return self.rope.get("truncate") is not False if self.ropes else True
 
     def check(self) -> None:
@@ -108,6 +109,10 @@ class Architecture:
         if not (window := self.window):
             return []
         return [f"llama.cpp has no sliding window for this family, so the context ends at {window} tokens."]
+
+    def scheme_notes(self, quantized: Collection[str]) -> list[str]:
+        """Return the further notes on a model in which the weights of those keys are quantized."""
+        return []
 
     def settings(self) -> Settings:
         config = self.config
@@ -157,6 +162,10 @@ class Architecture:
     def unbroken_width(self, key: str) -> int | None:
         """Return how many columns stay together, if the file has that matrix's in another order."""
         return None
+
+    def prefers_float(self, key: str) -> bool:
+        """Return whether quantizing that matrix would not make the file smaller."""
+        return False
 
     def is_spare(self, name: str) -> bool:
         """Return whether another tool's file may have that tensor, though the model does not use it."""

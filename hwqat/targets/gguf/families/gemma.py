@@ -74,30 +74,15 @@ class Gemma3(_Sliding):
         self.require_scaling(62)
 
 
-class Gemma4(_Sliding):
+class Gemma4Unified(_Sliding):
+    """Gemma 4 without experts and without an embedding for each block."""
+
     name = "gemma4"
     is_tied = False
     requires = {**Gemma.requires, "use_bidirectional_attention": (None, "vision")}
     ropes = "default", "proportional"
     rope_reads = ("partial_rotary_factor",)
-    names = {
-        **_Sliding.names,
-        "embed_tokens_per_layer": "per_layer_token_embd",
-        "per_layer_model_projection": "per_layer_model_proj",
-        "per_layer_projection_norm": "per_layer_proj_norm",
-        "per_layer_input_gate": "inp_gate",
-        "per_layer_projection": "proj",
-        "post_per_layer_input_norm": "post_norm",
-        "layer_scalar": "layer_output_scale.weight",
-        "router.proj": "ffn_gate_inp",
-        "router.scale": "ffn_gate_inp.scale",
-        "router.per_expert_scale": "ffn_down_exps.scale",
-        "experts.gate_up_proj": "ffn_gate_up_exps.weight",
-        "experts.down_proj": "ffn_down_exps.weight",
-        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
-        "post_feedforward_layernorm_1": "post_ffw_norm_1",
-        "post_feedforward_layernorm_2": "post_ffw_norm_2",
-    }
+    names = {**_Sliding.names, "layer_scalar": "layer_output_scale.weight"}
 
     @property
     def head_size(self) -> int:
@@ -111,8 +96,6 @@ class Gemma4(_Sliding):
     def check(self) -> None:
         super().check()
         config = self.config
-        if config.hidden_size_per_layer_input:
-            self.require({"vocab_size_per_layer_input": (config.vocab_size,)})
         # llama.cpp takes the shared keys and values from the last two blocks that have their own.
         last_own = config.layer_types[: self.depth - config.num_kv_shared_layers][-2:]
         if config.num_kv_shared_layers and last_own != ["sliding_attention", "full_attention"]:
@@ -124,15 +107,13 @@ class Gemma4(_Sliding):
     def settings(self) -> Settings:
         config, slides = self.config, [kind == "sliding_attention" for kind in self.config.layer_types]
         local = self._blocks[slides.index(any(slides))].head_dim
-        experts = config.num_experts, config.top_k_experts, config.moe_intermediate_size
         return {
             **super().settings(),
             **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), local),
             "rope.dimension_count_swa": local,
             "attention.sliding_window_pattern": slides,
             "attention.shared_kv_layers": config.num_kv_shared_layers,
-            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
-            **(expert_settings(*experts) if config.enable_moe_block else {}),
+            "embedding_length_per_layer_input": 0,
         }
 
     def feed_forward_lengths(self) -> list[int]:
@@ -161,3 +142,37 @@ class Gemma4(_Sliding):
     @property
     def _blocks(self) -> list[Any]:
         return [self.config.per_layer_config[number] for number in range(self.depth)]
+
+
+class Gemma4(Gemma4Unified):
+    names = {
+        **Gemma4Unified.names,
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "experts.down_proj": "ffn_down_exps.weight",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    }
+
+    def check(self) -> None:
+        super().check()
+        if self.config.hidden_size_per_layer_input:
+            self.require({"vocab_size_per_layer_input": (self.config.vocab_size,)})
+
+    def settings(self) -> Settings:
+        config = self.config
+        experts = config.num_experts, config.top_k_experts, config.moe_intermediate_size
+        return {
+            **super().settings(),
+            "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+            **(expert_settings(*experts) if config.enable_moe_block else {}),
+        }

@@ -3,10 +3,15 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from hwqat.targets.gguf.architecture import GATE_AND_UP, Architecture, Required, Settings, expert_settings
+from hwqat.targets.gguf.architecture import (
+    GATE_AND_UP,
+    SIGMOID,
+    Architecture,
+    Required,
+    Settings,
+    expert_settings,
+)
 from hwqat.targets.gguf.parts import Part
-
-SIGMOID = 2  # among llama.cpp's gating functions
 
 
 class Lfm2(Architecture):

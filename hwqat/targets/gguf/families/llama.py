@@ -21,6 +21,23 @@ class Llama(Mistral):
     window_ends_context = False
 
 
+class SmolLm3(Mistral):
+    name = "smollm3"
+    requires = {"attention_bias": (False,), "mlp_bias": (False,)}
+    ropes = Architecture.ropes
+
+    @property
+    def window(self) -> int | None:
+        return super().window if "sliding_attention" in self.config.layer_types else None
+
+    def check(self) -> None:
+        """Refuse also any pattern but llama.cpp's: no rotary embedding in the last of every four blocks."""
+        super().check()
+        rotates = self.config.no_rope_layers[: self.depth]  # despite its name, 1 marks a block that does
+        if any(bool(one) == (number % 4 == 3) for number, one in enumerate(rotates)):
+            self.refuse(f"no_rope_layers={rotates}")
+
+
 class Mixtral(Mistral):
     def settings(self) -> Settings:
         config = self.config

@@ -1,11 +1,12 @@
-"""Qwen, from the plain decoder to Qwen3.5's gated DeltaNet."""
+"""Qwen, from the plain decoder to the gated DeltaNet of Qwen3-Next and Qwen3.5."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from hwqat.targets.gguf.architecture import Architecture, Settings, expert_settings
+from hwqat.targets.gguf.architecture import Architecture, Names, Settings, expert_settings
 from hwqat.targets.gguf.parts import DECAY, PLUS_ONE, Part
 
 
@@ -75,16 +76,12 @@ class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     name = "qwen3vlmoe"
 
 
-class Qwen35(Qwen3Vl):
-    name = "qwen35"
-    usual_sections = 11, 11, 10
+class _DeltaNet(Qwen3):
+    """Most blocks have a gated DeltaNet in the place of attention."""
+
     rope_reads = ("partial_rotary_factor",)
-    names = {
+    names: ClassVar[Names] = {
         "post_attention_layernorm": "post_attention_norm",
-        "linear_attn.in_proj_qkv": "attn_qkv",
-        "linear_attn.in_proj_z": "attn_gate",
-        "linear_attn.in_proj_a": "ssm_alpha",
-        "linear_attn.in_proj_b": "ssm_beta",
         "linear_attn.conv1d": "ssm_conv1d",
         "linear_attn.dt_bias": "ssm_dt.bias",
         "linear_attn.A_log": "ssm_a",
@@ -113,6 +110,71 @@ class Qwen35(Qwen3Vl):
         }
 
     def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
+        match inner.removesuffix(".weight").split("."):
+            case "linear_attn", "conv1d":
+                return [replace(whole, shape=whole.shape[::2])]
+            case "linear_attn", "A_log":
+                return [replace(whole, change=DECAY)]
+            case *owner, last if last.endswith("norm") and owner != ["linear_attn"]:
+                return [replace(whole, change=PLUS_ONE)]
+        return super().arranged(whole, names, inner)
+
+    def is_spare(self, name: str) -> bool:
+        """Allow also the block that predicts further tokens."""
+        return super().is_spare(name) or name.startswith(f"blk.{self.depth}.")
+
+    @property
+    def _period(self) -> int:
+        return int([*self.config.layer_types, "full_attention"].index("full_attention")) + 1
+
+
+class _SharedExpert(Qwen3Moe):
+    def feed_forward_lengths(self) -> int:
+        return int(self.config.shared_expert_intermediate_size)
+
+    def settings(self) -> Settings:
+        return super().settings() | {"expert_shared_feed_forward_length": self.feed_forward_lengths()}
+
+
+class Qwen3Next(_DeltaNet, _SharedExpert):
+    name = "qwen3next"
+    names = {
+        **_DeltaNet.names,
+        "linear_attn.in_proj_qkvz": ("attn_qkv", "attn_gate"),
+        "linear_attn.in_proj_ba": "ssm_ba",
+    }
+
+    def check(self) -> None:
+        super().check()
+        if not self.config.num_experts:
+            self.refuse("num_experts=0")
+
+    def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
+        """Separate queries, keys, values and gates, which the model has side by side for each key head."""
+        if inner != "linear_attn.in_proj_qkvz.weight":
+            return super().arranged(whole, names, inner)
+        size, (height, width) = self.config.linear_key_head_dim, whole.shape
+        heads = torch.arange(height).view(self.config.linear_num_key_heads, -1)
+        runs = *heads[:, : 2 * size].chunk(2, dim=1), *heads[:, 2 * size :].chunk(2, dim=1)
+        *mixed, gates = (run.flatten() for run in runs)
+        return [
+            replace(whole, name=name, shape=(len(rows), width), rows=rows)
+            for name, rows in zip(names, (torch.cat(mixed), gates), strict=True)
+        ]
+
+
+class Qwen35(_DeltaNet, Qwen3Vl):
+    name = "qwen35"
+    usual_sections = 11, 11, 10
+    names = {
+        **_DeltaNet.names,
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+    }
+
+    def arranged(self, whole: Part, names: tuple[str, ...], inner: str) -> list[Part]:
         size, height = self.config.linear_value_head_dim, whole.shape[0]
         match inner.removesuffix(".weight").split("."):
             case "linear_attn", "in_proj_qkv" | "in_proj_z" | "conv1d":  # the values come last
@@ -125,8 +187,6 @@ class Qwen35(Qwen3Vl):
                 return [replace(whole, rows=self._tiled(1), change=DECAY)]
             case "linear_attn", "out_proj" if self.unbroken_width(whole.key):
                 return [replace(whole, columns=self._tiled(size))]
-            case *owner, last if last.endswith("norm") and owner != ["linear_attn"]:
-                return [replace(whole, change=PLUS_ONE)]
         return super().arranged(whole, names, inner)
 
     def unbroken_width(self, key: str) -> int | None:
@@ -134,25 +194,11 @@ class Qwen35(Qwen3Vl):
         is_moved = 1 < config.linear_num_key_heads < config.linear_num_value_heads
         return config.linear_value_head_dim if is_moved and "linear_attn.out_proj" in key else None
 
-    def is_spare(self, name: str) -> bool:
-        """Allow also the block that predicts further tokens."""
-        return super().is_spare(name) or name.startswith(f"blk.{self.depth}.")
-
-    @property
-    def _period(self) -> int:
-        return int([*self.config.layer_types, "full_attention"].index("full_attention")) + 1
-
     def _tiled(self, size: int) -> Tensor:
         """Return llama.cpp's order of value channels: it interleaves the heads that share a key head."""
         channels = torch.arange(self.config.linear_num_value_heads * size)
         return channels.view(self.config.linear_num_key_heads, -1, size).transpose(0, 1).flatten()
 
 
-class Qwen35Moe(Qwen35, Qwen3Moe):
+class Qwen35Moe(Qwen35, _SharedExpert):
     name = "qwen35moe"
-
-    def feed_forward_lengths(self) -> int:
-        return int(self.config.shared_expert_intermediate_size)
-
-    def settings(self) -> Settings:
-        return super().settings() | {"expert_shared_feed_forward_length": self.feed_forward_lengths()}

@@ -3,13 +3,14 @@
 from hwqat.errors import UserError
 from hwqat.models.spec import ModelSpec
 from hwqat.targets.gguf.architecture import Architecture
-from hwqat.targets.gguf.families import gemma, gpt, lfm2, llama, mamba, phi3, qwen
+from hwqat.targets.gguf.families import deepseek, gemma, gpt, lfm2, llama, mamba, phi3, qwen
 
 FAMILIES: dict[str, type[Architecture]] = {
     "llama": llama.Llama,
     "mistral": llama.Mistral,
     "mixtral": llama.Mixtral,
     "ministral3": llama.Ministral3,
+    "smollm3": llama.SmolLm3,
     "granite": llama.Granite,
     "granitemoehybrid": mamba.GraniteHybrid,
     "nemotron_h": mamba.NemotronH,
@@ -18,6 +19,7 @@ FAMILIES: dict[str, type[Architecture]] = {
     "qwen2_5_vl_text": qwen.Qwen2Vl,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen.Qwen3Next,
     "qwen3_vl_text": qwen.Qwen3Vl,
     "qwen3_vl_moe_text": qwen.Qwen3VlMoe,
     "qwen3_5_text": qwen.Qwen35,
@@ -26,6 +28,9 @@ FAMILIES: dict[str, type[Architecture]] = {
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma.Gemma4,
+    "gemma4_unified_text": gemma.Gemma4Unified,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "glm4_moe": deepseek.Glm4Moe,
     "gpt2": gpt.Gpt2,
     "gpt_oss": gpt.GptOss,
     "lfm2": lfm2.Lfm2,
@@ -34,8 +39,8 @@ FAMILIES: dict[str, type[Architecture]] = {
 }
 # Given text alone, these compute what the language model inside them does. Other wrappers may not.
 WRAPPERS = (
-    *("gemma3", "gemma4", "idefics3", "lfm2_vl", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
-    *("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm"),
+    *("gemma3", "gemma4", "gemma4_unified", "idefics3", "lfm2_vl", "mistral3", "qwen2_vl", "qwen2_5_vl"),
+    *("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm"),
 )
 
 
@@ -58,3 +63,9 @@ def unbroken_width(spec: ModelSpec, key: str) -> int:
     """Return the width that the blocks of that matrix's scheme must divide."""
     architecture = find_architecture(spec)
     return (architecture and architecture.unbroken_width(key)) or spec.structure.width(key)
+
+
+def prefers_float(spec: ModelSpec, key: str) -> bool:
+    """Return whether that matrix stays in float unless the user gives it a scheme."""
+    architecture = find_architecture(spec)
+    return bool(architecture and architecture.prefers_float(key))
