@@ -48,6 +48,7 @@ class GgufFile(Target):
                 f"{self.missing_runtime()}"
             )
         self.notes = [*self._architecture.notes(), *self._projector.notes]
+        self.notes += self._architecture.scheme_notes(assignment.schemes) if assignment else []
         self.notes += self.extra_heads_notes("The GGUF file") + self.generation_notes("llama.cpp", SAMPLING)
         if self.tokenizer is not None:  # a plan may have only the config
             self.notes += self._vocabulary.notes

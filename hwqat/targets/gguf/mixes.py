@@ -4,7 +4,7 @@ from functools import cache
 
 from hwqat.grids.schemes import GRIDS, MIXES
 from hwqat.models.spec import ModelSpec
-from hwqat.targets.gguf.families.table import unbroken_width
+from hwqat.targets.gguf.families.table import prefers_float, unbroken_width
 
 # For a row that 256 does not divide.
 FALLBACKS = {
@@ -17,7 +17,7 @@ FALLBACKS = {
 }
 KINDS = {
     # A fused layer counts as the values in it.
-    **dict.fromkeys(("v_proj", "in_proj_qkv", "query_key_value", "attn.c_attn"), "value"),
+    **dict.fromkeys(("v_proj", "in_proj_qkv", "in_proj_qkvz", "query_key_value", "attn.c_attn"), "value"),
     **dict.fromkeys(("o_proj", "self_attn.out_proj", "attn.c_proj", "attention.dense"), "output"),
     **dict.fromkeys(("down_proj", "mlp.c_proj", "dense_4h_to_h", ".w2", "output_linear"), "down"),
     "k_proj": "key",
@@ -26,7 +26,9 @@ LEFT_IN_FLOAT = "per_layer_model_projection.weight"
 
 
 def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
-    """Return a tensor's type under the mix or type `asked`, or None (float) if no block divides it."""
+    """Return a tensor's type under the mix or type `asked`, or None if it stays in float."""
+    if prefers_float(spec, key):
+        return None
     structure, name = spec.structure, MIXES.get(asked, asked)
     if structure.role(key) == "embedding":
         head = f"{structure.head}.weight"
