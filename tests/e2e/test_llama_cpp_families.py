@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hwqat
-from e2e.gguf_families import MODELS, QWEN35, make_family
+from e2e.gguf_families import MODELS, QWEN35, YARN, make_family
 from e2e.in_runtimes import quantized
 from e2e.test_llama_cpp import CHUNKS, CONTEXT, llama, their_predictions
 from e2e.test_target_llama_cpp import SHORT
@@ -23,6 +23,7 @@ from hwqat.sources.source import ModelSource
 from hwqat.targets.assigning import assign
 from hwqat.targets.gguf.families.table import find_architecture
 from hwqat.targets.gguf.file import GgufFile
+from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
 
 in_llama_cpp = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
@@ -71,6 +72,17 @@ def test_llama_cpp_computes_each_family_in_float_and_quantized(assets, tmp_path,
 
 @pytest.mark.runtimes
 @in_llama_cpp
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4_unified", "glm4_moe", "qwen3_next", "smollm3"])
+def test_llama_cpp_computes_the_calibrated_model(run, assets, tmp_path, name):
+    source = make_family(tmp_path / "source", name)
+    made = run("quantize", f"model={source}", "target=llama.cpp", "quant.scheme=q4_k_m")
+    weights = read_weights(ModelSource(str(made.model)))
+    assert gaps(weights, made.folder / "model.gguf", assets.text).median() < 0.2
+    assert made.report.quality.calibrated.kl < made.report.quality.ptq.kl
+
+
+@pytest.mark.runtimes
+@in_llama_cpp
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -92,6 +104,19 @@ def test_a_mix_has_llama_quantizes_types(tmp_path, name, changes):
             assert {theirs[part.name] for part in architecture.parts(key)} == {ours[key].name.upper()}, key
 
 
+@pytest.mark.runtimes
+@in_llama_cpp
+def test_deepseeks_transposed_layer_stays_in_float_or_else_keeps_its_quantized_values(assets, tmp_path):
+    source, file = ModelSource(make_family(tmp_path / "source", "deepseek_v3")), tmp_path / "model.gguf"
+    key = "model.layers.0.self_attn.kv_b_proj.weight"
+    assert key not in assign(source, Quantization(scheme="q4_k_m")).schemes
+    weights = written(source, file, scheme="q8_0", layers=["kv_b_proj=q4_0"])
+    types = {one.name: one.tensor_type.name for one in gguf.GGUFReader(file).tensors}
+    assert (types["blk.0.attn_k_b.weight"], types["blk.0.attn_v_b.weight"]) == ("F32", "Q4_0")
+    assert gaps(weights, file, assets.text).median() < 0.2
+    assert GgufFile(source).reader(file)()[key].equal(weights.floats(key, torch.float32))
+
+
 def test_columns_that_llama_cpp_reorders_get_blocks_that_divide_a_head(tmp_path):
     source = ModelSource(make_model(tmp_path / "source", "qwen3_5_text", **QWEN35 | WIDE_HEADS))
     target, mixer = GgufFile(source, source.tokenizer), "model.layers.0.linear_attn"
@@ -110,6 +135,9 @@ def test_columns_that_llama_cpp_reorders_get_blocks_that_divide_a_head(tmp_path)
     [
         ("qwen3_5_text", {"layer_types": ["linear_attention"] + ["full_attention"] * 2}, "layer_types="),
         ("qwen3_5_text", {"linear_key_head_dim": 16}, "linear_value_head_dim=32"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers="),
+        ("deepseek_v3", {"rope_parameters": YARN}, "mscale_all_dim=None"),
+        ("deepseek_v3", {"num_hidden_layers": 26, "first_k_dense_replace": 25}, "q_lora_rank=96 with 26"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit=5"),
         ("lfm2_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor=2"),
         ("nemotron_h", {"layers_block_type": ["mlp", "moe"], "mlp_bias": False}, "both mlp and moe"),
