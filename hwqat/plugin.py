@@ -19,6 +19,7 @@ from hwqat.backend.hookspecs import hookimpl
 from hwqat.grids.activations import fake_quantize_activations, quantize_activations
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
+from hwqat.grids.vector_codebook import VectorCodebook
 from hwqat.host import memory_bytes as host_memory_bytes
 from hwqat.host import thread_count
 from hwqat.kernels.int8_gradients import int8_input_gradient, int8_weight_gradient, split_scales
@@ -39,6 +40,7 @@ __all__ = [
     "QuantizedWeight",
     "Scheme",
     "SolverKernels",
+    "VectorCodebook",
     "fake_quantize_activations",
     "fused_step_works",
     "hookimpl",

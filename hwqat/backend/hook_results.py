@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from hwqat.grids.residuals import Levels, ResidualSums
     from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
+    from hwqat.grids.vector_codebook import VectorCodebook
 
 API_VERSION = 1
 
@@ -22,6 +23,9 @@ AdamKernel: TypeAlias = Callable[["Tensor", "Tensor", "Moment", "Moment", "AdamS
 AddProducts: TypeAlias = Callable[["Tensor", "Tensor | None", "Tensor", "Tensor"], None]
 RoundColumns: TypeAlias = Callable[
     ["Tensor", "Tensor", "Tensor", "Tensor", "Tensor | None", "Levels"], "Tensor"
+]
+RoundVectors: TypeAlias = Callable[
+    ["Tensor", "Tensor", "Tensor | None", "VectorCodebook"], tuple["Tensor", "Tensor"]
 ]
 
 
@@ -200,7 +204,7 @@ class SolverKernels:
     """Kernels for calibration. Each is optional, and `hwqat/kernels/solver.py` has its reference.
 
     Tensors are contiguous, not empty, on the device, and fp32 unless the field says otherwise. A grid comes
-    as `levels`, a rising tuple of at most 256 values, so one kernel serves every scheme.
+    as `levels`, a rising tuple of at most 256 values, so one kernel serves every scalar scheme.
     """
 
     name: str
@@ -217,6 +221,10 @@ class SolverKernels:
     round_columns: RoundColumns | None = None
     """The column loop of GPTQ, for a batch of matrices and up to 128 of their inputs. It takes `target`,
     `moved`, `feed`, `scales`, any `zeros` and `levels`. It updates `moved`, and returns the errors."""
+    round_vectors: RoundVectors | None = None
+    """Rounding to a codebook of vectors. Given (batch, size, count) `groups` of 16 or 32 weights in units of
+    their scales, their (batch, size) `importance`, any (batch, size, size) `feed` and a `VectorCodebook`,
+    return the codes, and each group's weighted squared error."""
     variants: tuple[SolverKernels, ...] = ()
     """As in `QuantKernels`."""
 

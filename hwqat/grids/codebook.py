@@ -1,13 +1,14 @@
 """Grids whose codes are a codebook of values, which need not be evenly spaced."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from hwqat.grids.grid import Grid
-from hwqat.grids.residuals import Levels
+from hwqat.grids.residuals import Levels, nearest_level, nearest_places
 
 
 class CodebookGrid(Grid):
@@ -18,7 +19,7 @@ class CodebookGrid(Grid):
 
     @property
     def limits(self) -> tuple[float, float]:
-        return self.values[0], self.values[-1]
+        return self.levels[0], self.levels[-1]
 
     @property
     def levels(self) -> Levels:
@@ -29,13 +30,19 @@ class CodebookGrid(Grid):
         return torch.linspace(0.85, 1.55, 17).tolist()
 
     def nearest(self, x: Tensor, zero_points: Tensor | None = None) -> Tensor:
-        return self.from_indexes(self.to_indexes(x)).float()
+        return nearest_level(x.float(), self.levels)
 
     def to_indexes(self, codes: Tensor) -> Tensor:
-        codebook = torch.tensor(self.values, dtype=torch.float32, device=codes.device)
-        borders = (codebook[1:] + codebook[:-1]) / 2
-        return torch.searchsorted(borders, codes.float().contiguous()).to(torch.uint8)
+        if codes.dtype != torch.int8:
+            return nearest_places(codes.float(), self.levels).to(torch.uint8)
+        places = codes.flatten().int().add_(128)
+        return _by_bytes(self.levels, codes.device).index_select(0, places).view(codes.shape)
 
     def from_indexes(self, indexes: Tensor) -> Tensor:
-        codebook = torch.tensor(self.values, dtype=self.code_dtype, device=indexes.device)
+        codebook = torch.tensor(self.levels, dtype=self.code_dtype, device=indexes.device)
         return codebook.index_select(0, indexes.flatten().int()).view(indexes.shape)
+
+
+@cache
+def _by_bytes(levels: Levels, device: torch.device) -> Tensor:
+    return nearest_places(torch.arange(-128.0, 128.0, device=device), levels).to(torch.uint8)

@@ -92,12 +92,6 @@ class Iq4Grid(CodebookGrid):
         halves = (2 * x).ceil_().clamp_(-256, 256).nan_to_num_().int().add_(256)
         return _by_halves(self, x.device).index_select(0, halves.flatten()).view(x.shape)
 
-    def to_indexes(self, codes: Tensor) -> Tensor:
-        if codes.dtype != self.code_dtype:
-            return super().to_indexes(codes)
-        places = codes.flatten().int().add_(128)
-        return _by_bytes(self, codes.device).index_select(0, places).view(codes.shape)
-
     def _search(self, search: ScaleSearch, signed: bool) -> QuantParams:
         return QuantParams(scales := self.storable(self._fitted_scales(search)), scales)
 
@@ -105,11 +99,6 @@ class Iq4Grid(CodebookGrid):
 @cache
 def _by_halves(grid: CodebookGrid, device: torch.device) -> Tensor:
     return CodebookGrid.nearest(grid, torch.arange(-256, 257, device=device) / 2)
-
-
-@cache
-def _by_bytes(grid: CodebookGrid, device: torch.device) -> Tensor:
-    return CodebookGrid.to_indexes(grid, torch.arange(-128, 128, device=device))
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -73,13 +73,32 @@ class Grid(ABC):
         return self.scheme.group_size or 1
 
     @property
+    def rounded_together(self) -> int:
+        """How many neighbouring inputs calibration must round in one step."""
+        return 1
+
+    @property
+    def has_vectors(self) -> bool:
+        """Whether a code stands for several weights."""
+        return self.rounded_together > 1
+
+    @property
+    def is_below_4_bits(self) -> bool:
+        return self.scheme.weight_bits < 4
+
+    @property
+    def packed_bits(self) -> int:
+        """The bits that `pack` gives a code."""
+        return self.scheme.weight_bits
+
+    @property
     def reach(self) -> float:
         """How many scales the largest weight of a group is from zero."""
         return max(map(abs, self.limits))
 
     @property
     def gain_unit(self) -> float:
-        """The share by which a row's scales change as its learnt gain changes by 1.
+        """The share by which scales change as the gain that is learnt for them changes by 1.
 
         The best change shrinks with the rounding error, by half for each further bit. At 4 bits it is less
         than bf16 can hold, so there it is enlarged until the steadiest tenth of the scales reach a new value.
@@ -158,7 +177,7 @@ class Grid(ABC):
 
     def pack(self, codes: Tensor) -> Tensor:
         """Pack (out, in) codes into bytes, each with as many whole codes as fit in it."""
-        bits, per_byte = self.scheme.weight_bits, 8 // self.scheme.weight_bits
+        bits, per_byte = self.packed_bits, 8 // self.packed_bits
 
         def packed(rows: slice) -> Tensor:
             padded = torch.nn.functional.pad(self.to_indexes(codes[rows]), (0, -codes.shape[1] % per_byte))
@@ -168,7 +187,7 @@ class Grid(ABC):
         return by_rows(packed, codes)
 
     def unpack(self, packed: Tensor, width: int) -> Tensor:
-        bits = self.scheme.weight_bits
+        bits = self.packed_bits
 
         def codes(rows: slice) -> Tensor:
             parts = [(packed[rows] >> bits * number) & (2**bits - 1) for number in range(8 // bits)]

@@ -24,9 +24,13 @@ def nearest_level(x: Tensor, levels: Levels) -> Tensor:
     """Return the nearest levels. A tie goes to the even one if they are consecutive, or else to the lower."""
     if are_consecutive(levels):
         return x.round().clamp_(levels[0], levels[-1])
+    return on_device(levels, x.device).index_select(0, nearest_places(x, levels).flatten()).view(x.shape)
+
+
+def nearest_places(x: Tensor, levels: Levels) -> Tensor:
+    """Return the ranks of the nearest levels. A tie goes to the lower."""
     table = on_device(levels, x.device)
-    places = torch.searchsorted((table[1:] + table[:-1]) / 2, x.flatten())
-    return table.index_select(0, places).view(x.shape)
+    return torch.searchsorted((table[1:] + table[:-1]) / 2, x.contiguous())
 
 
 @cache

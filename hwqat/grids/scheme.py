@@ -22,7 +22,8 @@ class Scheme:
     scale_dtype: torch.dtype = torch.float32
     """Weight scales are rounded to this, the dtype that they are saved in, before codes are taken."""
     codes: str = "int"
-    """`int`; `float`, which is E4M3 at 8 bits and E2M1 at 4; or the values of a `codebook`."""
+    """`int`; `float`, which is E4M3 at 8 bits and E2M1 at 4; int8 values from a `table`; or `vectors` of
+    such values, 4 or 8 of which are chosen together."""
     scales: str = "range"
     """How a scale follows from its group: `range` as in torchao, `ggml`, `mlx`, or FP4's `e4m3` or `e8m0`."""
     symmetric: bool = True

@@ -9,6 +9,7 @@ from hwqat.errors import UserError
 from hwqat.grids.floats import Fp8Grid, MxFp4Grid, NvFp4Grid
 from hwqat.grids.ggml import GgmlOffsetGrid, Iq4Grid, Q4Grid, Q5Grid, Q8Grid
 from hwqat.grids.grid import Grid
+from hwqat.grids.i_quants import VectorGrid
 from hwqat.grids.integer import IntegerGrid, ZeroPointGrid
 from hwqat.grids.k_quants import Iq4XsGrid, OffsetKGrid, SymmetricKGrid
 from hwqat.grids.offsets import MlxGrid
@@ -40,6 +41,13 @@ GRIDS: dict[str, Grid] = {
         GgmlOffsetGrid(_ggml("q5_1", 5, 32, symmetric=False)),
         Iq4Grid(_ggml("iq4_nl", 4, 32, codes="table")),
         Iq4XsGrid(_ggml("iq4_xs", 4, 32, codes="table")),
+        VectorGrid(_ggml("iq1_s", 1, 32, codes="vectors")),
+        VectorGrid(_ggml("iq1_m", 1, 16, codes="vectors")),
+        VectorGrid(_ggml("iq2_xxs", 2, 32, codes="vectors")),
+        VectorGrid(_ggml("iq2_xs", 2, 16, codes="vectors")),
+        VectorGrid(_ggml("iq2_s", 2, 16, codes="vectors")),
+        VectorGrid(_ggml("iq3_xxs", 3, 32, codes="vectors")),
+        VectorGrid(_ggml("iq3_s", 3, 32, codes="vectors")),
         OffsetKGrid(_ggml("q2_k", 2, 16, symmetric=False)),
         SymmetricKGrid(_ggml("q3_k", 3, 16)),
         OffsetKGrid(_ggml("q4_k", 4, 32, symmetric=False)),

@@ -6,10 +6,11 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from hwqat.backend.hook_results import AddProducts, RoundColumns, SolverKernels
+from hwqat.backend.hook_results import AddProducts, RoundColumns, RoundVectors, SolverKernels
 from hwqat.grids.residuals import Levels, ResidualSums, nearest_level, residual_sums
+from hwqat.grids.vector_codebook import RUN, VectorCodebook
 
-SOLVER_KERNELS = "add_products", "residual_sums", "round_columns"
+SOLVER_KERNELS = "add_products", "residual_sums", "round_columns", "round_vectors"
 MOST_COLUMNS = 128  # that `round_columns` is given
 LEAST_BAND, MOST_BANDS = 192, 8
 
@@ -53,6 +54,25 @@ def round_columns(
     return errors
 
 
+def round_vectors(
+    groups: Tensor, importance: Tensor, feed: Tensor | None, codebook: VectorCodebook
+) -> tuple[Tensor, Tensor]:
+    """Round (batch, size, count) groups, 8 weights at a time. Return the codes, and (batch, count) losses.
+
+    Before a run is rounded, its weight j moves by `feed[j, i]` times `groups[i] - codes[i]`, for each i of
+    the earlier runs. A loss is the sum of `importance` times the squared distance from moved weight to code.
+    """
+    codes, losses = torch.empty_like(groups), torch.zeros_like(groups[:, 0])
+    for start in range(0, groups.shape[1], RUN):
+        run = slice(start, start + RUN)
+        moved, shares = groups[:, run], importance[:, run].contiguous()
+        if start and feed is not None:
+            moved = moved + feed[:, run, :start] @ (groups[:, :start] - codes[:, :start])
+        codes[:, run] = codebook.round(moved.mT.contiguous(), shares).mT
+        losses += (moved - codes[:, run]).square_().mul_(shares.unsqueeze(2)).sum(1)
+    return codes, losses
+
+
 @dataclass(frozen=True)
 class Solver:
     """A backend's checked `SolverKernels`, with the reference in every gap."""
@@ -60,6 +80,7 @@ class Solver:
     add_products: AddProducts = add_products
     residual_sums: ResidualSums = residual_sums
     round_columns: RoundColumns = round_columns
+    round_vectors: RoundVectors = round_vectors
 
     @classmethod
     def of(cls, kernels: SolverKernels) -> "Solver":

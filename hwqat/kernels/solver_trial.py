@@ -1,21 +1,24 @@
 """The trials of a backend's `SolverKernels`."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from hwqat.backend.hook_results import AddProducts, RoundColumns
+from hwqat.backend.hook_results import AddProducts, RoundColumns, RoundVectors
 from hwqat.grids.residuals import Levels, ResidualSums, nearest_level, residual_sums
 from hwqat.grids.schemes import GRIDS
-from hwqat.kernels.self_check import Trial
+from hwqat.grids.vector_codebook import RUN, VectorCodebook
+from hwqat.kernels.self_check import Mismatch, Trial
 
 PRODUCT_TOLERANCE = 0.04  # of the two columns' lengths multiplied, which rounding to 8 bits keeps
 WITH_OFFSETS = "mlx3"
 SCHEMES = "w4a16", WITH_OFFSETS, "iq4_nl", "nvfp4", "fp8"  # one for each kind of table
 CANDIDATES = 3
+CODEBOOKS = (8, (8, 25, 43), "even"), (4, range(1, 16, 2), "free"), (8, (-9, -7, -1, 1, 7, 9), "none")
 
 
 @dataclass(frozen=True)
@@ -81,11 +84,52 @@ class SolverTrial(Trial):
             self._expect(errors, target - values, bound, torch.float32)
             self._expect_unchanged([given[0], *given[2:4]], (target, feed, scales))
 
+    def _try_round_vectors(self, kernel: RoundVectors) -> None:
+        """Check each run given the codes before it, and by its loss, since two entries may be as near."""
+        random, size = torch.Generator().manual_seed(0), 32 if self.groups % 2 else 16
+        importance = torch.rand(self.matrices, size, generator=random).square() + 0.01
+        runs = torch.arange(size) // RUN
+        feed = torch.randn(self.matrices, size, size, generator=random) / size
+        for number, codebook in enumerate(_codebooks()):
+            groups = (
+                torch.randn(self.matrices, size, self.outputs, generator=random) * max(codebook.levels) / 2
+            )
+            given = self._on_device(groups, importance, feed if number < 2 else None)
+            codes, losses = kernel(given[0], given[1], given[2], codebook)
+            self._expect(codes, groups, torch.tensor(torch.inf), torch.float32)
+            moved = groups + (number < 2) * (feed * (runs[:, None] > runs)) @ (groups - codes.cpu())
+            x, found = (one.view(-1, RUN, self.outputs).mT.contiguous() for one in (moved, codes.cpu()))
+            if not torch.equal(codebook.nearest(found.flatten(0, 1)), found.flatten(0, 1)):
+                raise Mismatch("its codes are not in the codebook")
+            shares = importance.view(-1, RUN)
+            own, least = (
+                ((x - one).square() * shares[:, None]).sum(2) for one in (found, codebook.round(x, shares))
+            )
+            self._expect(own.to(self.device), least, 1e-3 * least, None)
+            total = own.view(self.matrices, -1, self.outputs).sum(1)
+            self._expect(losses, total, 1e-3 * total, torch.float32)
+            self._expect_unchanged(given[:2], (groups, importance))
+
     def _candidates(self, name: str, random: torch.Generator, *shape: int) -> tuple[Tensor, Tensor | None]:
         """Return scales that are powers of two of either sign, and zeros if the scheme has offsets."""
         scales = torch.tensor([0.5, 1, 2, -1])[torch.randint(4, shape, generator=random)]
         zeros = torch.randint(-4, 8, shape, generator=random) / 2
         return scales, zeros if name == WITH_OFFSETS else None
+
+
+@cache
+def _codebooks() -> list[VectorCodebook]:
+    """Return a small codebook of each kind. llama.cpp's own would need the gguf package."""
+    random, found = torch.Generator().manual_seed(0), []
+    for size, levels, signs in CODEBOOKS:
+        drawn = torch.tensor(levels, dtype=torch.int8)[
+            torch.randint(len(levels), (128, size), generator=random)
+        ]
+        distinct = drawn.unique(dim=0)
+        found.append(
+            VectorCodebook(distinct[torch.randperm(len(distinct), generator=random)[:96]], cast(Any, signs))
+        )
+    return found
 
 
 def _spread(levels: Levels, random: torch.Generator, *shape: int) -> Tensor:

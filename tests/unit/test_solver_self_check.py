@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hwqat.grids.residuals import residual_sums
-from hwqat.kernels.solver import Solver, add_products, round_columns
+from hwqat.kernels.solver import Solver, add_products, round_columns, round_vectors
 from hwqat.plan_log import PlanLog
 from hwqat.plugin import SolverKernels, hookimpl
 from hwqat_cpu import plugin as cpu
@@ -24,6 +24,8 @@ FAULTS = {
     "no zeros": ("residual_sums", lambda *given: residual_sums(*given[:3], None, *given[4:])),
     "no table": ("round_columns", lambda *given: round_columns(*given[:5], spanning(given[5]))),
     "transposed feed": ("round_columns", lambda t, m, feed, *rest: round_columns(t, m, feed.mT, *rest)),
+    "no feed": ("round_vectors", lambda x, shares, _, codebook: round_vectors(x, shares, None, codebook)),
+    "even importance": ("round_vectors", lambda x, shares, *rest: round_vectors(x, shares * 0 + 1, *rest)),
     "moves a copy": (
         "round_columns",
         lambda target, moved, *rest: round_columns(target, moved.clone(), *rest),
@@ -44,6 +46,15 @@ def test_a_faulty_kernel_is_dropped(monkeypatch, fault):
     solver, (note,) = chosen(monkeypatch, **{name: faulty})
     assert solver == Solver()
     assert f"{name} of mock failed its self-check (its values differ" in note
+
+
+def test_a_kernel_that_ignores_the_parity_of_signs_is_dropped(monkeypatch):
+    def free(x, shares, feed, codebook):
+        return round_vectors(x, shares, feed, replace(codebook, signs=codebook.signs.replace("even", "free")))
+
+    solver, (note,) = chosen(monkeypatch, round_vectors=free)
+    assert solver == Solver()
+    assert "its codes are not in the codebook" in note
 
 
 @pytest.mark.parametrize(("dtype", "is_used"), [("bf16", True), ("fp32", False)])

@@ -81,6 +81,15 @@ def test_the_column_loop_compiles_to_exact_arithmetic(ptx, name, matrices, input
     assert is_exact(ptx(round_columns, *given, grid.levels))
 
 
+@pytest.mark.parametrize(("name", "has_feed"), [("iq3_xxs", True), ("iq1_m", False)])
+def test_the_search_of_a_codebook_compiles(ptx, name, has_feed):
+    from hwqat_gpu.triton_vectors import round_vectors
+
+    size, (codebook,) = GRIDS[name].scheme.group_size, GRIDS[name].codebooks
+    feed = blank(128, size, size) if has_feed else None
+    assert "st.global" in ptx(round_vectors, blank(128, size, 6 * 4096), blank(128, size), feed, codebook)
+
+
 def layer(name, dtype=torch.bfloat16, width=14336):
     """Return a scheme's kernels, and a quantized weight."""
     scheme = make_scheme(name, scale_dtype=dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwqat.plugin import ModelKernels, QuantKernels, Scheme, SolverKernels
-from hwqat_cpu import layers, rounded_product, solver
+from hwqat_cpu import layers, rounded_product, solver, vectors
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
 from hwqat_cpu.float_matmul import native_matmul, onednn_matmul
@@ -21,6 +21,7 @@ from hwqat_cpu.quantize import Quantizer
 SCHEMES = (
     *("w4a8", "w8a8", "w8a16", "w6a16", "w5a16", "w4a16", "w3a16", "w2a16"),
     *("q4_0", "q5_0", "q8_0", "q3_k", "q6_k", "iq4_nl", "iq4_xs"),
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
 )
 WITH_OFFSETS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k", "mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8")
 INTEGER_MATMULS = "integer_product", "int8_input_gradient", "int8_weight_gradient"
@@ -96,7 +97,10 @@ def all_quant_kernels(
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
     always_packed &= integer or in_fp32
     packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed)
-    matmuls, has_codebook = Matmuls(library, scheme, dtype), scheme.codes == "table"
+    matmuls, on_grid = (
+        Matmuls(library, scheme, dtype),
+        {"int": quantizer.on_grid, "table": quantizer.on_codebook},
+    )
     for_all = QuantKernels(
         name=library.name,
         dequantize=quantizer.dequantize,
@@ -109,7 +113,7 @@ def all_quant_kernels(
         for_all,
         packed_linear=packer if in_lines else None,
         quantize_weight=quantizer.weight if by_range else None,
-        quantize_on_grid=quantizer.on_codebook if has_codebook else quantizer.on_grid,
+        quantize_on_grid=on_grid.get(scheme.codes),
         quantize_activations=quantizer.activations if integer else None,
         integer_product=matmuls.product if integer and in_lines else None,
         input_gradient=matmuls.input_gradient if in_fp32 else None,
@@ -138,6 +142,7 @@ def all_solver_kernels(library: Library) -> SolverKernels:
         add_products=partial(rounded_product.add_products, library),
         residual_sums=partial(solver.residual_sums, library),
         round_columns=partial(solver.round_columns, library),
+        round_vectors=partial(vectors.round_vectors, library),
     )
 
 

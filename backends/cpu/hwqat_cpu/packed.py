@@ -35,7 +35,7 @@ class PackedLayer(torch.nn.Module):
         scales = weight.scales if weight.scales.itemsize == 2 else weight.scales.float()
         padding = 0, 0, 0, -rows % TILE
         codes, scales = (torch.nn.functional.pad(part, padding) for part in (weight.codes, scales))
-        bits = 8 if scheme.weight_bits > 4 or scheme.codes == "table" else 4
+        bits = 8 if scheme.weight_bits > 4 or scheme.codes != "int" else 4
         if bits == 8:
             octets = codes.view(torch.uint8) ^ 128
         else:

@@ -20,9 +20,9 @@ def residual_sums(
     fit: bool,
 ) -> Tensor:
     rows, across, size = groups.shape
-    _require_fp32(groups.shape, groups)
-    _require_fp32((len(importance), across, size), importance)
-    _require_fp32((len(scales), rows, across), scales, zeros)
+    require_fp32(groups.shape, groups)
+    require_fp32((len(importance), across, size), importance)
+    require_fp32((len(scales), rows, across), scales, zeros)
     require(rows % len(importance) == 0, "matrices of one height")
     sums = scales.new_empty(5 if fit else 1, *scales.shape)
     sizes = rows * across, across, rows // len(importance), size, len(scales)
@@ -39,8 +39,8 @@ def round_columns(
     zeros: Tensor | None,
     levels: Levels,
 ) -> Tensor:
-    _require_fp32(target.shape, target, moved, scales, zeros)
-    _require_fp32((*target.shape[:2], target.shape[1]), feed)
+    require_fp32(target.shape, target, moved, scales, zeros)
+    require_fp32((*target.shape[:2], target.shape[1]), feed)
     errors = torch.empty_like(target)
     library.call("round_columns", target, moved, feed, scales, zeros, errors, *target.shape, *_table(levels))
     return errors
@@ -54,7 +54,7 @@ def _table(levels: Levels) -> tuple[Tensor, Tensor | None, int]:
     return values, None if are_consecutive else (values[1:] + values[:-1]) / 2, len(levels)
 
 
-def _require_fp32(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
+def require_fp32(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
     require(
         all(x is None or (x.shape, x.dtype) == (shape, torch.float32) for x in tensors), f"fp32 of {shape}"
     )

@@ -20,10 +20,18 @@ from hwqat.plugin import (
 from hwqat_gpu import int8
 from hwqat_gpu.input_rounding import InputRounding
 
+# The sizes of the values in each codebook of vectors.
+VECTOR_VALUES = {
+    **dict.fromkeys(("iq1_s", "iq1_m"), (1, 7, 9)),
+    **dict.fromkeys(("iq2_xxs", "iq2_xs", "iq2_s"), (8, 25, 43)),
+    "iq3_xxs": (4, 12, 20, 28, 36, 44, 52, 62),
+    "iq3_s": (1, 3, 5, 7, 9, 11, 13, 15),
+}
 SCHEMES = (
     *("w4a8", "w8a8", "w8a16", "w6a16", "w5a16", "w4a16", "w3a16", "w2a16"),
     *("q4_0", "q5_0", "q8_0", "q4_1", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8"),
+    *VECTOR_VALUES,
 )
 IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 MAX_GROUP = 32768  # a group is held in one program's registers
@@ -69,13 +77,14 @@ def solver_kernels(has_bf16: bool) -> SolverKernels | None:
     """Return calibration's kernels. Without bf16 matrix units, torch's fp32 matmul adds the products."""
     if not find_spec("triton"):
         return None
-    from hwqat_gpu import triton_solver
+    from hwqat_gpu import triton_solver, triton_vectors
 
     return SolverKernels(
         name="Triton",
         add_products=triton_solver.add_products if has_bf16 else None,
         residual_sums=triton_solver.residual_sums,
         round_columns=triton_solver.round_columns,
+        round_vectors=triton_vectors.round_vectors,
     )
 
 
@@ -103,10 +112,10 @@ def _triton_kernels(
         "scale_gradient": triton_codes.group_sums,
         "dequantize": partial(triton_codes.expand, dtype=dtype),
     }
-    if scheme.symmetric:
-        kernels["quantize_on_grid"] = on_grid
-    else:
+    if not scheme.symmetric:
         kernels["quantize_with_offsets"] = partial(triton_codes.on_grid, levels=levels)
+    elif scheme.codes != "vectors":
+        kernels["quantize_on_grid"] = on_grid
     if scheme.scales == "range":
         kernels["quantize_weight"] = quantize_weight
     if scheme.scales == "ggml":
@@ -126,5 +135,7 @@ def _triton_kernels(
 def _levels(scheme: Scheme) -> tuple[float, ...]:
     if scheme.codes == "table":
         return IQ4_VALUES
+    if sizes := VECTOR_VALUES.get(scheme.name):
+        return (*(-size for size in reversed(sizes)), *sizes)
     count = 2**scheme.weight_bits
     return tuple(range(-count // 2, count // 2) if scheme.symmetric else range(count))

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from hwqat.grids.grid import Grid
+from hwqat.grids.i_quants import VectorGrid
 from hwqat.grids.k_quants import OffsetKGrid, TwoLevels
 from hwqat.grids.offsets import OffsetGrid
 from hwqat.grids.tensors import QuantizedWeight, by_rows, row_slices
+from hwqat.targets.gguf.vector_blocks import VECTOR_LAYOUTS, from_vector_blocks, to_vector_blocks
 
 Quantity = Literal["codes", "unit", "offset", "multiples"]
 
@@ -46,6 +48,7 @@ LAYOUTS: dict[str, tuple[Field, ...]] = {
     "q5_k": (UNIT, OFFSET, Field("multiples", 8), Field("codes", 1, 32, shift=4), Field("codes", 4, 32)),
     "q6_k": (Field("codes", 4, 64), Field("codes", 2, 32, shift=4), Field("multiples", 8), UNIT),
 }
+BLOCK_SCHEMES = (*LAYOUTS, *VECTOR_LAYOUTS)
 
 
 def to_blocks(weight: QuantizedWeight, grid: Grid) -> Tensor:
@@ -54,6 +57,8 @@ def to_blocks(weight: QuantizedWeight, grid: Grid) -> Tensor:
 
 
 def _to_blocks(weight: QuantizedWeight, grid: Grid) -> Tensor:
+    if isinstance(grid, VectorGrid):
+        return to_vector_blocks(weight, grid)
     height, codes = len(weight.codes), grid.to_indexes(weight.codes)
     values = {"codes": codes ^ _sign_bit(grid)}
     units, offsets = weight.scales, weight.offsets
@@ -75,6 +80,8 @@ def from_blocks(stored: Tensor, grid: Grid) -> QuantizedWeight:
 
 
 def _from_blocks(stored: Tensor, grid: Grid) -> QuantizedWeight:
+    if isinstance(grid, VectorGrid):
+        return from_vector_blocks(stored, grid)
     height, fields = len(stored), LAYOUTS[grid.scheme.name]
     sizes = [_count(field.of, grid) * field.bits // 8 for field in fields]
     values: dict[str, Tensor] = {}

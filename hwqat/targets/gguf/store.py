@@ -10,13 +10,13 @@ from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weight, Weights
 from hwqat.sources.files import GGML_FILE, read_tensors
 from hwqat.sources.source import ModelSource
-from hwqat.targets.gguf.blocks import LAYOUTS, from_blocks, to_blocks
+from hwqat.targets.gguf.blocks import BLOCK_SCHEMES, from_blocks, to_blocks
 from hwqat.targets.gguf.mixes import tensor_type
 from hwqat.targets.target import Store
 
 
 class GgmlStore(Store):
-    schemes = tuple(LAYOUTS)
+    schemes = BLOCK_SCHEMES
     groups_inputs = True
 
     def scheme_for(self, key: str, asked: str, usual: str) -> str | None:

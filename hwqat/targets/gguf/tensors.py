@@ -17,14 +17,14 @@ from hwqat.kernels.device import host_memory
 from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.targets.gguf.architecture import Settings
-from hwqat.targets.gguf.blocks import LAYOUTS, to_blocks
+from hwqat.targets.gguf.blocks import BLOCK_SCHEMES, to_blocks
 from hwqat.targets.gguf.parts import Part
 
 TYPE, FILE_TYPE = gguf.GGMLQuantizationType, gguf.LlamaFileType
-BLOCK_TYPES = {name: TYPE[name.upper()] for name in (*LAYOUTS, "mxfp4")}
+BLOCK_TYPES = {name: TYPE[name.upper()] for name in (*BLOCK_SCHEMES, "mxfp4")}
 FLOAT_TYPES = {torch.float16: TYPE.F16, torch.bfloat16: TYPE.BF16, torch.float32: TYPE.F32}
 FILE_TYPES: dict[object, gguf.LlamaFileType] = {
-    **{name: FILE_TYPE[f"MOSTLY_{name.upper()}"] for name in {*LAYOUTS, *MIXES} - {*MIXES.values()}},
+    **{name: FILE_TYPE[f"MOSTLY_{name.upper()}"] for name in {*BLOCK_SCHEMES, *MIXES} - {*MIXES.values()}},
     **{name: FILE_TYPE[f"MOSTLY_{name.upper()}_S"] for name in MIXES.values()},  # the nearest to one type
     "mxfp4": FILE_TYPE.MOSTLY_MXFP4_MOE,
     torch.float16: FILE_TYPE.MOSTLY_F16,
@@ -112,7 +112,7 @@ def _encode(part: Part, weights: Weights) -> tuple[Tensor, gguf.GGMLQuantization
     weight, assignment = weights.load(part.key), weights.assignment
     if assignment and isinstance(weight, QuantizedWeight) and part.keeps_codes:
         scheme, weight = assignment.schemes[part.key], part.codes(weight)
-        blocks = to_blocks(weight, grid_of(scheme)) if scheme.name in LAYOUTS else _mxfp4_blocks(weight)
+        blocks = to_blocks(weight, grid_of(scheme)) if scheme.name in BLOCK_SCHEMES else _mxfp4_blocks(weight)
         return blocks, BLOCK_TYPES[scheme.name]
     values = part.values(weights)
     if part.is_wide:

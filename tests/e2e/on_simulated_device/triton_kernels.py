@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hwqat.backend import discovery
+from hwqat.grids.i_quants import FORMATS
 from hwqat.grids.residuals import nearest_level
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.layer_trial import FOR_TRAINING, LayerTrial
@@ -17,9 +18,9 @@ def backend():
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(backend, monkeypatch):
-    from hwqat_gpu import triton_codes, triton_kernel, triton_packed, triton_solver
+    from hwqat_gpu import triton_codes, triton_kernel, triton_packed, triton_solver, triton_vectors
 
-    for module in triton_codes, triton_kernel, triton_packed, triton_solver:
+    for module in triton_codes, triton_kernel, triton_packed, triton_solver, triton_vectors:
         monkeypatch.setattr(module, "tile", lambda count, on_gpu, most=0: on_gpu)
 
 
@@ -30,6 +31,7 @@ def gpu_tiles(backend, monkeypatch):
         ("residual_sums", {"outputs": 23}),
         ("residual_sums", {"outputs": 1, "groups": 1, "group_size": 2100}),
         ("round_columns", {"columns": 5}),
+        ("round_vectors", {"matrices": 1, "outputs": 130, "groups": 2}),
     ],
 )
 def test_solver_kernels_pass_their_trial(backend, kernel, sizes):
@@ -66,6 +68,7 @@ def test_ties_and_their_neighbours_take_the_references_levels(backend, name):
     [
         ("q5_k", None, 512, torch.bfloat16),
         ("iq4_nl", None, 288, torch.float32),
+        ("iq3_xxs", None, 256, torch.bfloat16),
         ("mlx3", 128, 384, torch.bfloat16),
         ("w6a16", 20, 300, torch.float32),
         ("w8a16", None, 131, torch.bfloat16),
@@ -94,6 +97,16 @@ def test_a_packed_layer_keeps_each_weight_exactly_in_its_own_number_of_bits(back
     before = backend.memory_stats().allocated
     layer = pack(given)
     assert backend.memory_stats().allocated - before == 256 * scheme.weight_bits
+    assert torch.equal(layer(torch.eye(256, device=backend.device)).cpu().T, weight.dequantize(torch.float32))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_packed_layer_knows_the_values_of_each_codebook(backend, name):
+    weight = GRIDS[name].encode(torch.randn(8, 256, generator=torch.Generator().manual_seed(0)))
+    assert len(weight.codes.unique()) == len(GRIDS[name].levels)
+    layer = backend.quant_kernels(make_scheme(name), 256, 8, torch.float32).packed_linear(
+        weight.to(backend.device)
+    )
     assert torch.equal(layer(torch.eye(256, device=backend.device)).cpu().T, weight.dequantize(torch.float32))
 
 
