@@ -10,6 +10,7 @@ from hwqat.budget.knapsack import Knapsack
 from hwqat.budget.loss_estimate import estimate_losses
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.grids.scheme import Scheme
+from hwqat.grids.schemes import grid_of
 from hwqat.models.prepare import QuantPlan
 from hwqat.output.report import BitAllocation, Estimate
 from hwqat.plan_log import PlanLog
@@ -32,11 +33,15 @@ def allocate(data: CalibrationSet, budget: Budget, signed: bool) -> BitAllocatio
 
 def allocate_evenly(budget: Budget) -> BitAllocation:
     """Allocate as if all weights mattered alike, and each bit halved the error. The plan shows this."""
-    shapes = budget.rest.structure.shapes
+    structure = budget.rest.structure
+
+    def loss(key: str, scheme: Scheme) -> float:
+        return float(
+            structure.shapes[key].numel() / 4 ** grid_of(scheme).bits_per_weight(structure.width(key))
+        )
+
     losses = {
-        key: {
-            one.scheme: shapes[key].numel() / 4**one.scheme.weight_bits for one in own.options if one.scheme
-        }
+        key: {one.scheme: loss(key, one.scheme) for one in own.options if one.scheme}
         for own in budget.choices
         for key in own.keys
     }

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
+from hwqat.calibration.head_smoothing import HeadSmoothing
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.calibration.statistics import input_importance, sampling_step
 from hwqat.distributed import collectives
@@ -34,10 +35,11 @@ def estimate_losses(
     for key, schemes in wanted.items():
         weight = model.structure.layout(key).to_rows(model.module.get_parameter(key))
         by_row, by_column = torch.ones(len(weight)), torch.zeros(weight.shape[1])
+        smoothing = HeadSmoothing.of(data, key)
         if key in found.grams:
             by_row, by_column = (
                 normalize_weights(found.outputs[key]),
-                embedding_factor(key, len(by_column), found, model.context).importance[0].cpu(),
+                embedding_factor(key, len(by_column), found, model.context, 1, smoothing).importance[0].cpu(),
             )
         elif key in by_input:
             by_row, by_column = normalize_weights(found.outputs[key]), by_input[key]
@@ -49,6 +51,7 @@ def estimate_losses(
             by_column += 1 / weight.float().square().mean().clamp(min=1e-30).cpu() / len(by_column)
         by_row = by_row / len(by_row) / (2 * max(found.count, 1))
         sample = SampledRows.of(weight, by_row, model.context)
+        sample = replace(sample, weight=smoothing.stretched(sample.weight)) if smoothing else sample
         losses[key] = {one: float(sample.losses(grid_of(one), by_column[None], signed)) for one in schemes}
     return losses
 

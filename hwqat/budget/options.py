@@ -1,6 +1,7 @@
 """From `quant.size` or `quant.bits` to each weight's options, with the bytes that they take in the target."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from math import ceil
 
 from hwqat.budget.choices import Budget, Choice, Option
@@ -60,6 +61,8 @@ def _schemes(
     symmetric, width = config.symmetric or role != "linear", target.unbroken_width(key)
     schemes = [make_side_scheme(name, config.group_size, symmetric, main.scale_dtype) for name in names]
     fitting = [one for one in schemes if width % grid_of(one).block_size == 0 and target.trains(one)]
+    if usual.structure.layout(key).groups_outputs or not find_spec("gguf"):  # which has the codebooks
+        fitting = [one for one in fitting if not grid_of(one).has_vectors]
     return [*fitting] if key in usual.schemes else [*fitting, None]
 
 

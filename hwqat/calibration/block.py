@@ -17,6 +17,7 @@ from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import Rounded
 from hwqat.calibration.linear import round_by_weights, round_together, switch_on
 from hwqat.calibration.passes import Passes, Reached
+from hwqat.calibration.residual_stream import ResidualStream
 from hwqat.calibration.routed_layers import calibrate_routed_layers, expert_layers
 from hwqat.calibration.smoothing import fold, smoothing_factors
 from hwqat.calibration.statistics import LayerStatistics
@@ -75,7 +76,12 @@ def calibrate_block(
     groups, fast = _find_siblings(block, probe, context), with_kernels(block, context)
     layers = (layer for siblings in groups for layer in siblings.layers)
     weights = {layer: weights.get(layer) or ErrorWeights.even(layer.out_features) for layer in layers}
-    with ExitStack() as hooks, context.autocast():
+    passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
+    passes.find_last_layers(probe)
+    with _in_fp32(block):
+        writers = passes.stream_writers(block, probe)
+    stream = ResidualStream(writers, inputs.float_inputs, inputs.quantized_inputs, memory)
+    with ExitStack() as hooks, stream.recording(), context.autocast():
         for siblings in groups:
             hooks.enter_context(_watching(siblings.layers[0], partial(siblings.keep, dtype=context.dtype)))
         float_outputs = memory.activations(call.run(fast) for call in given(inputs.float_inputs))
@@ -92,10 +98,9 @@ def calibrate_block(
             effects = partial(probe.effects, block)
             siblings.factors = fold(factors, siblings.layers, siblings.earlier, effects, stored)
 
-    passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
-    passes.find_last_layers(probe)
     for siblings in memory.each(groups):
-        _round_siblings(siblings, passes, weights, context)
+        _round_siblings(siblings, passes, stream, weights, context)
+    del stream
     experts = calibrate_routed_layers(block, passes.run, context)
     search_scales(block, context.solver)
     experts += calibrate_experts(block, passes.run, context)
@@ -110,7 +115,11 @@ def search_scales(block: nn.Module, solver: Solver) -> None:
 
 
 def _round_siblings(
-    siblings: _Siblings, passes: Passes, weights: Mapping[nn.Module, ErrorWeights], context: DeviceContext
+    siblings: _Siblings,
+    passes: Passes,
+    stream: ResidualStream,
+    weights: Mapping[nn.Module, ErrorWeights],
+    context: DeviceContext,
 ) -> None:
     floats, seen = siblings.float_inputs, context.memory.activations()
 
@@ -121,10 +130,17 @@ def _round_siblings(
     with _watching(siblings.layers[0], stop):
         passes.run()
     is_followed = [x.shape[:-1].numel() for x in seen.stored] == floats.lengths
+    first, lengths = siblings.layers[0], floats.lengths
+    writes_stream = is_followed and siblings.layers == [first] and stream.is_written_by(first)
 
     def gather(layers: list[QatLinear], matrices: Tensor) -> LayerStatistics:
         sums = LayerStatistics(matrices, context)
-        tokens = joint_token_weights([weights[layer] for layer in layers], floats.lengths)
+        tokens = joint_token_weights([weights[layer] for layer in layers], lengths)
+        if writes_stream:
+            for x, wanted, own in zip(seen, stream.wanted(first), tokens, strict=True):
+                wanted = wanted if first.bias is None else wanted - first.bias
+                sums.add_with_outputs(first.kernels.round_input(rows(x)), wanted, own)
+            return sums
         for x, f, own in zip(seen if is_followed else floats, floats, tokens, strict=True):
             f = f if siblings.factors is None else f / siblings.factors
             sums.add(layers[0].kernels.round_input(rows(x) if is_followed else f), f, own)
@@ -139,7 +155,9 @@ def _round_siblings(
             switch_on(layer, result)
     floats.stored.clear()
     for layer in siblings.layers:
-        passes.finish(layer, seen)
+        outputs = passes.finish(layer, seen)
+        if writes_stream:
+            stream.advance(layer, outputs)
 
 
 def _find_siblings(block: nn.Module, probe: Call, context: DeviceContext) -> list[_Siblings]:

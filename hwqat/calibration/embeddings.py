@@ -9,6 +9,7 @@ from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.copies import cast_keeping_codes
 from hwqat.calibration.factor import Factor
 from hwqat.calibration.gptq import round_rows
+from hwqat.calibration.head_smoothing import HeadSmoothing
 from hwqat.calibration.sensitivity import Sensitivity
 from hwqat.distributed import collectives
 from hwqat.grids.schemes import grid_of
@@ -26,11 +27,21 @@ WEIGHTS_AT_ONCE = 1 << 22
 ROUNDED_EMBEDDING = "rounded embedding"
 
 
-def embedding_factor(key: str, width: int, sensitivity: Sensitivity, context: DeviceContext) -> Factor:
+def embedding_factor(
+    key: str,
+    width: int,
+    sensitivity: Sensitivity,
+    context: DeviceContext,
+    together: int = 1,
+    smoothing: HeadSmoothing | None = None,
+) -> Factor:
     gram = sensitivity.grams.get(key, torch.eye(width))
+    gram = gram / torch.outer(smoothing.factors, smoothing.factors) if smoothing else gram
     energies = gram.diagonal()
     damping = max(LEAST_DAMPING, DAMPING * float(energies.median() / energies.mean().clamp(min=1e-30)))
-    return Factor.of(gram[None].to(context.factorizing_device, copy=True), damping, 0, context.device)
+    return Factor.of(
+        gram[None].to(context.factorizing_device, copy=True), damping, 0, context.device, together
+    )
 
 
 def weights_at_once(structure: ModelStructure) -> int:
@@ -39,15 +50,18 @@ def weights_at_once(structure: ModelStructure) -> int:
 
 
 def calibrate_embeddings(data: CalibrationSet, plan: QuantPlan, dtype: torch.dtype) -> Tensors:
-    """Return the parameters of whichever are quantized, and the values of any `ROUNDED_EMBEDDING`."""
+    """Return the parameters of whichever are quantized, any smoothed norm and any `ROUNDED_EMBEDDING`."""
     found, structure, spill = Tensors(), data.model.structure, data.model.context.memory.spill
     keys = (f"{name}.weight" for name in plan.assignment.of_role("embedding"))
     for key in (key for key in keys if key not in structure.ties):
         height, width = structure.shapes[key]
         at_once = max(1, weights_at_once(structure) // width)
-        factor = embedding_factor(key, width, data.sensitivity, data.model.context)
+        together = grid_of(plan.assignment.schemes[key]).rounded_together
+        smoothing = HeadSmoothing.of(data, key) if plan.smooths_head else None
+        found |= {name: x.to(dtype) for name, x in smoothing.norm.items()} if smoothing else {}
+        factor = embedding_factor(key, width, data.sensitivity, data.model.context, together, smoothing)
         parts = [slice(start, start + at_once) for start in range(0, height, at_once)]
-        work = partial(_calibrate_rows, data.model, key, plan, dtype, factor)
+        work = partial(_calibrate_rows, data.model, key, plan, dtype, factor, smoothing)
         for rows, made in zip(parts, collectives.shared(work, parts), strict=True):
             for name, x in made.items():
                 if name not in found:
@@ -57,10 +71,17 @@ def calibrate_embeddings(data: CalibrationSet, plan: QuantPlan, dtype: torch.dty
 
 
 def _calibrate_rows(
-    model: LanguageModel, key: str, plan: QuantPlan, dtype: torch.dtype, factor: Factor, rows: slice
+    model: LanguageModel,
+    key: str,
+    plan: QuantPlan,
+    dtype: torch.dtype,
+    factor: Factor,
+    smoothing: HeadSmoothing | None,
+    rows: slice,
 ) -> Tensors:
     original, grid = model.module.get_parameter(key), grid_of(plan.assignment.schemes[key])
     part, name = original[rows].to(model.context.device, torch.float32), key.removesuffix(".weight")
+    part = smoothing.stretched(part) if smoothing else part
     weight, params = round_rows(part[None], factor, grid, not plan.positive_scales, model.context.solver)
     made = {f"{name}.weight_rounding.{part}": x for part, x in stored_params("weight", params).items()}
     made[key] = cast_keeping_codes(weight, dtype, grid, params)
@@ -73,4 +94,5 @@ def for_each_use(tensors: Tensors, structure: ModelStructure) -> Tensors:
     """Return the tensors, with the embedding's also under the name of a head that is tied to it."""
     if f"{structure.head}.weight" not in structure.ties:
         return tensors
-    return tensors | {structure.head + key.removeprefix(structure.embedding): x for key, x in tensors.items()}
+    own = {key: x for key, x in tensors.items() if key.startswith(f"{structure.embedding}.")}
+    return tensors | {structure.head + key.removeprefix(structure.embedding): x for key, x in own.items()}

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.error_weights import normalize_weights
-from hwqat.calibration.gptq import Rounded, round_rows
+from hwqat.calibration.gptq import Rounded, round_alone, round_rows
 from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
+from hwqat.grids.grid import Grid
 from hwqat.kernels.device import HOST, DeviceContext
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.output.report import Experts
@@ -100,7 +101,7 @@ def _round_experts(
     if routes is None:
         rows = {name: stack[part].flatten(0, 1) for name, stack in stacks.items()}
         return {
-            name: (own, grids[name].search(own, torch.ones_like(own[0]), signed, solver.residual_sums))
+            name: round_alone(own, torch.ones_like(own[0]), grids[name], signed, solver)
             for name, own in rows.items()
         }
     (first,) = stacks.keys() - {"down_proj"}
@@ -112,14 +113,17 @@ def _round_experts(
         inner: Tensor = mixture._apply_gate(z) if mixture.has_gate else mixture.act_fn(z)
         return inner
 
+    def solved(sums: LayerStatistics, grid: Grid) -> Rounded:
+        return round_rows(*sums.solve(grid.rounded_together), grid, signed, solver)
+
     sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS)
     for expert in reached:
         sums.add(routes.inputs[routes.tokens[expert]], None, routes.weights[expert], expert - part.start)
-    made = {first: round_rows(*sums.solve(), grids[first], signed, solver)}
+    made = {first: solved(sums, grids[first])}
     values = grids[first].encode(*made[first]).dequantize(context.dtype).view(stacks[first][part].shape)
     sums = LayerStatistics(stacks["down_proj"][part], context, PRIOR_TOKENS)
     for expert in reached:
         x, place = routes.inputs[routes.tokens[expert]], expert - part.start
         inner = activated(x, values[place], expert), activated(x, stacks[first][expert], expert)
         sums.add(*inner, routes.weights[expert], place)
-    return made | {"down_proj": round_rows(*sums.solve(), grids["down_proj"], signed, solver)}
+    return made | {"down_proj": solved(sums, grids["down_proj"])}

@@ -23,15 +23,23 @@ class Factor:
 
     @classmethod
     def of(
-        cls, gram: Tensor, damping: Tensor | float, shrinkage: Tensor | float, device: torch.device
+        cls,
+        gram: Tensor,
+        damping: Tensor | float,
+        shrinkage: Tensor | float,
+        device: torch.device,
+        together: int = 1,
     ) -> "Factor":
         """Factorize (matrices, in, in) `gram`, whose lower triangle is read and whose memory is used up.
 
-        The diagonal first gains `damping` times its mean, and `shrinkage` times itself.
+        The diagonal first gains `damping` times its mean, and `shrinkage` times itself. Each `together`
+        neighbouring inputs stay so in the order.
         """
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal = diagonal + (shrinkage * diagonal + damping * diagonal.mean(1, keepdim=True) + 1e-12)
-        diagonal, backwards = diagonal.sort(dim=1, stable=True)
+        groups = diagonal.unflatten(1, (-1, together)).amax(2).argsort(dim=1, stable=True).unsqueeze(2)
+        backwards = (together * groups + torch.arange(together - 1, -1, -1, device=gram.device)).flatten(1)
+        diagonal = diagonal.gather(1, backwards)
         ordered = gram.tril_().gather(1, backwards.unsqueeze(2).expand_as(gram))
         torch.gather(ordered, 2, backwards.unsqueeze(1).expand_as(gram), out=gram)
         torch.add(gram, gram.mT, out=ordered).diagonal(dim1=1, dim2=2).copy_(diagonal)
@@ -62,6 +70,21 @@ class Factor:
         feed = self.lower.mT.flip(1, 2).contiguous()
         return feed.div_(feed.diagonal(dim1=1, dim2=2).clone().unsqueeze(2)).to(self.device)
 
+    def by_groups(self, size: int, run: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what replaces `feed` and `importance` if inputs are rounded in runs, group by group.
+
+        That is the feed between groups, the (matrices, groups, size, size) feed between the runs inside each,
+        and the (matrices, groups, size) importance. All are in the order of rounding.
+        """
+        root = self.lower.mT.flip(1, 2).contiguous()
+        within = _diagonal_blocks(root, size)
+        importance = _diagonal_blocks(within, run).square().sum(-2).flatten(2)
+        return (
+            _cleared(root, size).to(self.device),
+            _cleared(within, run).to(self.device),
+            importance.to(self.device),
+        )
+
     def solve(self, right: Tensor) -> Tensor:
         """Return right @ inverse(gram)."""
         solved: Tensor = in_order(right.to(self.lower.device), self.backwards)
@@ -69,6 +92,25 @@ class Factor:
         solved = torch.linalg.solve_triangular(self.lower.mT, solved, upper=True, left=False)
         solved = torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)
         return in_order(solved, self.backwards.argsort(1)).to(self.device)
+
+
+def _diagonal_blocks(matrices: Tensor, size: int) -> Tensor:
+    """Return a copy of the squares along the diagonal, as (..., squares, size, size)."""
+    tiles = torch.unflatten(matrices.unflatten(-1, (-1, size)), -3, (-1, size))
+    return tiles.diagonal(dim1=-4, dim2=-2).movedim(-1, -3).clone(memory_format=torch.contiguous_format)
+
+
+def _cleared(root: Tensor, size: int) -> Tensor:
+    """Multiply each `size` rows of lower triangular matrices by their diagonal square's inverse, in place."""
+    squares = _diagonal_blocks(root, size).flatten(0, -3)
+    identity = torch.eye(size, device=root.device).expand_as(squares)
+    inverses, bands = (
+        torch.linalg.solve_triangular(squares, identity, upper=False),
+        root.view(len(squares), size, -1),
+    )
+    for inverse, band in zip(inverses.chunk(8), bands.chunk(8), strict=True):
+        band.copy_(inverse @ band)
+    return root
 
 
 def in_order(matrices: Tensor, order: Tensor) -> Tensor:

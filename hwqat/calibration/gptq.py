@@ -7,7 +7,9 @@ from torch import Tensor
 
 from hwqat.calibration.error_weights import normalize_weights
 from hwqat.calibration.factor import Factor, in_order
+from hwqat.calibration.vector_gptq import round_each_group, round_groups
 from hwqat.grids.grid import Grid
+from hwqat.grids.i_quants import VectorGrid
 from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.solver import MOST_COLUMNS, Solver
 
@@ -22,6 +24,8 @@ def round_rows(matrices: Tensor, factor: Factor, grid: Grid, signed: bool, solve
 
     Rows do not depend on each other, so a matrix may be part of a layer, or several that read one input.
     """
+    if isinstance(grid, VectorGrid):
+        return round_groups(matrices, factor, grid, solver)
     count, height, width = matrices.shape
     importance = normalize_weights(factor.importance, 0)
     params = grid.search(matrices.flatten(0, 1), importance, signed, solver.residual_sums)
@@ -35,6 +39,14 @@ def round_rows(matrices: Tensor, factor: Factor, grid: Grid, signed: bool, solve
         return scales, next(iter(zeros), None)
 
     return _compensate(matrices, factor, grid, solver, params_of, MOST_COLUMNS).flatten(0, 1), params
+
+
+def round_alone(rows: Tensor, importance: Tensor, grid: Grid, signed: bool, solver: Solver) -> Rounded:
+    """Round a weight with searched scales, but pass no error on. `importance` is as for `Grid.search`."""
+    if isinstance(grid, VectorGrid):
+        importance = importance.view(-1, rows.shape[1])
+        return round_each_group(rows.unflatten(0, (len(importance), -1)), importance, grid, solver)
+    return rows, grid.search(rows, importance, signed, solver.residual_sums)
 
 
 def round_transposed(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.error_weights import ErrorWeights
-from hwqat.calibration.gptq import Rounded, round_rows, round_transposed
+from hwqat.calibration.gptq import Rounded, round_alone, round_rows, round_transposed
 from hwqat.calibration.statistics import LayerStatistics
 from hwqat.grids.grid import Grid
 from hwqat.kernels.solver import Solver
@@ -22,7 +22,7 @@ def round_together(
 ) -> list[Rounded]:
     """Round layers that read one input. `gather` returns the statistics of their matrices, joined as one."""
     joined = torch.cat([layer.matrix for layer in layers]) if layers[1:] else layers[0].matrix
-    target, factor = gather(joined[None]).solve()
+    target, factor = gather(joined[None]).solve(max(one.kernels.grid.rounded_together for one in layers))
     del joined
     found, signed, start = list[Rounded](), not layers[0].positive_scales, 0
     for (grid, transposed), same in groupby(layers, _form):
@@ -48,7 +48,7 @@ def round_by_weights(layer: QatLinear, solver: Solver) -> Rounded:
     """Round a layer whose inputs are unknown, with scales searched by its weights alone."""
     rows = layer.kernels.layout.to_rows(layer.weight).contiguous()
     even, signed = torch.ones_like(rows[0]), not layer.positive_scales
-    return rows, layer.kernels.grid.search(rows, even, signed, solver.residual_sums)
+    return round_alone(rows, even, layer.kernels.grid, signed, solver)
 
 
 def switch_on(layer: QatLinear, rounded: Rounded) -> None:

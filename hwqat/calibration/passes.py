@@ -56,12 +56,35 @@ class Passes:
                 if isinstance(layer, QatLinear) and identities.get(layer) == identities[part]:
                     self._ends[layer] = name, _nones(outputs[part][0])
 
-    def finish(self, layer: nn.Module, inputs: ActivationStore) -> None:
-        """If a newly rounded layer ends a part, take that part's outputs from the layer's `inputs`."""
+    def stream_writers(self, block: nn.Module, probe: Call) -> list[nn.Module]:
+        """Return the layers that end a part, if the block only adds its parts' outputs to its input.
+
+        `block` is the twin without the backend's kernels, which computes in fp32.
+        """
+        added, given = list[tuple[str, Tensor]](), probe.hidden.clone()
+
+        def note(name: str, _: nn.Module, __: Any, output: Any) -> None:
+            first = output[0] if isinstance(output, tuple) else output
+            if isinstance(first, Tensor) and first.shape == given.shape:
+                added.append((name, first.clone()))
+
+        with ExitStack() as hooks:
+            for name, part in block.named_children():
+                if any(isinstance(one, WeightQuantizer) for one in part.modules()):
+                    hooks.enter_context(part.register_forward_hook(partial(note, name)))
+            change = probe.run(block) - given
+        if not (change - sum(output for _, output in added)).norm() < 1e-3 * change.norm():
+            return []
+        return [layer for layer, (name, _) in self._ends.items() if name in dict(added)]
+
+    def finish(self, layer: nn.Module, inputs: ActivationStore) -> ActivationStore | None:
+        """If a newly rounded layer ends a part, return that part's outputs for the layer's `inputs`."""
         name, nones = self._ends.get(layer, ("", None))
         if name and len(inputs) == self._count and _is_rounded(self._block.get_submodule(name)):
             with self._context.autocast(), keeping_codes([layer]):
                 self._finished[name] = self._context.memory.activations(map(layer, inputs)), nones
+            return self._finished[name][0]
+        return None
 
     def run(self) -> ActivationStore:
         """Run every batch, and return the block's outputs for those that no hook ended early."""

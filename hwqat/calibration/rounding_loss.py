@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hwqat.calibration.error_weights import normalize_weights
+from hwqat.calibration.gptq import round_alone
 from hwqat.grids.grid import Grid
 from hwqat.kernels.device import DeviceContext
 
@@ -39,8 +40,6 @@ class SampledRows:
         """
         weight = self.weight if factors is None else (self.weight * factors.unsqueeze(1)).flatten(0, 1)
         importance = importance.to(weight.device)
-        params = grid.search(
-            weight, normalize_weights(importance, 0), signed, self.context.solver.residual_sums
-        )
-        errors = (grid.encode(weight, params).dequantize(torch.float32) - weight).square_()
+        rounded = round_alone(weight, normalize_weights(importance, 0), grid, signed, self.context.solver)
+        errors = (grid.encode(*rounded).dequantize(torch.float32) - weight).square_()
         return (self.shares @ errors.view(len(importance), *self.weight.shape) * importance).sum(1)

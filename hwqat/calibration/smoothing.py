@@ -93,7 +93,7 @@ def fold(
         changed = [p for module in (producer, *readers) for p in module.parameters(recurse=False)]
         originals = [parameter.clone() for parameter in changed]
         for offset in (0, 1) if weight.ndim == 1 else (0,):  # Gemma's norms multiply by 1 + weight
-            applied = _divide(producer, weight, factors, offset, dtype)
+            applied = divide_outputs(producer, weight, factors, offset, dtype)
             for reader in readers:
                 reader.matrix.mul_(applied)
             if (applied != 1).any() and (output() - before).norm() <= 1e-4 * before.norm():
@@ -113,7 +113,10 @@ def _by_output(module: nn.Module) -> Tensor | None:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def _divide(producer: nn.Module, weight: Tensor, factors: Tensor, offset: int, dtype: torch.dtype) -> Tensor:
+def divide_outputs(
+    producer: nn.Module, weight: Tensor, factors: Tensor, offset: int, dtype: torch.dtype
+) -> Tensor:
+    """Divide a module's outputs by about the factors, through its parameters, and return those applied."""
     if weight.ndim == 1:
         gain = weight + offset
         new = (gain / factors - offset).to(dtype).float()

@@ -12,6 +12,7 @@ DAMPING = 0.002  # of the inputs' mean energy
 SHRINKAGE = 0.3  # of each input's own energy, times the sample's noise: the root of width / tokens
 DRIFT_SHARE = 0.75  # undoing all of the earlier layers' error would fit the sample
 SAMPLED_TOKENS = 4096
+COMPARED_ROWS = 64
 
 
 class LayerStatistics:
@@ -29,6 +30,8 @@ class LayerStatistics:
         count, height, width = matrices.shape
         self._gram = matrices.new_zeros(count, width, width)
         self._drift: Tensor | None = None
+        self._noise: Tensor | None = None
+        """Some rows of the drift, with half of the tokens subtracted. What the halves agree on cancels."""
         # Only the weight times the drift is needed. For a wide layer it is less work to sum that.
         self._projects = 2 * height < width
         self._tokens = [0] * count
@@ -49,8 +52,28 @@ class LayerStatistics:
             gaps = context.matmul(gaps, self._matrices[matrix].to(context.dtype).T)
         context.solver.add_products(self._drift[matrix], gaps.contiguous(), x, weights)
 
-    def solve(self) -> tuple[Tensor, Factor]:
+    def add_with_outputs(self, x: Tensor, wanted: Tensor, weights: Tensor) -> None:
+        """Add inputs of the only matrix, with the (tokens, out) outputs that it should give for them.
+
+        Much of what those outputs hold may not follow from x, so `solve` fits only the share that does.
+        """
+        context, weights = self._context, weights.to(x.device)
+        self.add(x := x.to(context.dtype).contiguous(), None, weights)
+        gaps = (wanted - context.matmul(x, self._matrices[0].to(x.dtype).T)).to(x.dtype)
+        some = gaps[:, :: max(1, gaps.shape[1] // COMPARED_ROWS)].clone(memory_format=torch.contiguous_format)
+        some[len(some) // 2 :].neg_()
+        if self._drift is None or self._noise is None:
+            self._drift, self._noise = (
+                self._gram.new_zeros(1, one.shape[1], x.shape[1]) for one in (gaps, some)
+            )
+            self._projects = True
+        context.solver.add_products(self._drift[0], gaps, x, weights)
+        context.solver.add_products(self._noise[0], some, x, weights)
+
+    def solve(self, together: int = 1) -> tuple[Tensor, Factor]:
         """Return the weights that best give the float outputs from x, and the Gram matrices' factor.
+
+        `together` is the grid's `rounded_together`.
 
         The (in, in) sums are the peak of a run's memory, so they are freed, and at most two are ever alive.
         """
@@ -63,11 +86,20 @@ class LayerStatistics:
             DAMPING + self._prior_tokens / tokens,
             SHRINKAGE * (gram.shape[1] / tokens).sqrt(),
         )
-        factor = Factor.of(gram, damping, shrinkage, context.device)
+        factor = Factor.of(gram, damping, shrinkage, context.device, together)
         del gram
         if pull is None:
             return self._matrices, factor
-        return factor.solve(pull).mul_(DRIFT_SHARE).add_(self._matrices), factor
+        change = factor.solve(pull)
+        share = DRIFT_SHARE if self._noise is None else _signal_share(pull, change, self._noise, factor)
+        return change.mul_(share).add_(self._matrices), factor
+
+
+def _signal_share(pull: Tensor, change: Tensor, noise: Tensor, factor: Factor) -> Tensor:
+    """Return the share of what a least-squares `change` explains that is more than the sample's noise."""
+    rows = slice(None, None, max(1, pull.shape[1] // COMPARED_ROWS))
+    explained, by_chance = (pull[:, rows] * change[:, rows]).sum(2), (noise * factor.solve(noise)).sum(2)
+    return 1 - (by_chance / explained.clamp(min=1e-30)).clamp_(max=2).mean().clamp_(max=1)
 
 
 def sampling_step(tokens: int, width: int) -> int:

@@ -54,8 +54,7 @@ def inference_model(
             model.set_submodule(name, PackedEmbedding(weight, dtype))
             continue
         kind = PackedHead if name == structure.head else PackedLinear
-        is_rounded = kind is PackedLinear
-        activations = assignment.activations.get(packed[name]) if assignment and is_rounded else None
+        activations = assignment.activations.get(packed[name]) if assignment else None
         kernels = context.kernels.for_layer(packed[name], structure.layout(key), "inference", activations)
         layer = kind(weight, model.get_submodule(name).bias, kernels, shardable)
         spill_module(layer, spill)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hwqat.grids.tensors import QuantizedWeight, QuantParams
 from hwqat.layers.qat_linear import QatLinear
+from hwqat.layers.qat_weights import WeightRounding
 from hwqat.layers.replacing import as_subclass
 from hwqat.layers.shardable_bytes import as_bytes, as_floats
 
@@ -51,10 +52,14 @@ class FixedCodesLinear(QatLinear):
         return self.quantized(weight)
 
 
-def fix_codes(model: nn.Module, trains_vectors: bool) -> None:
-    """Fix the codes of every layer that calibration reaches, and freeze all else, perhaps but the vectors."""
+def fix_codes(model: nn.Module, learn: str) -> None:
+    """Fix the codes of every layer that calibration reaches, and freeze what `learn` leaves out."""
     for parameter in model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and parameter.ndim < 2 and trains_vectors)
+        parameter.requires_grad_(parameter.requires_grad and parameter.ndim < 2 and learn != "gains")
     for name, module in list(model.named_modules()):
         if isinstance(module, QatLinear) and module.has_params:
             model.set_submodule(name, FixedCodesLinear.of(module))
+        elif (
+            isinstance(module, WeightRounding) and learn == "units"
+        ):  # the others' checkpoints hold it unrounded
+            module.is_bypassed = all(map(module.params, module.by_weight))

@@ -88,20 +88,26 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         """Whether it has steps for calibration to fill. Unlike `params`, this computes nothing."""
         return hasattr(self, "steps")
 
-    def learn_scales(self, by_row: bool = False) -> None:
-        """Make the scales trainable, unless the grid's are too coarse. `by_row` learns a gain a row."""
-        self._by_row = by_row
-        if self.kernels.grid.learns_scales:
-            height, groups = self.steps.shape
-            self.scales = nn.Parameter(self.steps.new_zeros(height, 1 if by_row else groups))
+    def learn_scales(self, learn: str = "weights") -> None:
+        """Make the scales trainable, unless the grid's are too coarse. `learn` is `quant.learn`."""
+        (height, groups), grid = self.steps.shape, self.kernels.grid
+        self._learns_factors = learn in ("gains", "units")
+        # A codebook's odd multiples lie too far apart to be trained one by one.
+        by_block = learn == "units" or grid.has_vectors
+        together = grid.block_size // grid.scheme.group_size if by_block and grid.scheme.group_size else 1
+        if grid.learns_scales:
+            self.scales = nn.Parameter(
+                self.steps.new_zeros(height, 1 if learn == "gains" else groups // together)
+            )
 
     def learnt_scales(self) -> Tensor | None:
         """Return the scales as the optimizer left them, before they are rounded to what can be stored."""
         if self.scales is None:
             return None
         steps = self.steps.float()
-        unit = 1 / self.kernels.grid.gain_unit if self._by_row else scale_unit(steps, self.kernels)
-        return steps + steps * (self.scales / unit)
+        unit = 1 / self.kernels.grid.gain_unit if self._learns_factors else scale_unit(steps, self.kernels)
+        alike = torch.unflatten(steps, 1, (self.scales.shape[1], -1))
+        return (alike + alike * (self.scales / unit).unsqueeze(2)).flatten(1)
 
     @torch.no_grad()
     def params(

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.kernels.layer_kernels import LayerKernels
+from hwqat.layers.dense import rows
 from hwqat.layers.weight_quantizer import WeightQuantizer
 
 
 class WeightRounding(WeightQuantizer):
     """Becomes the child `weight_rounding` of the module whose weights it rounds. Its scales stay fixed."""
+
+    is_bypassed = False
+    """Whether the weights are frozen at their rounded values, so that a pass need not round them."""
 
     def __init__(self, owner: nn.Module, by_weight: dict[str, LayerKernels], positive_scales: bool) -> None:
         super().__init__(by_weight, positive_scales)
@@ -29,7 +33,7 @@ class WeightRounding(WeightQuantizer):
 
         With `ids`, `weight` has only those rows of an embedding.
         """
-        if not self.enabled:
+        if self.is_bypassed or not self.enabled:
             return weight
         kernels, rounded = self.by_weight[name], weight.to(dtype or weight.dtype, copy=True)
         if (params := self.params(name)) and ids is not None:
@@ -48,6 +52,9 @@ class WeightRounding(WeightQuantizer):
             values = {"weight": nn.functional.embedding(ids.flatten(), owner.weight, owner.padding_idx)}
             values["padding_idx"] = None
             args = torch.arange(ids.numel(), device=ids.device).view_as(ids), *args[1:]
+        elif self.enabled and args and (kernels := self.by_weight.get("weight")) and kernels.activations:
+            x = args[0].detach()  # of a head
+            args = kernels.round_input(rows(x)).view_as(x).to(x.dtype) + (args[0] - x), *args[1:]
         values |= {name: self.rounded(name, values[name], ids=ids) for name in self.by_weight}
         own = vars(owner)  # Python looks here before torch looks among the parameters
         own.update(values, hidden_attributes={name: own[name] for name in values if name in own})

@@ -1,6 +1,6 @@
 """The base of the modules that round weights in training. It holds each weight's quantization parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,12 @@ def stored_params(name: str, params: QuantParams) -> dict[str, Tensor]:
     """Return the values that stand for a weight's `params`, by the names of a quantizer's parameters."""
     parts = {"steps": params.scales, "zero_points": params.zero_points}
     return {_key(name, part): value for part, value in parts.items() if value is not None}
+
+
+def params_among(tensors: Mapping[str, Tensor], quantizer: str, name: str) -> QuantParams:
+    """Return a weight's parameters from a model's tensors, given its quantizer's name and its own."""
+    steps = tensors[f"{quantizer}.{_key(name, 'steps')}"]
+    return QuantParams(steps, steps, tensors.get(f"{quantizer}.{_key(name, 'zero_points')}"))
 
 
 def _key(name: str, part: str) -> str:

@@ -70,7 +70,7 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     if budget := sorted(quant_keys.keys() & {"size", "bits"}):
         raise UserError(f"quant.{budget[0]} needs data before any layer is made. Use it with hwqat.run.")
     config = load_config(_Keys, {"quant": {"scheme": scheme, **quant_keys}}).quant
-    if config.learn in ("scales", "gains"):
+    if config.learn in ("scales", "units", "gains"):
         log.note(f"quant.learn={config.learn} needs hwqat's own trainer. Here every weight is trained.")
     spec = describe(plain)
     check_adapters(plain, spec.structure, log)
@@ -104,6 +104,9 @@ def calibrate(model: nn.Module, batches: Iterable[Tensor | Mapping[str, Any]]) -
     with torch.autocast(first.device.type, enabled=False), torch.no_grad():
         data = CalibrationSet.of(floats, inputs, prepared.log, NO_CACHE)
         replaced = prepared.layout.quantized - Layout.of(plain).quantized
+        plan = replace(
+            plan, smooths_head=not any(matches(name, replaced) for name in spec.structure.embeddings)
+        )
         for part in calibration.calibrate(data, plan, spec.dtype, NO_CACHE):
             tensors = {key: x for key, x in part.tensors.items() if not matches(key, replaced)}
             load_calibration(plain, tensors)

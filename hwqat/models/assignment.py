@@ -9,7 +9,7 @@ import torch
 
 from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
-from hwqat.grids.schemes import ASYMMETRIC, GRIDS, make_scheme
+from hwqat.grids.schemes import ASYMMETRIC, GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import SAVED, ActivationQuantizer
 from hwqat.models.structure import ModelStructure, Role
 
@@ -28,7 +28,7 @@ class Assignment:
     asked: str | None = None
     """The `quant.scheme` from which the target chose each layer's, if it did choose."""
     activations: Mapping[Scheme, ActivationQuantizer] = field(default_factory=dict)
-    """How the runtime rounds the inputs of linear layers, by their scheme, beyond what the scheme says."""
+    """How the runtime rounds the inputs of linear layers and the head, beyond what their scheme says."""
 
     @classmethod
     def of(cls, structure: ModelStructure, main: Scheme, schemes: Mapping[str, Scheme], target: str) -> Self:
@@ -52,6 +52,16 @@ class Assignment:
         kinds = sorted({kind.__name__ for name, kind in own.items() if name not in routers})
         return "; ".join(parts + [f"{kind} layers in float, for their own code" for kind in kinds])
 
+    @property
+    def is_below_4_bits(self) -> bool:
+        """Whether most of the blocks' codes are. There training pays, and answers may fail to end."""
+        counts, structure = Counter[bool](), self.structure
+        for key, scheme in self.schemes.items():
+            counts[grid_of(scheme).is_below_4_bits] += structure.shapes[key].numel() * (
+                structure.role(key) != "embedding"
+            )
+        return counts[True] > counts[False]
+
     def of_role(self, role: Role) -> dict[str, Scheme]:
         """Return the schemes of one role, by the name of the layer, or for experts by the stack's key."""
         found = {key: scheme for key, scheme in self.schemes.items() if self.structure.role(key) == role}
@@ -68,7 +78,11 @@ class Assignment:
     def record(self) -> dict[str, Any]:
         """Return the `hwqat` entry of `config.json`. A linear layer it does not name has the first scheme."""
         (main, _, _), *others = self.groups()
-        used = set(self.of_role("linear").values())
+        used = {
+            one
+            for key, one in self.schemes.items()
+            if self.structure.rounds_input(key.removesuffix(".weight"))
+        }
         exceptions = [_scheme_record(scheme) | {"layers": names} for scheme, _, names in others]
         record = {"format_version": FORMAT_VERSION, **_scheme_record(main), "exceptions": exceptions}
         floats = [name for name in self.structure.linear if f"{name}.weight" not in self.schemes]

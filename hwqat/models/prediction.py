@@ -122,14 +122,18 @@ class LanguageModel:
             raise UserError(f"{cause}, so hwqat cannot take its loss.")
         if self.transform is None:
             self.transform = LogitTransform.fit(shaped.detach().flatten().float().cpu())
+        kernels = None
         if isinstance(head, PackedHead):
-            weight = head.quantized.dequantize(context.dtype)
+            weight, kernels = head.quantized.dequantize(context.dtype), head.kernels
         elif rounding := weight_rounding(head):
             weight = rounding.rounded("weight", head.weight, context.dtype)
+            kernels = rounding.by_weight["weight"] if rounding.enabled else None
         else:
             weight = aliases[0] if aliases else head.weight
         hidden = inputs[0].flatten(0, -2).index_select(0, supervised)
         hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
+        if kernels and kernels.activations and len(hidden):  # the gradient passes straight through
+            hidden = kernels.round_input(hidden.detach()) + (hidden - hidden.detach())
         return Prediction(hidden, weight, head.bias, self.transform, context.matmul, context.model_kernels)
 
     def _text(self, ids: Tensor) -> dict[str, Tensor]:

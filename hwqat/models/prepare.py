@@ -13,8 +13,9 @@ from hwqat.kernels.layer_kernels import LayerKernels
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
-from hwqat.layers.qat_weights import WeightRounding
+from hwqat.layers.qat_weights import WeightRounding, weight_rounding
 from hwqat.layers.replacing import as_subclass
+from hwqat.layers.weight_quantizer import params_among
 from hwqat.models.assignment import Assignment
 
 
@@ -29,6 +30,8 @@ class QuantPlan:
     use: Use = "training"
     least_tokens: int = 0
     """With fewer that differ, calibration fits the data and not the layers."""
+    smooths_head: bool = True
+    """Whether calibration may move factors between the last norm and the head."""
 
 
 def prepare_model(
@@ -48,7 +51,7 @@ def prepare_model(
     for key, scheme in assignment.schemes.items():
         if key.startswith(prefix):
             name, _, attribute = key.rpartition(".")
-            activations = assignment.activations.get(scheme) if name in structure.linear else None
+            activations = assignment.activations.get(scheme) if structure.rounds_input(name) else None
             kernels = chooser.for_layer(scheme, structure.layout(key), plan.use, activations)
             by_module.setdefault(name, {})[attribute] = kernels
     for name, by_weight in by_module.items():
@@ -67,11 +70,11 @@ def prepare_model(
                 quantizer.add_params(attribute, params_on or getattr(owner, attribute).device)
 
 
-def learn_scales(model: nn.Module, by_row: bool = False) -> None:
+def learn_scales(model: nn.Module, learn: str = "weights") -> None:
     """Make the scales trainable in each calibrated linear layer that is trained or has fixed codes."""
     for layer in (one for one in model.modules() if isinstance(one, QatLinear) and one.has_params):
         if isinstance(layer, FixedCodesLinear) or layer.weight.requires_grad:
-            layer.learn_scales(by_row)
+            layer.learn_scales(learn)
 
 
 @torch.no_grad()
@@ -83,11 +86,18 @@ def load_calibration(model: nn.Module, tensors: Mapping[str, Tensor], adopt: boo
     for key, value in tensors.items():
         name, _, attribute = key.rpartition(".")
         module = base_layer(model.get_submodule(name))
+        rounding = weight_rounding(module)
         if attribute == "weight" and isinstance(module, FixedCodesLinear):
-            steps = tensors[f"{name}.steps"]
-            params = QuantParams(steps, steps, tensors.get(f"{name}.zero_points"))
-            attribute, value = "codes", module.packed(value, params)
+            attribute, value = "codes", module.packed(value, params_among(tensors, name, attribute))
+        elif rounding and rounding.is_bypassed and attribute in rounding.by_weight:
+            params = params_among(tensors, f"{name}.weight_rounding", attribute)
+            value = _rounded(value, rounding.by_weight[attribute], params)
         if adopt:
             setattr(module, attribute, nn.Parameter(value, False))
         else:
             keep_rows(getattr(module, attribute), value)
+
+
+def _rounded(weight: Tensor, kernels: LayerKernels, params: QuantParams) -> Tensor:
+    encoded = kernels.grid.encode_by_rows(kernels.layout.to_rows(weight), params)
+    return kernels.layout.from_rows(encoded.dequantize(torch.float32))

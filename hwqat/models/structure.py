@@ -58,6 +58,8 @@ class ModelStructure:
     """Whether some blocks carry a state from token to token, by a scan or a convolution."""
     along_inputs: bool = False
     """Whether the groups of Conv1D layers run along their inputs, as llama.cpp needs."""
+    for_llama_cpp: bool = False
+    """Whether the run makes a file for llama.cpp, and so spares what that file could not hold quantized."""
 
     @classmethod
     def of(cls, model: Any) -> "ModelStructure":
@@ -134,6 +136,10 @@ class ModelStructure:
 
     def blocks_of(self, model: nn.Module) -> list[nn.Module]:
         return [model.get_submodule(name) for name in self.blocks]
+
+    def rounds_input(self, name: str) -> bool:
+        """Return whether that module multiplies its input by a matrix, so that a runtime may round it."""
+        return name == self.head or name in self.linear
 
     def is_in_block(self, name: str) -> bool:
         return _within(name, self.blocks)

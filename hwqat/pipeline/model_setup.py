@@ -47,7 +47,7 @@ class ModelSetup:
 
     @property
     def fixes_codes(self) -> bool:
-        return self.learn in ("scales", "gains")
+        return self.learn in ("scales", "units", "gains")
 
     @property
     def packs_base(self) -> bool:
@@ -153,8 +153,8 @@ class ModelSetup:
         if self.quant:
             prepare_model(model, self.quant, self.context.kernels)
         if self.fixes_codes:
-            fix_codes(model, trains_vectors=self.learn == "scales")
-        learn_scales(model, by_row=self.learn == "gains")
+            fix_codes(model, self.learn)
+        learn_scales(model, self.learn)
         if not self.lora:
             _freeze_others(model, self.source.structure, self.targets)
         if self.sharding:

@@ -36,8 +36,10 @@ class RunContext:
             config.model, config.trust_remote_code, adapter, base=config.base, revision=config.revision
         )
         source.check_folder()
-        if getattr(config, "target", None) == "llama.cpp" and not source.assignment:
-            source.structure = replace(source.structure, along_inputs=bool(source.structure.conv1d_layers))
+        if getattr(config, "target", None) == "llama.cpp":
+            structure = source.structure
+            along_inputs = structure.along_inputs if source.assignment else bool(structure.conv1d_layers)
+            source.structure = replace(structure, along_inputs=along_inputs, for_llama_cpp=True)
         if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
             source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))

@@ -58,7 +58,9 @@ class Speeds:
         """Time a weight's scale search and its part of the column loop."""
 
         def probe(x: Tensor) -> Callable[[], object]:
-            factor = Factor.of(_identity(x, self.context.factorizing_device)[None], 0, 0, x.device)
+            factor = Factor.of(
+                _identity(x, self.context.factorizing_device)[None], 0, 0, x.device, grid.rounded_together
+            )
             return partial(round_rows, x[None], factor, grid, True, self.context.solver)
 
         return self._seconds(probe, 2, grid.block_size)

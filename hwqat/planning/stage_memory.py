@@ -85,8 +85,8 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
         )
         stages["measuring sensitivity"] = block + backward + held * memory.holds_blocks
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
-        # Five hidden states wait, and each layer's input in the float model. Siblings share theirs.
-        waiting = tokens * (5 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
+        # Eight hidden states wait, and each layer's input in the float model. Siblings share theirs.
+        waiting = tokens * (8 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
         waiting *= 0 if memory.spills_activations else HEAP_GAPS if is_host else 1
         passing = 4 * min(tokens, tokens_at_once(context.device)) * sizes.widest
         solver = 4 * (2 * sizes.widest**2 + 8 * sizes.matrix + passing)

@@ -69,6 +69,9 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
         assignment = replace(assignment, asked=asked)
     store.check(assignment)
     _check_widths(assignment)
+    for key, scheme in schemes.items():
+        if grid_of(scheme).has_vectors and structure.layout(key).groups_outputs:
+            raise UserError(f"This model's Conv1D layers can take {scheme.name} only with target=llama.cpp.")
     return assignment
 
 

@@ -112,6 +112,7 @@ def test_a_wrong_kernel_is_caught_in_a_real_run_and_the_result_is_right(run, mon
     monkeypatch.delattr(cpu, "hwqat_matmul")
     monkeypatch.setattr(cpu, "hwqat_quant_kernels", off_by_one)
     monkeypatch.delattr(cpu, "hwqat_model_kernels")
+    monkeypatch.delattr(cpu, "hwqat_solver_kernels")
     caught = run("qat", f"quant.init={init}")
     assert any(f"{name} of wrong failed its self-check" in note for note in caught.report.plan.notes)
     assert caught.losses == right.losses

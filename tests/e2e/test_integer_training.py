@@ -82,6 +82,7 @@ def test_a_backend_with_only_fake_kernels_runs_on_the_reference(run, monkeypatch
     monkeypatch.setattr(cpu, "hwqat_quant_kernels", only_fake)
     monkeypatch.delattr(cpu, "hwqat_matmul")
     monkeypatch.delattr(cpu, "hwqat_model_kernels")
+    monkeypatch.delattr(cpu, "hwqat_solver_kernels")
     found = run("qat")
     assert found.losses == expected.losses
     assert "fake offers no kernel that hwqat calls, so the reference runs." in found.report.plan.notes

@@ -109,6 +109,10 @@ def test_a_mix_has_llama_quantizes_types(tmp_path, name, changes):
 def test_deepseeks_transposed_layer_stays_in_float_or_else_keeps_its_quantized_values(assets, tmp_path):
     source, file = ModelSource(make_family(tmp_path / "source", "deepseek_v3")), tmp_path / "model.gguf"
     key = "model.layers.0.self_attn.kv_b_proj.weight"
+    assert (
+        key in assign(source, Quantization(scheme="q4_k_m")).schemes
+    )  # as checkpoints for other targets have it
+    source.structure = replace(source.structure, for_llama_cpp=True)
     assert key not in assign(source, Quantization(scheme="q4_k_m")).schemes
     weights = written(source, file, scheme="q8_0", layers=["kv_b_proj=q4_0"])
     types = {one.name: one.tensor_type.name for one in gguf.GGUFReader(file).tensors}

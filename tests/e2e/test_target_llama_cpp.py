@@ -16,7 +16,7 @@ from hwqat.layers.qat_linear import QatLinear
 from hwqat.sources.source import ModelSource
 from hwqat.targets.assigning import assign
 from hwqat.targets.gguf import runtime
-from hwqat.targets.gguf.blocks import LAYOUTS
+from hwqat.targets.gguf.blocks import BLOCK_SCHEMES
 from hwqat.testing import make_model
 from shortcuts import load_for_inference
 
@@ -45,7 +45,7 @@ def tensors(path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("scheme", [*sorted(LAYOUTS.keys() - {"q8_0"}), *MIXES])
+@pytest.mark.parametrize("scheme", [*sorted({*BLOCK_SCHEMES} - {"q8_0"}), *MIXES])
 def test_the_file_holds_the_trained_weights_and_llama_cpp_finds_our_perplexity(
     run, assets, trained, wide, scheme
 ):

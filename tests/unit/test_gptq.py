@@ -15,6 +15,7 @@ from shortcuts import fake_quantize_weight, on_cpu
 
 pytestmark = pytest.mark.arithmetic
 
+SCALAR_GRIDS = [name for name, grid in GRIDS.items() if not grid.has_vectors]
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT = torch.randn(32, 96, generator=GENERATOR) * 0.1
 X = (
@@ -54,7 +55,7 @@ def test_the_codes_are_those_of_the_textbook_algorithm(monkeypatch, at_once):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("name", [*GRIDS, "w3a16-asym"])
+@pytest.mark.parametrize("name", [*SCALAR_GRIDS, "w3a16-asym"])
 def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
     scheme = make_scheme(name, scale_dtype=torch.bfloat16)
     generator = torch.Generator().manual_seed(0)
@@ -93,6 +94,16 @@ def test_an_error_in_the_inputs_is_partly_undone(weight):
     drifted = 0.9 * X
     values = rounded(weight, drifted, X, "w8a16")[0]
     assert (drifted @ values.T - X @ weight.T).norm() < 0.6 * ((drifted - X) @ weight.T).norm()
+
+
+@pytest.mark.parametrize(("follows", "least", "most"), [(True, 0.75, 1), (False, 0, 0.02)])
+def test_wanted_outputs_are_fitted_only_as_far_as_they_follow_from_the_inputs(follows, least, most):
+    random = torch.Generator().manual_seed(0)
+    x, change = torch.randn(800, 96, generator=random), torch.randn(32, 96, generator=random)
+    more = x @ change.T if follows else (x @ change.T)[torch.randperm(800, generator=random)]
+    sums = LayerStatistics(WEIGHT[None], on_cpu("fp32"))
+    sums.add_with_outputs(x, x @ WEIGHT.T + more, torch.ones(800))
+    assert least <= (sums.solve()[0][0] - WEIGHT).norm() / change.norm() <= most
 
 
 def test_scales_are_negative_only_where_that_is_allowed():
@@ -141,7 +152,7 @@ def test_a_gram_matrix_in_int8_can_be_factorized_though_one_token_outweighs_all(
     assert (sums.solve()[1].importance > 0).all()
 
 
-@pytest.mark.parametrize("name", GRIDS)
+@pytest.mark.parametrize("name", SCALAR_GRIDS)
 def test_a_grids_levels_are_the_codes_that_it_rounds_to(name):
     grid = GRIDS[name]
     x = torch.linspace(1.1 * grid.limits[0] - 1, 1.1 * grid.limits[1], 4001) + 0.000123

@@ -54,7 +54,7 @@ def test_learnt_scales_get_the_gradient_that_autograd_gives(name, native, by_row
     )
     layer.add_params("weight", x.device)
     layer.set_params("weight", grid.params_by_range(plain.weight))
-    layer.learn_scales(by_row)
+    layer.learn_scales("gains" if by_row else "scales")
     layer.scales.data.normal_(std=0.003)
 
     scales, params = layer.learnt_scales(), layer.params()

@@ -1,7 +1,8 @@
 """Which type llama-quantize gives each tensor, as its `llama_tensor_get_type` chooses."""
 
-from functools import cache
+from functools import cache, partial
 
+from hwqat.grids.i_quants import FORMATS
 from hwqat.grids.schemes import GRIDS, MIXES
 from hwqat.models.spec import ModelSpec
 from hwqat.targets.gguf.families.table import prefers_float, unbroken_width
@@ -13,11 +14,11 @@ FALLBACKS = {
     "q4_k": "q5_0",
     "q5_k": "q5_1",
     "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
+    **dict.fromkeys(("iq4_xs", *FORMATS), "iq4_nl"),
 }
 KINDS = {
     # A fused layer counts as the values in it.
-    **dict.fromkeys(("v_proj", "in_proj_qkv", "in_proj_qkvz", "query_key_value", "attn.c_attn"), "value"),
+    **dict.fromkeys(("v_proj", "in_proj_qkv", "query_key_value", "attn.c_attn"), "value"),
     **dict.fromkeys(("o_proj", "self_attn.out_proj", "attn.c_proj", "attention.dense"), "output"),
     **dict.fromkeys(("down_proj", "mlp.c_proj", "dense_4h_to_h", ".w2", "output_linear"), "down"),
     "k_proj": "key",
@@ -27,7 +28,7 @@ LEFT_IN_FLOAT = "per_layer_model_projection.weight"
 
 def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
     """Return a tensor's type under the mix or type `asked`, or None if it stays in float."""
-    if prefers_float(spec, key):
+    if spec.structure.for_llama_cpp and prefers_float(spec, key):
         return None
     structure, name = spec.structure, MIXES.get(asked, asked)
     if structure.role(key) == "embedding":
@@ -46,7 +47,8 @@ def tensor_type(spec: ModelSpec, key: str, asked: str) -> str | None:
 def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
     """Return the type that the mix gives a tensor, or None for its base type."""
     structure, config = spec.structure, spec.config.get_text_config()
-    kind = _kind(key)
+    kind_of = partial(_kind, splits_gates=structure.for_llama_cpp)
+    kind = kind_of(key)
     place = next((n for n, block in enumerate(structure.blocks) if key.startswith(f"{block}.")), None)
     if place is None:
         return None
@@ -54,7 +56,7 @@ def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
     has_8_experts = any(structure.shapes[one][0] == 8 for one in structure.experts)
     # Not every block of a hybrid has each kind. Values count among themselves, and so do plain MLPs.
     if kind == "value" or (kind == "down" and not structure.experts):
-        alike = [one for one in structure.keys if _kind(one) == kind and structure.is_in_block(one)]
+        alike = [one for one in structure.keys if kind_of(one) == kind and structure.is_in_block(one)]
         place, depth = alike.index(key), len(alike) if kind == "value" else depth
     # The first and the last eighth of the blocks, and every third between.
     more_bits = place < depth // 8 or place >= 7 * depth // 8 or (place - depth // 8) % 3 == 2
@@ -81,6 +83,9 @@ def _in_mix(spec: ModelSpec, key: str, mix: str) -> str | None:
 
 
 @cache
-def _kind(key: str) -> str | None:
+def _kind(key: str, splits_gates: bool) -> str | None:
+    """Return a tensor's kind. Only its GGUF file splits the gates from the values of Qwen3-Next's layer."""
     layer = key.removesuffix(".weight")
+    if splits_gates and layer.endswith("in_proj_qkvz"):
+        return "value"
     return next((kind for ending, kind in KINDS.items() if layer.endswith(ending)), None)

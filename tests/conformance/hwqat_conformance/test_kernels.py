@@ -37,6 +37,8 @@ def offering(offer, kernel):
 @pytest.mark.parametrize("kernel", LAYER_KERNELS)
 @pytest.mark.parametrize("name", [*GRIDS, "w4a8-asym", "w4a16-asym"])
 def test_kernel(backend, name, kernel, dtype):
+    if GRIDS[name.removesuffix(ASYMMETRIC)].has_vectors:
+        pytest.importorskip("gguf")  # which has the codebooks
     tried = False
     for out_features, in_features, rows, group_size, scale_dtype in LAYERS:
         plain = GRIDS[name.removesuffix(ASYMMETRIC)]

@@ -1,8 +1,14 @@
 """The schemes that the recipes' examples leave out, on the device against the host's reference."""
 
 import pytest
+import torch
 
 import hwqat
+from hwqat.calibration.gptq import round_rows
+from hwqat.calibration.statistics import LayerStatistics
+from hwqat.grids.schemes import grid_of, make_scheme
+from hwqat.kernels.device import DeviceContext
+from hwqat.plan_log import PlanLog
 
 
 @pytest.mark.parametrize(
@@ -25,3 +31,17 @@ def test_recipe_mixes_schemes(backend, assets, tmp_path, settings):
     tolerance = 0.05 if "w2a16" in settings["quant.layers"] else 0.01
     assert found.result.perplexity == pytest.approx(expected.result.perplexity, rel=tolerance)
     assert found.result.perplexity < found.ptq.perplexity
+
+
+@pytest.mark.parametrize("name", ["iq2_xxs", "iq1_s"])
+def test_a_layer_is_calibrated_on_a_codebook(backend, name):
+    pytest.importorskip("gguf")
+    grid, context = grid_of(make_scheme(name)), DeviceContext.open(backend, PlanLog(), "fp32")
+    weight, mixing, x = torch.randn(864, 256, generator=torch.Generator().manual_seed(0)).split([8, 256, 600])
+    x, given = x @ mixing, weight.to(backend.device)
+    (sums := LayerStatistics(given[None], context)).add(x.to(backend.device))
+    values, params = round_rows(*sums.solve(grid.rounded_together), grid, True, context.solver)
+    assert torch.equal(grid.encode(values, params).dequantize(torch.float32).cpu(), values.cpu())
+    plain = grid.encode(given).dequantize(torch.float32).cpu()
+    assert (plain == grid.encode(weight).dequantize(torch.float32)).float().mean() > 0.95
+    assert (x @ (values.cpu() - weight).T).norm() < 0.85 * (x @ (plain - weight).T).norm()
