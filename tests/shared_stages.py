@@ -8,7 +8,8 @@ from tempfile import mkdtemp
 from hwqat.output.manifest import MANIFEST, read_manifest
 from hwqat.output.stage_cache import Entry, StageCache
 
-MODELS = "text", "float", "rounded", "calibrated"  # which a run moves, or keeps beside its checkpoints
+# Those that a run moves, or keeps beside its checkpoints.
+MODELS = "text", "endings", "float", "rounded", "calibrated", "answers"
 
 
 def share_stages(patch, shared):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hwqat.output.advice import what_training_added
+from hwqat.output.advice import how_answers_end, what_training_added
 from hwqat.output.ledger import Ledger
 from hwqat.output.model_folder import STAGES
 from hwqat.output.report import Quality, Report, Speed
@@ -12,7 +12,7 @@ from hwqat.terminal import say
 def print_summary(report: Report) -> None:
     if report.quality:
         print("\n".join(_quality(report, report.quality)))
-    if line := what_training_added(report):
+    for line in filter(None, (what_training_added(report), how_answers_end(report))):
         print(line)
     for task, metrics in (report.tasks or {}).items():
         print(f"{task}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))

@@ -205,9 +205,9 @@ class TrainedQuantization(Quantization):
     """Steps to train in float before quantization starts."""
     backward: Literal["exact", "int8"] = "exact"
     """int8 computes the gradients of w4a8 and w8a8 layers in integers, which is faster but noisier."""
-    learn: Literal["auto", "weights", "scales", "gains"] = "auto"
-    """What is trained. scales (with norms and biases) and gains (one factor for each row) keep the codes
-    fixed. auto chooses gains in the default run of 8 steps, and otherwise weights."""
+    learn: Literal["auto", "weights", "scales", "units", "gains"] = "auto"
+    """What is trained. All but weights keep the codes fixed: scales trains each group's scale, units a factor
+    for each block of scales, and gains one for each row. The first two also train norms and biases."""
     keep_codes: bool = True
     """Quantize each weight once a step. false saves a byte a weight, and quantizes it in every pass."""
 
@@ -229,7 +229,8 @@ class Lora(Section):
 
 class Train(Section):
     steps: Positive | None = None
-    """Optimizer steps, which override train.epochs. Calibrated QAT on `self` takes 8 from 4 bits up."""
+    """Optimizer steps, which override train.epochs. Calibrated QAT on `self` takes 8 from 4 bits up, and
+    below that as many as read calibration's number of rows."""
     epochs: Positive = 1
     """Passes over the data."""
     steps_per_epoch: Positive | None = None
@@ -355,7 +356,8 @@ class MakingConfig(RunConfig):
     max_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(byte_size)] | None = None
     """The most memory that the run may use on each device, such as 6GB. null means what the device has."""
     report_samples: Count = 2
-    """How many held-out rows the model continues for the report, both before and after the run."""
+    """How many held-out rows the model continues for the report, both before and after the run. 0 also
+    leaves out the answers that are sampled below 4 bits, to count those that never end."""
 
 
 class TrainingConfig(MakingConfig):

@@ -49,6 +49,9 @@ class Splits:
     self_length: int = 0
     self_validation_rows: int = 0
     self_validation_length: int = 0
+    answer_rows: int = 0
+    """Rows for training that are written only once the model is calibrated."""
+    answer_length: int = 0
     chat_opening: list[int] = field(default_factory=list)
     """What comes before the user's first words, for the model to go on from."""
     turn_ends: frozenset[int] = frozenset()
@@ -77,22 +80,26 @@ class Splits:
 
     @property
     def train_rows(self) -> int:
-        return len(self.train) + self.self_rows
+        return len(self.train) + self.self_rows + self.answer_rows
 
     @property
     def train_tokens(self) -> int:
-        return self.train.tokens + self.self_rows * self.self_length
+        return self.train.tokens + self.self_rows * self.self_length + self.answer_rows * self.answer_length
 
     @property
     def longest(self) -> int:
         """Tokens in the longest training row. A preference pair is one row."""
-        return max(self.self_length if self.self_rows else 0, max(map(len, self.train), default=0))
+        return max(self._longest_to_write, max(map(len, self.train), default=0))
 
     @property
     def longest_sample(self) -> int:
         """Tokens in the longest training sample, before packing."""
         lasts = (int(row.table[2].max()) + 1 for row in self.train)
-        return max(self.self_length if self.self_rows else 0, max(lasts, default=0))
+        return max(self._longest_to_write, max(lasts, default=0))
+
+    @property
+    def _longest_to_write(self) -> int:
+        return max(self.self_length if self.self_rows else 0, self.answer_length)
 
     def with_self(self, written: Iterable[Sample]) -> "Splits":
         """Return the splits with the rows that the model wrote."""

@@ -68,7 +68,18 @@ def what_training_added(report: Report) -> str | None:
     if share >= WORTHWHILE:
         return f"Training took {share:.0%} off the {name} model's KL. More train.steps may take off more."
     added = f"took {share:.1%} off the {name} model's KL" if share >= 0.0005 else "added nothing measurable"
-    return f"Training {added}. It pays more at 2 and 3 bits, and in longer runs on your own data.train."
+    return f"Training {added}. It pays more with fewer bits, and in longer runs on your own data.train."
+
+
+def how_answers_end(report: Report) -> str | None:
+    if not (found := report.endings):
+        return None
+    before, after = found.float, found.result
+    return (
+        f"Of {after.answers} sampled answers, {after.looping / after.answers:.0%} loop and "
+        f"{after.unfinished / after.answers:.0%} more do not stop within {found.tokens:,} tokens. The float "
+        f"model has {before.looping / before.answers:.0%} and {before.unfinished / before.answers:.0%}."
+    )
 
 
 def shipped_bytes(report: Report, quality: Quality) -> int:

@@ -60,6 +60,7 @@ def report_page(report: Report, metrics: Path | None) -> str:
             )
         )
     words = {"opening": advice.in_plain_words(report), "next_steps": advice.next_steps(report)}
+    words["endings"] = advice.how_answers_end(report)
     drawn = {"charts": plots, "by_size": _by_size(report), "width": charts.WIDTH, "height": charts.HEIGHT}
     size = report.quality and advice.shipped_bytes(report, report.quality)
     return render("report.html", report=report, size=size, **words, **drawn)

@@ -96,6 +96,22 @@ class Continuation(Record):
     after: str
 
 
+class Endings(Record):
+    """Of a model's sampled answers."""
+
+    answers: int
+    looping: int
+    unfinished: int
+    """Those that had neither looped nor stopped when their room ran out."""
+
+
+class AnswerEndings(Record):
+    tokens: int
+    """The room for a question and its answer."""
+    float: Endings
+    result: Endings
+
+
 class TargetRecord(Record):
     name: str
     path: str
@@ -120,6 +136,7 @@ class Results(Record):
     tasks: dict[str, dict[str, float]] | None = None
     text: str | None = None
     samples: list[Continuation] | None = None
+    endings: AnswerEndings | None = None
     quantized_share: float | None = None
     layers: list[Layer] | None = None
     estimates: list[Estimate] | None = None

@@ -7,8 +7,9 @@ from functools import partial
 from hwqat.config.schema import MakingConfig
 from hwqat.output.folder import Output
 from hwqat.output.model_folder import ModelOutput
-from hwqat.output.report import Results
-from hwqat.pipeline.measuring import load_data, load_float, measure_float
+from hwqat.output.report import Results, Stage
+from hwqat.pipeline.answering import float_endings, with_answers
+from hwqat.pipeline.measuring import Candidate, load_data, load_float, measure_float
 from hwqat.pipeline.publishing import publish
 from hwqat.pipeline.quantizing import (
     allocate_bits,
@@ -29,17 +30,20 @@ def make_model(run: Run) -> Results:
     """
     float_model = Lazy(load_float, run)
     data = load_data(run, float_model)
+    endings = float_endings(run, float_model)
     reference = measure_float(run, data, float_model)
     sensitivity = Lazy(measure_sensitivity, run, data)
     run = allocate_bits(run, data, sensitivity)
     calibration = Lazy(calibrate, run, data, sensitivity)
-    stages = {
+    stages: dict[Stage, Callable[[], Candidate]] = {
         "ptq": partial(round_to_nearest, run, reference),
         "calibrated": partial(save_calibrated, run, reference, data, calibration),
-        "trained": partial(train, run, reference, data, calibration),
+        "trained": lambda: train(run, reference, with_answers(run, data, candidates), calibration),
     }
-    candidates = {name: stages[name]() for name in run.plan.stages}
-    return publish(run, reference, candidates, best(candidates))
+    candidates: dict[Stage, Candidate] = {}
+    for name in run.plan.stages:
+        candidates[name] = stages[name]()
+    return publish(run, reference, candidates, best(candidates), endings)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ On several ranks all of them measure the same rows, and so keep in step.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from hwqat.inference.int8_model import int8_model
 from hwqat.inference.self_text import write_self_text
 from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
 from hwqat.output.report import Continuation, Experts, Layer, Record, Score, Speed
-from hwqat.output.stage_cache import Entry, Write, load_tensors, save_tensors
+from hwqat.output.stage_cache import Entry, StageCache, Write, load_tensors, save_tensors
 from hwqat.pipeline.run import Lazy, Run
 from hwqat.sources.source import ModelSource
 from hwqat.targets.saving import Saved, read_weights
@@ -69,20 +69,31 @@ def load_data(run: Run, float_model: Lazy[LanguageModel]) -> Splits:
     """Return the planned data, with the `self` rows that the float model writes."""
     data, seed, source = run.plan.data, run.plan.config.seed, run.setup.source
 
+    def write() -> Iterator[Sample]:
+        model = None if run.setup.sharding else int8_model(source, run.weights(), run.context)
+        return write_self_text(model or float_model(), source.tokenizer, data, seed)
+
+    if not any(rows for rows, _ in data.to_write):
+        return data
+    return data.with_self(
+        kept_rows(run, run.cache.given(seed, data.to_write, data.chat_opening), "text", write)
+    )
+
+
+def kept_rows(
+    run: Run, cache: StageCache, stage: str, make: Callable[[], Iterable[Sample]]
+) -> Iterator[Sample]:
+    """Yield the rows that `make` has a model write, unless the cache has them."""
+
     def write(folder: Path) -> dict[str, Any]:
         with run.context.stage("writing"):
-            model = None if run.setup.sharding else int8_model(source, run.weights(), run.context)
-            rows = Corpus(write_self_text(model or float_model(), source.tokenizer, data, seed))
-            del model
+            rows = Corpus(make())
         lines = (json.dumps({"input_ids": row.table[0].tolist()}) + "\n" for row in rows)
         collectives.on_lead(lambda: (folder / "self.jsonl").write_text("".join(lines)))
         return {}
 
-    if not any(rows for rows, _ in data.to_write):
-        return data
-    entry = run.cache.given(seed, data.to_write, data.chat_opening).once("text", write, lasting=True)
-    with (entry.folder / "self.jsonl").open() as file:
-        return data.with_self(Sample.of(json.loads(line)["input_ids"]) for line in file)
+    with (cache.once(stage, write, lasting=True).folder / "self.jsonl").open() as file:
+        yield from (Sample.of(json.loads(line)["input_ids"]) for line in file)
 
 
 def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> Reference:
@@ -107,6 +118,7 @@ def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> R
         )
 
     if not len(data.held_out):
+        float_model.release()
         return Reference(data, None, {}, [])
     entry = run.cache.given(_scored_rows(data), samples, data.packed).once("float", write, lasting=True)
     float_model.release()
@@ -137,7 +149,7 @@ def candidate(
 
     measured = Measured(**(entry := keep(write)).record["measured"])
     if entry.record.get("rows") != _scored_rows(reference.data):
-        measured = _scored(run, reference, measured, lambda: _reopened(run, entry.folder))
+        measured = _scored(run, reference, measured, lambda: reopened(run, entry.folder)[0])
     return Candidate(entry, measured)
 
 
@@ -146,7 +158,9 @@ def write_samples(run: Run, reference: Reference, folder: Path) -> list[Continua
     if not (before := reference.continuations):
         return []
     with run.context.stage("measuring"):
-        after = continuations(_reopened(run, folder), run.setup.source, reference.data.held_out, len(before))
+        after = continuations(
+            reopened(run, folder)[0], run.setup.source, reference.data.held_out, len(before)
+        )
     return [
         Continuation(prompt=one, before=old, after=new)
         for (one, new), old in zip(after, before, strict=False)
@@ -165,9 +179,9 @@ def _scored(
     return measured.model_copy(update={"score": found, "validation_kl": kl})
 
 
-def _reopened(run: Run, folder: Path) -> LanguageModel:
+def reopened(run: Run, folder: Path) -> tuple[LanguageModel, ModelSource]:
     source = ModelSource(str(folder), run.setup.source.trust_remote_code)
-    return run.setup.packed_model(source, read_weights(source))
+    return run.setup.packed_model(source, read_weights(source)), source
 
 
 def _scored_rows(data: Splits) -> list[int]:

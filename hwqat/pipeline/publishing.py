@@ -7,8 +7,9 @@ from pathlib import Path
 
 from hwqat.distributed import collectives, world
 from hwqat.output.ledger import free_name
-from hwqat.output.report import Results, Stage, TargetRecord
+from hwqat.output.report import Endings, Results, Stage, TargetRecord
 from hwqat.pipeline import verdict
+from hwqat.pipeline.answering import compare_endings
 from hwqat.pipeline.measuring import Candidate, Reference, write_samples
 from hwqat.pipeline.run import Run
 from hwqat.sources.source import ModelSource
@@ -18,7 +19,13 @@ from hwqat.targets.registry import RUNTIMES, find_target
 from hwqat.terminal import say
 
 
-def publish(run: Run, reference: Reference, candidates: Mapping[Stage, Candidate], shipped: Stage) -> Results:
+def publish(
+    run: Run,
+    reference: Reference,
+    candidates: Mapping[Stage, Candidate],
+    shipped: Stage,
+    float_endings: Endings | None,
+) -> Results:
     run.weights.release()
     folder, models = run.output / "model", {stage: one.measured for stage, one in candidates.items()}
     run.cache.take_files(candidates[shipped].entry, folder)
@@ -28,6 +35,7 @@ def publish(run: Run, reference: Reference, candidates: Mapping[Stage, Candidate
         for place in filter(Path.is_dir, (folder, run.output / "adapter")):
             collectives.on_lead(partial(save_tokenizer, run.plan.tokenizer, place))
     samples = write_samples(run, reference, folder)
+    endings = compare_endings(run, float_endings, folder)
     experts = models["calibrated"].experts if "calibrated" in models and shipped != "ptq" else None
     if experts and experts.unreached:
         run.plan.log.note(
@@ -47,6 +55,7 @@ def publish(run: Run, reference: Reference, candidates: Mapping[Stage, Candidate
         speed=models["trained"].speed if "trained" in models else None,
         quality=quality,
         samples=samples or None,
+        endings=endings,
         layers=models[shipped].layers,
         quantized_share=models[shipped].quantized_share,
         estimates=(run.allocation and run.allocation.estimates) or None,

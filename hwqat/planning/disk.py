@@ -10,7 +10,7 @@ from hwqat.calibration.sensitivity import TOKENS_A_ROUND
 from hwqat.distributed import collectives, world
 from hwqat.errors import RunError
 from hwqat.inference.model import frozen_dtype
-from hwqat.inference.self_text import MAX_ROWS_AT_ONCE
+from hwqat.inference.sampling import MAX_ROWS_AT_ONCE
 from hwqat.kernels.device import HOST
 from hwqat.output.model_folder import STAGES, ModelOutput
 from hwqat.pipeline.run import RunPlan
@@ -151,11 +151,12 @@ def _early_bytes(plan: RunPlan) -> float:
     """Return the most that waits in nameless files while text is written and blocks are calibrated."""
     setup, sizes, tokens = plan.setup, BlockSizes.of(plan.setup.source.structure), calibration_tokens(plan)
     memory, blocks = setup.context.memory, len(setup.source.structure.blocks)
-    written = max(min(rows, MAX_ROWS_AT_ONCE) * length for rows, length in plan.data.to_write)
+    parts = *plan.data.to_write, (plan.data.answer_rows, plan.data.answer_length)
+    written = max(min(rows, MAX_ROWS_AT_ONCE) * length for rows, length in parts)
     most = min(memory.kv_cache_bytes, max(4 * setup.source.structure.parameters, 1e9))
     cache = min(most, 2 * 4 * blocks * sizes.width * written) * (setup.context.device == HOST)
     states = 4 * min(tokens, TOKENS_A_ROUND) * (blocks + 1) * sizes.width
-    waiting = 4 * tokens * (5 * sizes.width + sizes.inputs + sizes.widest) * memory.spills_activations
+    waiting = 4 * tokens * (8 * sizes.width + sizes.inputs + sizes.widest) * memory.spills_activations
     return (max(cache, states, waiting) + _head_bytes(plan)) * world.size()
 
 

@@ -2,6 +2,8 @@
 
 from hwqat.distributed import world
 from hwqat.grids.schemes import grid_of
+from hwqat.inference.answers import answer_length
+from hwqat.pipeline.answering import ANSWERS, counts_endings
 from hwqat.pipeline.run import RunPlan
 from hwqat.planning.speeds import Speeds
 from hwqat.planning.stage_memory import BlockSizes
@@ -35,9 +37,13 @@ def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
     between = PASSES_AN_ACTIVATION * value * depth * (sizes.inputs + sizes.outputs)
     blocks, int8_blocks = (sizes.in_blocks * each + between for each in (product, int8))
     head = sizes.vocabulary * (sizes.width * product + PASSES_A_LOGIT * value)
+    answered = data.answer_rows * data.answer_length + (
+        2 * ANSWERS * answer_length(setup.source) if counts_endings(plan) else 0
+    )
     stages = {
         "writing": WRITING * sum(rows * length for rows, length in data.to_write) * (int8_blocks + head),
         "measuring": held_out * (blocks + head + len(plan.stages) * (blocks + 2 * head)),
+        "answering": WRITING * answered * (blocks + head),
         "saving": len(plan.stages) * PASSES_A_SAVE * value * structure.parameters,
         "training": 0.0,
     }

@@ -13,12 +13,15 @@ from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
 from hwqat.data.validation import with_validation
 from hwqat.distributed import world
 from hwqat.errors import OnlyConfig, UserError
+from hwqat.inference.answers import answer_length
 from hwqat.inference.model import frozen_dtype
 from hwqat.output.model_folder import Claim, ModelOutput
+from hwqat.pipeline.answering import has_room
 from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.run import RunPlan
 from hwqat.pipeline.training_plan import TrainingPlan
+from hwqat.plan_log import PlanLog
 from hwqat.planning.context import RunContext
 from hwqat.planning.defaults import calibration_rows, with_defaults
 from hwqat.planning.disk import DiskPlan
@@ -78,13 +81,16 @@ def training_job(
     """Plan to train every weight or else `lora` adapters, through any `quant.scheme` of the config.
 
     `dropout=False` turns off the model's own, for an objective that compares the model with itself.
-    `default_steps` is the length of a calibrated run on `self` text for which the user gave none.
+    `default_steps` is the length of a calibrated run on `self` text for which the user gave none. Below
+    4 bits such a run reads as many rows as calibration does.
     """
     _check_config(config, objective, lora, source, fp32=run.context.dtype == torch.float32)
     earlier = earlier_run(run, trains=True)
     setup, budget = _trained_setup(config, run, source, objective, lora)
     setup = replace(setup, dropout=dropout, targets=config.train.targets)
-    config = with_defaults(config, setup, run, earlier, default_lr, default_steps)
+    config = with_defaults(
+        config, setup, run, earlier, default_lr, default_steps, isinstance(objective, Distill)
+    )
     run.log.decide("objective", str(objective))
     if earlier:  # it keeps its method, however much memory it finds now
         run = replace(run, given_keys=run.given_keys | {LEARN, TOP_K})
@@ -95,10 +101,7 @@ def training_job(
         # Calibration fits its rows so closely that training on them would find only noise.
         splits = replace(splits, self_calibration_rows=(rows := calibration_rows(setup, config.data)))
         run.log.decide("calibration", f"{rows:,} more rows of self, which training does not read")
-    teacher = objective.teacher if isinstance(objective, Distill) and objective.kl_share == 1 else None
-    imitates = bool(
-        setup.quant and teacher and (teacher.location, teacher.adapter) == (source.location, source.adapter)
-    )
+    imitates = _imitates(setup, objective)
     splits = _completed(splits, config.data, setup, run, imitates)
     training = _with_length(method.plan(run.log), splits, earlier)
     trained = f"{method.trained_parameters / 1e6:,.1f}M parameters"
@@ -176,8 +179,28 @@ def _fit_to_memory(asked: Method, run: RunContext) -> tuple[Method, Splits]:
         fit_training(asked, length, None, run).plan(run.log)
         run.log.note(f"The memory is for rows of {length:,} tokens, which data.max_seq_len sets.")
         raise OnlyConfig(f"{source.name} has no tokenizer and no weights, so it cannot be trained.")
-    data = run.open_data(config, source, asked.objective.pairs)
+    data = _with_answer_rows(run.open_data(config, source, asked.objective.pairs), asked, run.log)
     return fit_training(asked, data.longest, data.longest_sample if config.packed else None, run), data
+
+
+def _with_answer_rows(data: Splits, method: Method, log: PlanLog) -> Splits:
+    """Return the data with answers in the place of half the `self` rows, for a chat model below 4 bits."""
+    setup, rows = method.setup, data.self_rows // 2
+    is_wanted = setup.learn == "units" and setup.quant and setup.quant.assignment.is_below_4_bits
+    if not (is_wanted and rows and _imitates(setup, method.objective) and has_room(data, setup.source)):
+        return data
+    length = method.config.data.max_seq_len or answer_length(setup.source)
+    log.decide(
+        "answers",
+        f"{rows:,} rows of self are by the calibrated model, of {length:,} tokens each",
+    )
+    return replace(data, self_rows=data.self_rows - rows, answer_rows=rows, answer_length=length)
+
+
+def _imitates(setup: ModelSetup, objective: Objective) -> bool:
+    teacher = objective.teacher if isinstance(objective, Distill) and objective.kl_share == 1 else None
+    own = setup.source.location, setup.source.adapter
+    return bool(setup.quant and teacher and (teacher.location, teacher.adapter) == own)
 
 
 def _with_length(plan: TrainingPlan, data: Splits, earlier: EarlierRun | None) -> TrainingPlan:

@@ -55,7 +55,9 @@ class Method:
         if count := config.train.teacher_top_k:
             log.decide("objective", f"{self.objective}, whose {count} likeliest tokens are stored")
         dtype = next(parameter.dtype for parameter in model.parameters() if parameter.requires_grad)
-        optimizer = OptimizerPlan(config, dtype, context, log)
+        quant, learns_units = self.setup.quant, self.setup.learn == "units"
+        vector_unit = grid_of(quant.assignment.main).gain_unit if quant and learns_units else None
+        optimizer = OptimizerPlan(config, dtype, context, log, vector_unit)
         options = BlockOptions(config, model, context, log)
         return TrainingPlan(config, self.objective, self.frozen, optimizer, options)
 

@@ -30,7 +30,8 @@ class EarlierRun:
     def value(self, key: str) -> Any:
         """Return what the run had for SECTION.KEY."""
         section, _, name = key.partition(".")
-        return self.identity.settings[section][name]
+        value = self.identity.settings[section][name]
+        return tuple(value) if key == "optimizer.betas" else value  # JSON made it a list
 
 
 def earlier_run(run: RunContext, trains: bool) -> EarlierRun | None:

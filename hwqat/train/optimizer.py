@@ -24,9 +24,19 @@ class OptimizerPlan:
     """How the config's optimizer runs on this backend. Refuses what cannot work."""
 
     def __init__(
-        self, config: TrainingConfig, dtype: torch.dtype, context: DeviceContext, log: PlanLog
+        self,
+        config: TrainingConfig,
+        dtype: torch.dtype,
+        context: DeviceContext,
+        log: PlanLog,
+        vector_unit: float | None = None,
     ) -> None:
-        """Settle the optimizer for trained parameters of that `dtype`."""
+        """Settle the optimizer for trained parameters of that `dtype`.
+
+        With a `vector_unit`, each update of a norm or a bias is multiplied by that times the value's size.
+        Such values differ a hundredfold within a model, so no one rate suits them.
+        """
+        self.vector_unit = vector_unit
         settings, backend = config.optimizer, context.backend
         self.settings = settings
         self.clip = config.train.clip_grad_norm
@@ -174,6 +184,8 @@ class Updater:
         if not ready:
             return
         stepped = [self.stepped[parameter] for parameter in ready]
+        vectors = [one for one in stepped if one.ndim < 2 and self.how.vector_unit]
+        starts = [one.clone() for one in vectors]
         if self.how.kernel:
             step_by_kernel(self.optimizer, self.how.kernel, stepped)
         else:
@@ -182,6 +194,8 @@ class Updater:
             every, group["params"] = group["params"], stepped
             self.optimizer.step()
             group["params"] = every
+        for vector, start in zip(vectors, starts, strict=True):
+            vector.copy_(start.lerp(vector, start.abs() * (self.how.vector_unit or 0)))
         for parameter in ready:
             self.stepped[parameter].grad = None
             if self.how.offload:

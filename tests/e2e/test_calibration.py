@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM
 
 import hwqat
 from hwqat.calibration import block, block_sequence
+from hwqat.calibration.head_smoothing import HeadSmoothing
+from hwqat.calibration.passes import Passes
 from hwqat.cli.summary import print_summary
 from hwqat.pipeline import quantizing
 from hwqat.sources.source import ModelSource
@@ -115,7 +117,7 @@ def test_the_default_run_trains_fresh_rows_over_fixed_codes_and_earns_no_warning
     assert torch.equal(trained.codes, calibrated.codes)
     assert torch.equal(trained.scales, calibrated.scales) == (scheme == "mxfp4")
     print_summary(report)
-    assert capsys.readouterr().out.count("It pays more at 2 and 3 bits") == 1
+    assert capsys.readouterr().out.count("It pays more with fewer bits") == 1
 
 
 @pytest.mark.usefixtures("ships_trained")
@@ -170,3 +172,38 @@ def test_smoothing_is_checked_in_true_fp32_and_the_programs_precision_comes_back
     monkeypatch.setattr(block, "fold", lambda *given: seen.add(switch.fp32_precision) or fold(*given))
     quantize("quant.calibration_tokens=256")
     assert (seen, switch.fp32_precision) == ({"ieee"}, "tf32")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_huge_inputs_that_only_shift_the_logits_do_not_drown_the_heads_others(run, tmp_path, family):
+    """llama.cpp rounds the head's input to int8, in blocks of 256 under this scheme."""
+    source = ModelSource(make_model(tmp_path / "source", family, hidden_size=256, num_hidden_layers=1))
+    model = source.load_with_transformers()
+    norm = model.transformer.ln_f if family == "gpt2" else model.model.norm
+    with torch.no_grad():
+        norm.weight[[3, 200]] = 300.0
+        model.lm_head.weight[:, [3, 200]] *= 0.001
+        model.lm_head.weight[:, [3, 200]] += 0.02
+    model.save_pretrained(tmp_path / "source")
+    settings = f"model={tmp_path / 'source'}", "target=llama.cpp", "quant.scheme=q6_k"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HeadSmoothing, "of", lambda *_: None)
+        drowned = run(
+            "quantize", *settings, "seed=1", "quant.calibration_tokens=300"
+        ).report.quality.calibrated.kl
+    assert run("quantize", *settings).report.quality.calibrated.kl < 0.1 * drowned
+
+
+@pytest.mark.parametrize(("family", "gains"), [("llama", True), ("biogpt", True), ("gemma2", False)])
+def test_layers_that_add_to_the_stream_take_back_its_error(run, tmp_path, monkeypatch, family, gains):
+    """BioGPT's block holds its MLP's layers itself. Gemma 2 has a norm between them and the stream."""
+    settings = (
+        f"model={make_model(tmp_path / 'source', family)}",
+        "quant.scheme=w8a16",
+        "quant.layers=layers.0.self_attn=w2a16",
+    )
+    settings += "quant.calibration_tokens=2048", "data.max_eval_tokens=400"
+    fitted = run("quantize", *settings).report.quality.calibrated.kl
+    monkeypatch.setattr(Passes, "stream_writers", lambda *_: [])
+    plain = run("quantize", *settings).report.quality.calibrated.kl
+    assert (fitted / plain < 0.98) if gains else fitted == plain, fitted / plain
