@@ -1,7 +1,7 @@
 """KL against file size, for hwqat, AutoRound and llama-quantize with an imatrix, on four kinds of text.
 
-Every file is measured as `hwqat compare` does it. llama.cpp's own KL tool then scores those of the rival's
-size. Files in --folder are used again, so empty it after a change to the code.
+Every file is measured as `hwqat compare` does it. llama.cpp's own KL tool then scores those of the rivals'
+sizes. Files in --folder are used again, so empty it after a change to the code.
 """
 
 import argparse
@@ -34,7 +34,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("wikitext", help="to measure on: WikiText-2's test split")
     parser.add_argument("gsm8k", help="to measure on: GSM8K's test split, as .jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rival", default="IQ4_XS", help="the type at whose size hwqat is trained")
+    parser.add_argument(
+        "--rivals", nargs="+", default=["IQ4_XS"], help="types at whose sizes hwqat is trained"
+    )
+    parser.add_argument("--trained-sizes", nargs="*", default=[], help="at which it is trained too")
+    parser.add_argument("--steps", type=int, default=64, help="of that training")
+    parser.add_argument("--same-text", action="store_true", help="hwqat reads imatrix_text, and not its own")
+    parser.add_argument("--calibration-tokens", type=int)
     parser.add_argument("--types", nargs="*", default=["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"])
     parser.add_argument("--sizes", nargs="*", default=["80MB"], help="at which hwqat is only calibrated")
     parser.add_argument("--autoround", nargs="*", type=float, default=[5.3], help="its bits a weight")
@@ -86,7 +92,9 @@ class Files:
         folder = self.folder / f"{recipe}-{size}"
         if not (path := folder / "model.gguf").exists():
             config = {"model": self.arguments.model, "target": "llama.cpp", "quant.size": size}
-            config |= {"train.steps": 64} if recipe == "qat" else {}
+            config |= {"quant.calibration_tokens": self.arguments.calibration_tokens}
+            config |= {"data.train": self.arguments.imatrix_text} if self.arguments.same_text else {}
+            config |= {"objective": "distill", "train.steps": self.arguments.steps} if recipe == "qat" else {}
             hwqat.run(recipe, self.arguments.device, config | {"output_dir": folder}, overwrite=True)
         return path
 
@@ -121,16 +129,18 @@ def texts(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
 def main() -> None:
     arguments = parse_arguments()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    files, kinds = Files(arguments), dict.fromkeys([arguments.rival, *arguments.types])
-    rival = files.stock(arguments.rival)
-    trained = files.ours("qat", rival.stat().st_size)
-    same_size = rival, files.before_training(trained), trained
+    files, kinds = Files(arguments), dict.fromkeys([*arguments.rivals, *arguments.types])
+    rivals = [files.stock(kind) for kind in arguments.rivals]
+    sizes = *(rival.stat().st_size for rival in rivals), *arguments.trained_sizes
+    trained = [files.ours("qat", size) for size in sizes]
+    calibrated = [files.before_training(path) for path in trained]
+    same_size = *rivals, *calibrated, *trained
     entries = [
         *((STOCK, kind, files.stock(kind)) for kind in kinds),
         *(("AutoRound", "", files.autoround(bits)) for bits in arguments.autoround),
         *((CALIBRATED, "", files.ours("quantize", size)) for size in arguments.sizes),
-        (CALIBRATED, "", same_size[1]),
-        (TRAINED, "", trained),
+        *((CALIBRATED, "", path) for path in calibrated),
+        *((TRAINED, "", path) for path in trained),
         *((name, "", Path(path)) for name, path in arguments.also),
     ]
     run, source = run_context(arguments.device, "fp32"), ModelSource(arguments.model)
