@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hwqat.grids.residuals import nearest_places
+
 RUN = 8  # weights that are rounded together
 SCORES_IN_CACHE, SCORES_A_LAUNCH = 1 << 19, 1 << 26
 SHELF = 32  # entries. Finding a least value is far quicker than finding its place, so that takes two steps.
@@ -94,9 +96,9 @@ def _rows(table: Tensor, places: Tensor) -> Tensor:
 def _on_device(codebook: VectorCodebook, device: torch.device) -> tuple[Tensor, ...]:
     """Return the entries in fp32, and the tables by which `numbers` finds them."""
     with torch.device("cpu"), torch.inference_mode(False):
-        entries, levels = codebook.entries.float(), torch.tensor(codebook.levels, dtype=torch.float32)
-        by_halves = torch.searchsorted((levels[1:] + levels[:-1]) / 2, torch.arange(-256, 257) / 2).int()
+        entries, levels = codebook.entries.float(), codebook.levels
+        by_halves = nearest_places(torch.arange(-256, 257) / 2, levels).int()
         powers = len(levels) ** torch.arange(entries.shape[1], dtype=torch.int32)
         by_ranks = torch.full((len(levels) ** entries.shape[1],), -1, dtype=torch.int32)
-        by_ranks[(torch.searchsorted(levels, entries) * powers).sum(1)] = torch.arange(len(entries)).int()
+        by_ranks[(nearest_places(entries, levels) * powers).sum(1)] = torch.arange(len(entries)).int()
         return tuple(x.to(device) for x in (entries, by_halves, powers, by_ranks))

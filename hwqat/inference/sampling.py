@@ -73,7 +73,7 @@ class Sampler:
             drawn = self._draw(scores, draws[:, place, None])
             token = torch.where(given[:, place, None] == OPEN, drawn, given[:, place, None])
             advance("")
-            return torch.zeros_like(scores).scatter_(1, token, 1.0)
+            return scores.zero_().scatter_(1, token, 1.0)
 
         def all_stopped(ids: Tensor, *_: object, **__: object) -> Tensor:
             chosen = (ids.unsqueeze(2) == stops).any(2) & (given[:, : ids.shape[1]] == OPEN)

@@ -52,6 +52,11 @@ class LayerKernels:
     def round_input(self, x: Tensor) -> Tensor:
         return self.decode(self.encode_input(x))
 
+    def round_straight_through(self, x: Tensor) -> Tensor:
+        """Return a rounded (..., in) input, whose gradient passes straight through to x."""
+        values = x.detach()
+        return self.round_input(values.flatten(0, -2)).view_as(x).to(x.dtype) + (x - values)
+
     def decode(self, operand: QuantizedWeight | Input) -> Tensor:
         if isinstance(operand, Tensor):
             return operand

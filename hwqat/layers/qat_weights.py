@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.kernels.layer_kernels import LayerKernels
-from hwqat.layers.dense import rows
 from hwqat.layers.weight_quantizer import WeightQuantizer
 
 
@@ -53,8 +52,7 @@ class WeightRounding(WeightQuantizer):
             values["padding_idx"] = None
             args = torch.arange(ids.numel(), device=ids.device).view_as(ids), *args[1:]
         elif self.enabled and args and (kernels := self.by_weight.get("weight")) and kernels.activations:
-            x = args[0].detach()  # of a head
-            args = kernels.round_input(rows(x)).view_as(x).to(x.dtype) + (args[0] - x), *args[1:]
+            args = kernels.round_straight_through(args[0]), *args[1:]  # of a head
         values |= {name: self.rounded(name, values[name], ids=ids) for name in self.by_weight}
         own = vars(owner)  # Python looks here before torch looks among the parameters
         own.update(values, hidden_attributes={name: own[name] for name in values if name in own})

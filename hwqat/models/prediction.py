@@ -132,8 +132,8 @@ class LanguageModel:
             weight = aliases[0] if aliases else head.weight
         hidden = inputs[0].flatten(0, -2).index_select(0, supervised)
         hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
-        if kernels and kernels.activations and len(hidden):  # the gradient passes straight through
-            hidden = kernels.round_input(hidden.detach()) + (hidden - hidden.detach())
+        if kernels and kernels.activations and len(hidden):
+            hidden = kernels.round_straight_through(hidden)
         return Prediction(hidden, weight, head.bias, self.transform, context.matmul, context.model_kernels)
 
     def _text(self, ids: Tensor) -> dict[str, Tensor]:

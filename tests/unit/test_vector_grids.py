@@ -9,18 +9,13 @@ from hypothesis import strategies as st
 from hwqat.calibration.gptq import round_alone, round_rows
 from hwqat.calibration.statistics import LayerStatistics
 from hwqat.grids.i_quants import FORMATS, OddMultiples
-from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.solver import round_vectors
 from hwqat.targets.gguf.blocks import from_blocks, to_blocks
 from shortcuts import on_cpu
-from unit.test_ggml_grids import awkward, kind
+from unit.test_ggml_grids import awkward, grid_named, kind
 
 pytestmark = pytest.mark.arithmetic
-
-
-def grid_named(name):
-    return grid_of(make_scheme(name))
 
 
 def random(*shape, seed=0):
