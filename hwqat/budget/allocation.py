@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from hwqat.budget.choices import Budget
 from hwqat.budget.knapsack import Knapsack
@@ -13,13 +14,17 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.models.prepare import QuantPlan
 from hwqat.output.report import BitAllocation, Estimate
+from hwqat.output.stage_cache import StageCache, Tensors
 from hwqat.plan_log import PlanLog
 
 CURVE_POINTS = 40
 
 
-def allocate(data: CalibrationSet, budget: Budget, signed: bool) -> BitAllocation:
-    """Return the schemes with the least estimated KL that fit the budget."""
+def allocate(data: CalibrationSet, budget: Budget, signed: bool, cache: StageCache) -> BitAllocation:
+    """Return the schemes with the least estimated KL that fit the budget.
+
+    The estimates do not depend on the size, and the cache keeps the lead's, so that the ranks agree.
+    """
     ties = budget.rest.structure.ties
     wanted = {
         key: [one.scheme for one in choice.options if one.scheme]
@@ -27,7 +32,13 @@ def allocate(data: CalibrationSet, budget: Budget, signed: bool) -> BitAllocatio
         for key in choice.keys
         if key not in ties
     }
-    found = _best(budget, estimate_losses(data, wanted, signed))
+
+    def estimate() -> Tensors:
+        found = estimate_losses(data, wanted, signed)
+        return {key: torch.tensor([*found[key].values()], dtype=torch.float64) for key in wanted}
+
+    stored = cache.given(repr(wanted), signed).tensors("estimates", estimate)
+    found = _best(budget, {key: dict(zip(wanted[key], stored[key].tolist(), strict=True)) for key in wanted})
     return found if data.sensitivity.count else BitAllocation(schemes=found.schemes)
 
 
@@ -54,6 +65,8 @@ def allocated(plan: QuantPlan, budget: Budget, allocation: BitAllocation, log: P
     size = budget.fixed_bytes + sum(option.bytes for option in budget.picked(allocation.schemes))
     log.decide("scheme", str(assignment))
     log.decide("size", f"{size / 1e6:,.2f} MB, of the {budget.bytes / 1e6:,.2f} MB allowed")
+    if serving := budget.serving:
+        log.decide("serving", f"{serving.as_sum(size)}, of the {serving.memory / 1e6:,.1f} MB allowed")
     return replace(plan, assignment=assignment)
 
 

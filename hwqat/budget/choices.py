@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from hwqat.budget.limit import Serving
 from hwqat.grids.scheme import Scheme
 from hwqat.models.assignment import Assignment
 
@@ -37,6 +38,7 @@ class Budget:
     choices: Sequence[Choice]
     rest: Assignment
     """For the weights that have no choice."""
+    serving: Serving | None = None
 
     @property
     def least_bytes(self) -> int:

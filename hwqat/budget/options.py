@@ -1,12 +1,11 @@
-"""From `quant.size` or `quant.bits` to each weight's options, with the bytes that they take in the target."""
+"""From a size limit to each weight's options, with the bytes that they take in the target."""
 
 from dataclasses import replace
 from importlib.util import find_spec
-from math import ceil
 
 from hwqat.budget.choices import Budget, Choice, Option
+from hwqat.budget.limit import Serving, byte_limit
 from hwqat.config.schema import Quantization
-from hwqat.errors import UserError
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, family_of, grid_of, make_side_scheme
 from hwqat.models.assignment import Assignment
@@ -38,14 +37,8 @@ def plan_budget(config: Quantization, usual: Assignment, target: Target) -> Budg
             choices += [Choice(keys, tuple(Option(one, size(keys, one)) for one in common))] if common else []
     covered = {key for choice in choices for key in choice.keys}
     fixed = sum(target.weight_bytes(usual, key) for key in structure.shapes if key not in covered)
-    limit = int(config.size or (config.bits or 0) * structure.parameters / 8)
-    budget = Budget(limit, fixed + target.header_bytes(), choices, usual)
-    if (least := budget.least_bytes) > limit:
-        asked = f"quant.size={limit / 1e6:g}MB" if config.size else f"quant.bits={config.bits:g}"
-        size_key = f"quant.size={ceil(least / 1e4) / 100:.2f}MB"
-        bits_key = f"quant.bits={ceil(800 * least / structure.parameters) / 100:g}"
-        raise UserError(f"{asked} cannot be met. The smallest that can is {size_key}, or {bits_key}.")
-    return budget
+    budget = Budget(0, fixed + target.header_bytes(), choices, usual, Serving.of(config, target))
+    return replace(budget, bytes=byte_limit(config, budget.serving, structure.parameters, budget.least_bytes))
 
 
 def _schemes(

@@ -1,53 +1,69 @@
 """The short account of a report that a run ends with."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from hwqat.output.advice import how_answers_end, what_training_added
+from hwqat.output import advice
 from hwqat.output.ledger import Ledger
 from hwqat.output.model_folder import STAGES
-from hwqat.output.report import Quality, Report, Speed
+from hwqat.output.report import Quality, Results, Speed
+from hwqat.output.tables import aligned, megabytes, quality_table, task_table
 from hwqat.terminal import say
 
 
-def print_summary(report: Report) -> None:
-    if report.quality:
-        print("\n".join(_quality(report, report.quality)))
-    for line in filter(None, (what_training_added(report), how_answers_end(report))):
+def print_summary(report: Results) -> None:
+    for line in filter(None, _of_sizes(report, report.sizes) if report.sizes else _of_one(report)):
         print(line)
-    for task, metrics in (report.tasks or {}).items():
-        print(f"{task}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     if report.speed:
         say(_speed(report.speed))
-    for warning in report.warnings or ():
-        print(f"Warning: {warning}")
+
+
+def _of_one(report: Results) -> Iterator[str | None]:
+    yield from aligned(quality_table(report))
+    if quality := report.quality:
+        yield from (_recovered(quality), advice.measured_on(quality))
+    yield from aligned(task_table(report))
+    yield from (advice.task_score(report), advice.what_training_added(report), advice.how_answers_end(report))
+    yield from (f"Warning: {warning}" for warning in report.warnings or ())
+    yield from (advice.doubt(report), advice.larger_size(report))
     if target := report.target:
-        print(f"For {target.name}: {target.path} ({target.bytes / 1e6:,.1f} MB).", *target.notes)
+        yield " ".join([f"For {target.name}: {target.path} ({megabytes(target.bytes)}).", *target.notes])
     if report.model:
-        print(f"The model is in {report.model}, and report.html beside it")
-        _print_leftovers(Path(report.model).parent)
+        yield f"The model is in {report.model}, and report.html beside it"
+        yield report.published and f"{report.published} is ready for hf upload."
+        yield _leftovers([Path(report.model).parent], "train further")
 
 
-def _print_leftovers(folder: Path) -> None:
-    if files := Ledger(folder).files("checkpoints", STAGES):
-        size = sum((folder / file).stat().st_size for file in files)
-        kept = {STAGES if file.startswith(STAGES) else "/".join(file.split("/")[:2]) for file in files}
-        names = ", ".join(str(folder / name) for name in sorted(kept, reverse=True))
-        print(f"Unless you will train further, {size / 1e6:,.1f} MB may be deleted: {names}")
+def _of_sizes(report: Results, sizes: Mapping[str, Results]) -> Iterator[str | None]:
+    quality, root = next(iter(sizes.values())).quality, Path(report.published or "").parent
+    yield from aligned(quality_table(report))
+    yield advice.measured_on(quality) if quality else None
+    yield from aligned(task_table(report))
+    yield from (f"Warning: {warning}" for warning in report.warnings or ())
+    yield advice.which_size(sizes)
+    yield f"Each size has its folder in {root}, and report.html there shows them all."
+    yield f"{report.published} is ready for hf upload."
+    yield _leftovers([root, *(root / name for name in sizes)], "add a size or train further")
 
 
-def _quality(report: Report, quality: Quality) -> list[str]:
-    distances = "" if quality.result.kl is None else f"{'KL':>9}{'top-1':>8}"
-    lines = [f"{'':<18}{'size':>12}{'perplexity':>12}{distances}"]
-    for name, score in quality.rows():
-        kl = "" if score.kl is None else f"{score.kl:>9.4f}"
-        kl += "" if score.top1 is None else f"{score.top1:>8.1%}"
-        form = ".2f" if score.perplexity < 1e6 else ".2e"
-        lines.append(f"{name:<18}{report.bytes_of(score) / 1e6:>9.1f} MB{score.perplexity:>12{form}}{kl}")
+def _leftovers(folders: list[Path], use: str) -> str | None:
+    files = [(folder, file) for folder in folders for file in Ledger(folder).files("checkpoints", STAGES)]
+    sizes = {(found := (folder / file).stat()).st_ino: found.st_size for folder, file in files}  # links once
+    kept = {folder / (STAGES if file.startswith(STAGES) else Path(file).parent) for folder, file in files}
+    names = ", ".join(map(str, sorted(kept, reverse=True)))
+    return (
+        f"Unless you will {use}, {megabytes(sum(sizes.values()))} may be deleted: {names}" if files else None
+    )
+
+
+def _recovered(quality: Quality) -> str | None:
     if quality.recovered == "undefined":
-        lines.append("Recovered: undefined, because rounding lost nothing.")
-    elif quality.recovered is not None:
-        lines.append(f"Recovered {quality.recovered:.0%} of the KL that rounding cost.")
-    return [*lines, f"Measured on {quality.tokens:,} tokens of {quality.data}."]
+        return "Recovered: undefined, because rounding lost nothing."
+    return (
+        None
+        if quality.recovered is None
+        else f"Recovered {quality.recovered:.0%} of the KL that rounding cost."
+    )
 
 
 def _speed(speed: Speed) -> str:

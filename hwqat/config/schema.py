@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from hwqat.config.text import parse_yaml
 from hwqat.config.values import (
@@ -19,6 +29,7 @@ if TYPE_CHECKING:
     from hwqat.grids.scheme import Scheme
 
 SELF = "self"
+MOST_SIZES = 16
 
 
 def _listed(value: object) -> object:
@@ -43,6 +54,16 @@ def _not_yes_or_no(value: object) -> object:
     return value
 
 
+def _one_or_several(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Check a value, or each in a list of them. A list of one is that value."""
+    if not isinstance(value := _listed(value), list):
+        return validate(value)
+    if not 0 < len(value) <= MOST_SIZES or any(isinstance(one, list | None) for one in value):
+        raise ValueError(f"should be one value, or a list of up to {MOST_SIZES}")
+    values = sorted({validate(one) for one in value})
+    return values if values[1:] else values[0]
+
+
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_yes_or_no)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_not_yes_or_no)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -50,6 +71,9 @@ Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Sources = Annotated[Name | list[Name] | None, BeforeValidator(_listed)]
 SchemeName = Annotated[str, BeforeValidator(scheme_name)]
+FileSize = Annotated[ByteSize, Field(gt=0), BeforeValidator(file_size)]
+Bits = Annotated[float, Field(gt=0, le=64), BeforeValidator(bits_per_parameter)]
+Memory = Annotated[ByteSize, Field(gt=0), BeforeValidator(byte_size)]
 RowFormat = Literal["text", "chat", "alpaca", "prompt-response", "preference", "tokens"]
 
 
@@ -153,10 +177,16 @@ class Kernels(Section):
 class Quantization(Kernels):
     scheme: SchemeName | None = None
     """How weights are stored, such as w4a8, w4a16, w8a8, fp8, q4_k_m or mlx4. docs/schemes.md has all."""
-    size: Annotated[ByteSize, Field(gt=0), BeforeValidator(file_size)] | None = None
-    """A size limit for the weight files, such as 90MB. hwqat chooses each layer's scheme to meet it."""
-    bits: Annotated[float, Field(gt=0, le=64), BeforeValidator(bits_per_parameter)] | None = None
-    """The same limit as quant.size, given in bits per parameter."""
+    size: Annotated[FileSize | list[FileSize] | None, WrapValidator(_one_or_several)] = None
+    """A size limit for the weight files, such as 90MB. hwqat chooses each layer's scheme to meet it. A list,
+    such as [75MB,90MB], makes one model for each."""
+    bits: Annotated[Bits | list[Bits] | None, WrapValidator(_one_or_several)] = None
+    """The same limit as quant.size, or a list of them, given in bits per parameter."""
+    serve_memory: Memory | None = None
+    """The memory that will serve the model, such as 8GB. The size is what the runtime's cache and buffers
+    leave of it."""
+    serve_context: Positive | None = None
+    """The tokens that this cache holds. null means 8192, or the model's context if that is shorter."""
     group_size: Positive | None = None
     """How many weights share a scale. null means 32 up to 6 bits, a whole row at 8, and 64 for MLX."""
     symmetric: bool = True
@@ -184,7 +214,11 @@ class Quantization(Kernels):
 
     @property
     def budget_key(self) -> str | None:
-        return "quant.size" if self.size else "quant.bits" if self.bits else None
+        return next(iter(self._budget_keys), None)
+
+    @property
+    def _budget_keys(self) -> list[str]:
+        return [f"quant.{name}" for name in ("size", "bits", "serve_memory") if getattr(self, name)]
 
     def layer_schemes(self) -> list[tuple[str, str]]:
         return [(pattern, name) for pattern, _, name in (entry.rpartition("=") for entry in self.layers)]
@@ -195,8 +229,10 @@ class Quantization(Kernels):
         changed = {key: value for key, value in changed.items() if (key, value) != ("learn", "weights")}
         if self.scheme is None and changed:
             raise ValueError(f"quant.{next(iter(changed))} has no effect without a quant.scheme")
-        if self.size and self.bits:
-            raise ValueError("quant.size and quant.bits set the same limit, so give one of them")
+        if len(keys := self._budget_keys) > 1:
+            raise ValueError(f"{keys[0]} and {keys[1]} set the same limit, so give one of them")
+        if self.serve_context and not self.serve_memory:
+            raise ValueError("quant.serve_context has no effect without quant.serve_memory")
         return self
 
 
@@ -347,13 +383,26 @@ class InferenceConfig(RunConfig):
     """A PEFT adapter to merge into the model."""
 
 
-class MakingConfig(RunConfig):
+class TaskConfig(RunConfig):
+    """What the recipes that can run lm-eval take."""
+
+    tasks: Names = []
+    """lm-eval tasks, by name or YAML file, or a folder of task files to run them all."""
+    include_path: Name | None = None
+    """A folder of your own task files, from which `tasks` may name some."""
+    limit: Positive | None = None
+    """Examples of each task at most."""
+    chat: bool = False
+    """Put lm-eval's prompts in the model's chat template."""
+
+
+class MakingConfig(TaskConfig):
     """What the recipes that make a model take."""
 
     target: Annotated[str, BeforeValidator(target_name)] = "transformers"
     """The runtime to make the model for: transformers, llama.cpp (also gguf or ollama), vllm, mlx or
     executorch. It sets the default scheme and the file that is written."""
-    max_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(byte_size)] | None = None
+    max_memory: Memory | None = None
     """The most memory that the run may use on each device, such as 6GB. null means what the device has."""
     report_samples: Count = 2
     """How many held-out rows the model continues for the report, both before and after the run. 0 also

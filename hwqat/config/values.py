@@ -67,6 +67,8 @@ def file_size(written: object) -> str:
     """Return `quant.size` as pydantic reads it."""
     if not SIZE.fullmatch(text := str(written).strip()) and (hint := _other_key(text)):
         raise ValueError(f"is no file size, such as 90MB. {hint}")
+    if re.search(r"[a-z] *,", text, re.IGNORECASE):
+        raise ValueError(f"has several sizes, which go in brackets: [{text}]")
     if re.fullmatch(r"[1-8](\.\d+)?", text):
         raise ValueError(f"needs a unit, as in {text}GB. For bits per parameter, set quant.bits={text}")
     return byte_size(text)

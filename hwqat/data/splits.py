@@ -8,6 +8,7 @@ from typing import Any
 
 from hwqat.config.schema import SELF, EvalData, TrainData
 from hwqat.data.messages import BadRow
+from hwqat.data.questions import questions_in
 from hwqat.data.readers import DataSource
 from hwqat.data.samples import IGNORE, Corpus, Sample, pack
 from hwqat.data.templates import PLACEHOLDER, render
@@ -37,6 +38,8 @@ class Splits:
     """The rows that the report is measured on."""
     validation: Corpus = field(default_factory=Corpus)
     """The rows by which a run chooses its best model. They are neither trained on nor reported."""
+    questions: Corpus = field(default_factory=Corpus)
+    """The held-out rows that have an answer. Each ends with that, and learns nothing else."""
     unscored: Corpus = field(default_factory=Corpus)
     """Some rows of `data.eval` that the report leaves out."""
     own_calibration: Corpus = field(default_factory=Corpus)
@@ -132,7 +135,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         raise UserError("Rows with images cannot be packed. Set data.packed=false.")
     if len(train) and len(held_out) and train[0].content == held_out[0].content:
         log.note("data.eval begins with the same row as data.train, so it may be text that the run learns.")
-    limit, unscored = config.max_eval_tokens, Corpus()
+    limit, unscored, all_of_eval = config.max_eval_tokens, Corpus(), held_out
     if not eval_names and len(train) < 2 and self_if_scarce:
         eval_names = [SELF]
     if len(held_out) and limit is not None:
@@ -146,6 +149,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         taken = set(train.spread(limit, len(train) // 10))
         held_out = Corpus(train[i] for i in sorted(taken))
         train = Corpus(sample for i, sample in enumerate(train) if i not in taken)
+    ends = {*tokenizing.turn_ends, *tokenizing.tokenizer.all_special_ids}
+    questions = questions_in(() if tokenizing.pairs else all_of_eval or held_out, ends, limit)
     described = ", ".join(SELF_DESCRIPTION if name == SELF else name for name in eval_names)
 
     length, chat_opening = tokenizing.block_length, []
@@ -163,6 +168,7 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         train=rows,
         checksums={"data.train": rows.checksum, "data.eval": held_out.checksum},
         held_out=held_out,
+        questions=questions,
         description=described or f"rows held out of {', '.join(one.name for one in train_sources)}",
         self_rows=(training.self_rows or SELF_ROWS) if SELF in train_names else 0,
         self_eval_rows=max(1, (limit or SELF_EVAL_TOKENS) // length) if SELF in eval_names else 0,
@@ -180,6 +186,8 @@ def read_splits(config: EvalData, tokenizing: Tokenizing, log: PlanLog) -> Split
         size = f"{splits.train_rows:,} rows{images}, {splits.train_tokens:,} tokens"
         log.decide("data", f"{', '.join(train_names)}: {size}")
     log.decide("held out", f"{len(held_out) + splits.self_eval_rows:,} rows: {splits.description}")
+    if len(questions):
+        log.decide("exact match", f"on {len(questions):,} held-out rows that have an answer")
     return splits
 
 

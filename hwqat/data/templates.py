@@ -23,6 +23,13 @@ def render(
     return _applied(tokenizer, messages, add_generation_prompt=add_generation_prompt, **options)
 
 
+def prompt_format(tokenizer: Any) -> str | None:
+    """Return the text that a chat model is given for one question, or None for another model."""
+    with suppress(BadRow):
+        return render(tokenizer, [{"role": "user", "content": "{prompt}"}], True)
+    return None
+
+
 def image_text(tokenizer: Any) -> str | None:
     """Return what the template writes for an image: "" if it moves that, and None if it takes none."""
     return _image_text(tokenizer, str(tokenizer.chat_template))

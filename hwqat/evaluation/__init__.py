@@ -1,1 +1,1 @@
-"""Measuring a model: perplexity and KL, sample texts, and lm-eval's tasks."""
+"""Measuring a model: perplexity and KL, exact match, sample texts, and lm-eval's tasks."""

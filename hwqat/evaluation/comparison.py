@@ -12,7 +12,7 @@ from hwqat.data.samples import Corpus
 from hwqat.errors import UserError
 from hwqat.kernels.reference import token_kl
 from hwqat.models.prediction import LanguageModel, Prediction
-from hwqat.output.report import Record
+from hwqat.output.report import Record, TaskScores
 from hwqat.terminal import progress
 
 
@@ -28,6 +28,8 @@ class Compared(Record):
     kl: Mean
     top1: Mean
     perplexity: Mean
+    exact_match: Mean | None = None
+    tasks: TaskScores | None = None
     note: str | None = None
 
 
@@ -35,6 +37,8 @@ class Comparison(Record):
     format_version: Literal[1] = 1
     data: str
     tokens: int
+    answers: int = 0
+    """How many rows the exact match is measured on."""
     models: list[Compared]
     """The float model is first."""
 

@@ -30,7 +30,7 @@ def score_float(
     They share one copy of the head, which is that of `first` if it is given.
     """
     loss, predictions = 0.0, list[Prediction]()
-    for batch in _batches(model, held_out):
+    for batch in batches(model, held_out):
         prediction = model.predict(batch)
         loss += float(token_loss(prediction, batch.targets)[0])
         first = first or prediction.with_own_head(model.context.memory.spill)
@@ -43,7 +43,7 @@ def score(model: LanguageModel, held_out: Corpus, size: int, of_float: Sequence[
     """Return the model's score, with a KL and top-1 agreement if given the float model's predictions."""
     loss = kl = agreeing = 0.0
     head = of_float[0].with_head_on(model.context.device) if of_float else None
-    for index, batch in enumerate(_batches(model, held_out)):
+    for index, batch in enumerate(batches(model, held_out)):
         teacher = head and replace(head, hidden=of_float[index].hidden.to(model.context.device))
         sums = token_scores(model.predict(batch), batch.targets, teacher)
         loss, kl, agreeing = (total + one for total, one in zip((loss, kl, agreeing), sums, strict=True))
@@ -58,7 +58,8 @@ def _score(loss: float, tokens: int, size: int, kl: float | None = None, top1: f
     return Score(perplexity=math.exp(min(loss / tokens, 700)), kl=kl, bytes=size, top1=top1)
 
 
-def _batches(model: LanguageModel, held_out: Corpus) -> Iterator[Batch]:
+def batches(model: LanguageModel, held_out: Corpus) -> Iterator[Batch]:
+    """Yield the rows in order, in batches of about `TOKENS_AT_ONCE`."""
     samples = (sample.parts()[0] for sample in held_out)  # of a preference pair, the chosen one
     rows = max(1, TOKENS_AT_ONCE * len(held_out) // held_out.tokens)
     for some in model.context.memory.each(iter(lambda: list(islice(samples, rows)), [])):

@@ -3,14 +3,21 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import DEFAULT, patch
 
+from hwqat.config.schema import TaskConfig
 from hwqat.errors import UserError, suggestion
 from hwqat.models.prediction import LanguageModel
+from hwqat.output.manifest import measure_file
+from hwqat.output.report import TaskScores
 from hwqat.plan_log import PlanLog
+from hwqat.sources.source import ModelSource
+
+BATCH_SIZE = 8
 
 
 class LmEvalTasks:
@@ -38,6 +45,9 @@ class LmEvalTasks:
                 raise UserError(f"{folder} holds no lm-eval task file.")
             named += found
         self._tasks = named
+        files = [file for name in (*tasks, *own) for file in _task_files(Path(name))]
+        self.fingerprint = named, [measure_file(file) for file in files]
+        """What tells these tasks from others: their names, and the checksums of the user's task files."""
         log.decide("tasks", ", ".join(named))
 
     def run(
@@ -49,7 +59,7 @@ class LmEvalTasks:
         max_length: int | None,
         chat: bool,
         seed: int,
-    ) -> dict[str, dict[str, float]]:
+    ) -> TaskScores:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -87,3 +97,34 @@ class LmEvalTasks:
             }
             for task, metrics in outcome["results"].items()
         }
+
+
+@dataclass(frozen=True)
+class PlannedTasks:
+    """The tasks that a config asks for, with its settings for them."""
+
+    tasks: LmEvalTasks
+    config: TaskConfig
+
+    @classmethod
+    def of(cls, config: TaskConfig, source: ModelSource, log: PlanLog) -> "PlannedTasks | None":
+        if not config.tasks:
+            if config.limit or config.include_path or config.chat:
+                raise UserError("limit, include_path and chat have no effect without tasks.")
+            return None
+        if config.chat and not source.tokenizer.chat_template:
+            raise UserError(f"chat=true needs a chat template, and {source.name} has none.")
+        return cls(LmEvalTasks(config.tasks, config.include_path, log), config)
+
+    @property
+    def fingerprint(self) -> object:
+        return self.tasks.fingerprint, self.config.limit, self.config.chat, self.config.seed
+
+    def run(self, model: LanguageModel, tokenizer: Any) -> TaskScores:
+        config = self.config
+        with model.context.stage("tasks"):
+            return self.tasks.run(model, tokenizer, config.limit, BATCH_SIZE, None, config.chat, config.seed)
+
+
+def _task_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(path.glob("**/*.yaml"))

@@ -67,7 +67,7 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
         raise UserError("This model is prepared already. For another scheme, load it again.")
     if foreign := sorted(quant_keys.keys() & {"start_step", "keep_codes"}):
         raise UserError(f"quant.{foreign[0]} needs hwqat's own trainer, so hwqat.prepare cannot honour it.")
-    if budget := sorted(quant_keys.keys() & {"size", "bits"}):
+    if budget := sorted(quant_keys.keys() & {"size", "bits", "serve_memory"}):
         raise UserError(f"quant.{budget[0]} needs data before any layer is made. Use it with hwqat.run.")
     config = load_config(_Keys, {"quant": {"scheme": scheme, **quant_keys}}).quant
     if config.learn in ("scales", "units", "gains"):

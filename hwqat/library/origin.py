@@ -6,10 +6,12 @@ from typing import Any
 
 from hwqat.errors import UserError
 from hwqat.models.spec import ModelSpec
+from hwqat.output.names import LICENCES
 from hwqat.plan_log import PlanLog
 from hwqat.sources import side_files
 from hwqat.sources.files import PROCESSOR_FILES
 from hwqat.sources.location import Location
+from hwqat.sources.origin import read_origin
 from hwqat.sources.tokenizer import as_published, load_tokenizer
 
 
@@ -25,10 +27,11 @@ def as_loaded(spec: ModelSpec, tokenizer: Any, log: PlanLog) -> tuple[ModelSpec,
             one.use_cache = True
     whole = _WithFiles(spec.name, config, spec.trust_remote_code)
     if at := Location.at_hand(spec.name, "config.json"):
-        patterns = *side_files.LICENCES, *(PROCESSOR_FILES if spec.structure.towers else ())
+        patterns = *LICENCES, *(PROCESSOR_FILES if spec.structure.towers else ())
         whole.carried_files = side_files.matching(
             at, side_files.file_names(at), patterns
         ) | side_files.own_code(at)
+        whole.origin = read_origin(at, None if at.name == spec.name else spec.name).finetuned()
     if tokenizer is None:
         return whole, None
     if not (at := Location.at_hand(getattr(tokenizer, "name_or_path", ""), "tokenizer_config.json")):

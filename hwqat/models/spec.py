@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM
 
 from hwqat.models.structure import ModelStructure
+from hwqat.output.report import Origin
 
 # Some wrappers have a causal class too, which leaves their towers out.
 AUTO_CLASSES = AutoModelForImageTextToText, AutoModelForCausalLM, AutoModelForMultimodalLM
@@ -42,6 +43,10 @@ class ModelSpec:
     def outline(self) -> Any:
         """One shared `skeleton`, for those who only look at it."""
         return self.skeleton()
+
+    @cached_property
+    def origin(self) -> Origin:
+        return Origin(name="model")
 
     @property
     def vocabulary(self) -> int:

@@ -38,6 +38,15 @@ def write_whole(path: Path, text: str) -> None:
         sync((folder / path.name).replace(path).parent)
 
 
+def link(source: Path, destination: Path) -> None:
+    """Give a file a second name, which takes no room. A file system without hard links gets a copy."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
 def files_in(path: Path) -> list[Path]:
     """Return the files in a folder, at any depth, or the path itself if it is a file."""
     return sorted(one for one in (path, *path.rglob("*")) if one.is_file())

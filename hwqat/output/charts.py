@@ -1,7 +1,7 @@
 """The geometry of the report's charts. The template draws them as SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,31 +50,43 @@ def _ticks(low: float, high: float) -> list[float]:
     return [step * n for n in range(math.floor(low / step), math.ceil((low + span) / step) + 1)]
 
 
+Points = Sequence[tuple[float, float]]
+
+
 @dataclass(frozen=True)
 class SizeChart:
-    """KL, on a logarithmic axis, against size."""
+    """A score against size."""
 
+    title: str
+    remark: str
     first: str
     last: str
     ticks: list[tuple[float, str]]
-    curve: list[tuple[float, float]]
-    marks: list[tuple[float, float, str]]
+    curve: Points
+    marks: dict[str, Points]
 
 
-def size_chart(curve: Sequence[tuple[int, float]], marks: Mapping[str, tuple[int, float]]) -> SizeChart:
-    """Lay out KL against size. Each point is bytes and a KL above zero."""
-    sizes, kls = zip(*curve, *marks.values(), strict=True)
+def size_chart(title: str, remark: str, curve: Points, marks: Mapping[str, Points], log: bool) -> SizeChart:
+    """Lay out points of bytes and a score. On a `log` axis the scores must be above zero."""
+    sizes, scores = zip(*curve, *(point for own in marks.values() for point in own), strict=True)
     left, right = 0.95 * min(sizes), 1.05 * max(sizes)
-    low, high = math.floor(math.log10(min(kls))), math.floor(math.log10(max(kls))) + 1
+    scale: Callable[[float], float] = math.log10 if log else float
+    if log:
+        ticks = [10.0**n for n in range(math.floor(scale(min(scores))), math.floor(scale(max(scores))) + 2)]
+    else:
+        ticks = _ticks(0, max(scores))
+    low, high = scale(ticks[0]), scale(ticks[-1])
 
-    def place(size: float, kl: float) -> tuple[float, float]:
-        across, down = (size - left) / (right - left), (high - math.log10(kl)) / (high - low)
+    def place(size: float, score: float) -> tuple[float, float]:
+        across, down = (size - left) / (right - left), (high - scale(score)) / (high - low)
         return round(WIDTH * across, 1), round(HEIGHT * down, 1)
 
     return SizeChart(
+        title,
+        remark,
         f"{left / 1e6:,.4g}",
         f"{right / 1e6:,.4g}",
-        [(place(left, 10.0**power)[1], f"{10.0**power:g}") for power in range(low, high + 1)],
+        [(place(left, tick)[1], f"{tick:g}") for tick in ticks],
         [place(*point) for point in curve],
-        [(*place(*point), name) for name, point in marks.items()],
+        {name: [place(*point) for point in own] for name, own in marks.items()},
     )

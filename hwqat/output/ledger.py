@@ -159,6 +159,8 @@ class Ledger:
                 self._move(path, destination / path.name)
             sync(destination)
             source.rmdir()
+        elif source.is_file() and destination.exists() and source.samefile(destination):
+            source.unlink()  # to rename one of a file's links to another does nothing
         elif source.exists():
             if not (destination.is_file() and filecmp.cmp(source, destination, shallow=False)):
                 self._make_way(destination)

@@ -6,7 +6,7 @@ new run's finished stages.
 """
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +19,15 @@ from hwqat.config.writing import to_yaml
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.output.atomic import complete, make_empty, partial, write_whole
+from hwqat.output.card import THIS_FOLDER, model_card, runtime_of
 from hwqat.output.folder import Output
 from hwqat.output.ledger import LEDGER, Ledger, free_name
 from hwqat.output.migration import OLD_STAGES
-from hwqat.output.names import LOCK, LOGS, RESULTS
-from hwqat.output.pages import model_card
+from hwqat.output.names import CARD, LOCK, LOGS, PUBLISH, RESULTS
 from hwqat.output.protection import CHECKPOINT, protect_inputs, protect_users_files
-from hwqat.output.report import Report
+from hwqat.output.report import Description, Origin, Report
 from hwqat.output.report_files import read_report, write_report
+from hwqat.output.upload_folder import write_upload_folder
 from hwqat.terminal import say
 
 STAGES = ".stages"
@@ -50,8 +51,19 @@ class Claim:
 class ModelOutput(Output):
     """It holds the folder's lock until it is closed. The system frees that however the run ends."""
 
-    def __init__(self, config: RunConfig, recipe: str, overwrite: bool = False, resume: bool = False) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        recipe: str,
+        overwrite: bool = False,
+        resume: bool = False,
+        parent: "ModelOutput | None" = None,
+    ) -> None:
+        """`parent` is the folder of a run with several sizes, if this one holds one of them."""
         super().__init__(config, recipe, overwrite, resume)
+        self.parent = parent
+        self.new_stages: set[str] = set()
+        """The folders of the stages that this start has made."""
         self.lasting_stages: dict[str, str] = {}
         """The folders of the stages that the run keeps beside its checkpoints, by name."""
         self._claim = Claim()
@@ -105,6 +117,7 @@ class ModelOutput(Output):
             yield folder
         started = None if self.has_own_checkpoint else self._claim.identity()
         collectives.on_lead(lambda: self.ledger.change({folder: name}, removing=outdated(), started=started))
+        self.new_stages.add(name)
 
     @contextmanager
     def checkpointing(self, step: int, keep: int) -> Iterator[Path]:
@@ -119,7 +132,7 @@ class ModelOutput(Output):
             old = steps if ledger.state.displaced else [*steps, step][:-keep]
             removing = [
                 DISPLACED,
-                *self._stages_but(self.lasting_stages),
+                *self._stages_but(self.lasting_stages.values()),
                 *(f"checkpoints/step_{n}" for n in old),
             ]
             new = {folder: f"checkpoints/step_{step}"}
@@ -135,7 +148,11 @@ class ModelOutput(Output):
     def finish(self, report: Report) -> Report:
         if report.model and Path(report.model).parent == self._new_result:
             report = self._with_final_paths(report)
-
+        if (self._new_result / "model").is_dir():
+            origin = Origin(name="model")  # for a recipe that saves a model of its own
+            description = report.description or Description(origin=origin, label="")
+            published = None if self.parent else str(self.root / PUBLISH)
+            report = report.model_copy(update={"description": description, "published": published})
         identity = self._claim.identity()
 
         def publish() -> None:
@@ -143,9 +160,9 @@ class ModelOutput(Output):
             ledger.close_logs()
             write_report(report, new / "report.json", metrics if ledger.files(metrics.name) else None)
             if (new / "model").is_dir():
-                write_whole(new / "model/README.md", model_card(report, self.config.model, new / "model"))
+                _describe(new, report)
             complete(new)
-            stages = self._stages_but(self.lasting_stages if self.has_own_checkpoint else {})
+            stages = self._stages_but(self.lasting_stages.values() if self.has_own_checkpoint else ())
             old = [
                 *RESULTS,
                 *stages,
@@ -171,14 +188,15 @@ class ModelOutput(Output):
     def _new_result(self) -> Path:
         return partial(self.root / "new")
 
-    def _stages_but(self, kept: dict[str, str]) -> list[str]:
+    def _stages_but(self, kept: Collection[str]) -> list[str]:
         files = self.ledger.files(STAGES, *OLD_STAGES)
-        return [file for file in files if not file.startswith(tuple(f"{one}/" for one in kept.values()))]
+        return [file for file in files if not file.startswith(tuple(f"{one}/" for one in kept))]
 
     def _with_final_paths(self, report: Report) -> Report:
         model, target = self.root / Path(report.model or "model").name, report.target
         target = target and target.model_copy(update={"path": str(self.root / Path(target.path).name)})
-        return report.model_copy(update={"model": str(model), "target": target})
+        published = report.published and str(self.root / PUBLISH)
+        return report.model_copy(update={"model": str(model), "target": target, "published": published})
 
     @contextmanager
     def _filling(self, final: Path) -> Iterator[Path]:
@@ -254,10 +272,18 @@ class ModelOutput(Output):
         self._new_result.mkdir(exist_ok=True)
 
 
+def _describe(folder: Path, report: Report) -> None:
+    """Write the card of the folder's model, and any folder to upload."""
+    own = report.model_copy(update={"target": None})
+    write_whole(folder / "model" / CARD, model_card(report, {THIS_FOLDER: own}, runtime_of(folder / "model")))
+    if report.published:
+        write_upload_folder(folder / PUBLISH, report, {folder: report})
+
+
 def _has_whole_model(ledger: Ledger) -> bool:
     """Return whether no file of `model/` is missing or cut short. The card may be gone, and texts edited."""
     for file, mark in ledger.state.files.items():
-        if (path := ledger.folder / file).parent.name == "model" and path.name != "README.md":
+        if (path := ledger.folder / file).parent.name == "model" and path.name != CARD:
             size = mark.get("bytes") if mark and path.suffix == ".safetensors" else None
             if not path.exists() or size not in (None, path.stat().st_size):
                 return False

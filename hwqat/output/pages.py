@@ -1,7 +1,7 @@
-"""A run's report for people: one self-contained page, and the model's card."""
+"""Filling the templates, and the run's report as one self-contained page."""
 
-import json
 import re
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from hwqat.output import advice, charts
+from hwqat.output import advice, charts, tables
 from hwqat.output.metrics import read_series
-from hwqat.output.report import Report
+from hwqat.output.report import Report, Results, Score
 
+LEAST_KL = 1e-12  # that a logarithmic axis shows
 PLOTTED = {  # each metric's title, and what to multiply it by
     "loss": ("Training loss", 1),
     "val_loss": ("Held-out loss", 1),
@@ -37,7 +38,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"megabytes": lambda count: f"{count / 1e6:,.1f} MB", "code": _code}
+    environment.filters |= {"megabytes": tables.megabytes, "code": _code, "code_block": _code_block}
     return environment
 
 
@@ -59,31 +60,53 @@ def report_page(report: Report, metrics: Path | None) -> str:
                 labels,
             )
         )
-    words = {"opening": advice.in_plain_words(report), "next_steps": advice.next_steps(report)}
-    words["endings"] = advice.how_answers_end(report)
-    drawn = {"charts": plots, "by_size": _by_size(report), "width": charts.WIDTH, "height": charts.HEIGHT}
-    size = report.quality and advice.shipped_bytes(report, report.quality)
-    return render("report.html", report=report, size=size, **words, **drawn)
+    return render(
+        "report.html",
+        report=report,
+        advice=advice,
+        tables=tables,
+        charts=plots,
+        by_size=list(_by_size(list(report.sizes.values()) if report.sizes else [report])),
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+    )
 
 
-def _by_size(report: Report) -> charts.SizeChart | None:
-    quality = report.quality
-    if not (quality and quality.ptq and quality.ptq.kl and quality.result.kl):
-        return None
-    size = advice.shipped_bytes(report, quality)
-    marks = {"round-to-nearest": (size, quality.ptq.kl), "this model": (size, quality.result.kl)}
-    return charts.size_chart([(one.bytes, one.kl) for one in report.estimates or () if one.kl > 0], marks)
+def _by_size(results: Sequence[Results]) -> Iterator[charts.SizeChart]:
+    """Yield the charts of the results' scores against their sizes, beside those of plain rounding."""
 
+    def marks(value: Callable[[Score], float | None], least: float) -> dict[str, charts.Points]:
+        scored = [
+            (one.bytes, one.quality.ptq, one.quality.result)
+            for one in results
+            if one.quality and one.quality.ptq
+        ]
+        rounded, own = ([(size, value(pair[side]) or 0) for size, *pair in scored] for side in (0, 1))
+        found = {"round-to-nearest": rounded, "this run" if results[1:] else "this model": own}
+        return {name: [point for point in points if point[1] >= least] for name, points in found.items()}
 
-def model_card(report: Report, base: str, folder: Path) -> str:
-    on_hub, config = not Path(base).expanduser().exists(), folder / "config.json"
-    record = json.loads(config.read_bytes()).get("hwqat", {}) if config.is_file() else {}
-    base, form = base if on_hub else Path(base).name, record.get("target", "transformers")
-    return render("model_card.md", report=report, base=base, on_hub=on_hub, form=form)
+    shares = marks(lambda score: 100 * (score.exact_match or 0), 0)
+    if results[1:] and any(share for points in shares.values() for _, share in points):
+        yield charts.size_chart("Exact match against size, %", "Dots are measured.", [], shares, log=False)
+    if not results[0].learns and all((kls := marks(lambda score: score.kl, LEAST_KL)).values()):
+        curve = [(one.bytes, one.kl) for one in results[0].estimates or () if one.kl > 0]
+        remark = (
+            "Dots are measured. The dashed line is an estimate, for calibrated weights alone."
+            if curve
+            else "With quant.size, other sizes are estimated too."
+        )
+        yield charts.size_chart("KL against size", remark, curve, kls, log=True)
 
 
 def _code(text: str) -> str:
-    """Return Markdown that shows `text` as it is."""
-    fence = "`" * (1 + max(map(len, re.findall(r"`+", text)), default=0))
-    text = " ".join(text.split())
+    """Return Markdown that shows `text` as it is, within a line."""
+    fence, text = _fence(text, 1), " ".join(text.split())
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _code_block(text: str) -> str:
+    return f"{(fence := _fence(text, 3))}\n{text.removesuffix(chr(10))}\n{fence}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(1 + len(run) for run in re.findall(r"`+", text))])

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hwqat.distributed import collectives
+from hwqat.output.atomic import link
 from hwqat.output.checked_json import Damaged
 from hwqat.output.manifest import MANIFEST, read_manifest, write_manifest
 from hwqat.output.model_folder import STAGES, ModelOutput
 from hwqat.terminal import say
 
 FILE = "tensors.safetensors"
+FOR_ALL_SIZES = "text", "endings", "tasks", "float", "sensitivity", "estimates"
 Tensors = dict[str, Tensor]
 Write = Callable[[Path], dict[str, Any]]
 """Fills a stage's folder, and returns what else to record."""
@@ -55,17 +58,27 @@ class StageCache:
         return entry
 
     def find(self, name: str) -> Entry | None:
-        if self.output and not self.output.overwrite:
-            for place in filter(None, (self.pinned.get(name), f"{STAGES}/{name}-{self.digest}")):
-                try:
-                    return Entry(self.output / place, read_manifest(self.output / place))
-                except Damaged as fault:
-                    if (self.output / place).exists():
-                        say(f"Note: {fault}, so that stage is made again.")
-        return None
+        """Return the stage if it is whole, be it this run's or one that another size of the run has made."""
+        if not (output := self.output):
+            return None
+        place, parent = f"{STAGES}/{name}-{self.digest}", self._parent(name)
+        if own := _whole(output, self.pinned.get(name)) or _whole(output, place):
+            return own
+        shared = _whole(parent, place) if parent else None
+        return shared and self._store(name, partial(_linked, shared), lasting=True)
 
     def store(self, name: str, write: Write, lasting: bool = False) -> Entry:
         """Make the stage. It replaces others of its name, unless a checkpoint may need them."""
+        entry = self._store(name, write, lasting)
+        if parent := self._parent(name):
+            with parent.storing_stage(f"{STAGES}/{entry.folder.name}", list) as folder:
+                _linked(entry, folder, with_manifest=True)
+        return entry
+
+    def _parent(self, name: str) -> ModelOutput | None:
+        return self.output.parent if self.output and name in FOR_ALL_SIZES else None
+
+    def _store(self, name: str, write: Write, lasting: bool) -> Entry:
         assert self.output is not None
         output, place = self.output, f"{STAGES}/{name}-{self.digest}"
 
@@ -102,6 +115,29 @@ class StageCache:
 
 
 NO_CACHE = StageCache()
+
+
+def _whole(output: ModelOutput, place: str | None) -> Entry | None:
+    if not place or (output.overwrite and place not in output.new_stages):
+        return None
+    try:
+        return Entry(output / place, read_manifest(output / place))
+    except Damaged as fault:
+        if (output / place).exists():
+            say(f"Note: {fault}, so that stage is made again.")
+    return None
+
+
+def _linked(entry: Entry, folder: Path, with_manifest: bool = False) -> dict[str, Any]:
+    """Link a stage's files into another stage's folder, and return its record."""
+
+    def link_all() -> None:
+        for file in entry.folder.iterdir():
+            if with_manifest or file.name != MANIFEST:
+                link(file, folder / file.name)
+
+    collectives.on_lead(link_all)
+    return entry.record
 
 
 def save_tensors(folder: Path, tensors: Tensors, **record: Any) -> dict[str, Any]:

@@ -76,11 +76,12 @@ def float_endings(run: Run, float_model: Lazy[LanguageModel]) -> Endings | None:
     return Endings(**run.cache.given(ANSWERS, seed).once("endings", write, lasting=True).record["endings"])
 
 
-def compare_endings(run: Run, before: Endings | None, folder: Path) -> AnswerEndings | None:
-    """Return how the answers end, for the float model and for the one in that folder."""
+def compare_endings(
+    run: Run, before: Endings | None, model: Lazy[LanguageModel], source: ModelSource
+) -> AnswerEndings | None:
+    """Return how the answers end, for the float model and for this one."""
     if before is None:
         return None
     with run.context.stage("answering"):
-        model, source = reopened(run, folder)
-        after = count_endings(model, source, before.answers, run.plan.config.seed)
+        after = count_endings(model(), source, before.answers, run.plan.config.seed)
     return AnswerEndings(tokens=answer_length(source), float=before, result=after)

@@ -1,7 +1,7 @@
 """The one pipeline of every recipe that makes a model, whether it trains or only quantizes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from hwqat.config.schema import MakingConfig
@@ -19,6 +19,7 @@ from hwqat.pipeline.quantizing import (
     save_calibrated,
 )
 from hwqat.pipeline.run import Lazy, Run, RunPlan
+from hwqat.pipeline.task_scores import float_tasks
 from hwqat.pipeline.training import train
 from hwqat.pipeline.verdict import best
 
@@ -31,6 +32,7 @@ def make_model(run: Run) -> Results:
     float_model = Lazy(load_float, run)
     data = load_data(run, float_model)
     endings = float_endings(run, float_model)
+    tasks = float_tasks(run, float_model)
     reference = measure_float(run, data, float_model)
     sensitivity = Lazy(measure_sensitivity, run, data)
     run = allocate_bits(run, data, sensitivity)
@@ -43,13 +45,17 @@ def make_model(run: Run) -> Results:
     candidates: dict[Stage, Candidate] = {}
     for name in run.plan.stages:
         candidates[name] = stages[name]()
-    return publish(run, reference, candidates, best(candidates), endings)
+    return publish(run, reference, candidates, best(candidates), endings, tasks)
 
 
 @dataclass(frozen=True)
 class ModelJob:
     plan: RunPlan
     check_disk: Callable[[], None] = lambda: None
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """The estimate, by stage."""
+    disk_bytes: Mapping[str, float] = field(default_factory=dict)
+    """The most that it writes, by what holds it."""
 
     @property
     def config(self) -> MakingConfig:

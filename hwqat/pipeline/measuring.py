@@ -17,6 +17,7 @@ from hwqat.data.splits import Splits
 from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.evaluation.continuations import continuations
+from hwqat.evaluation.exact_match import Grader, with_exact_match
 from hwqat.evaluation.perplexity import score, score_float
 from hwqat.inference.int8_model import int8_model
 from hwqat.inference.self_text import write_self_text
@@ -40,6 +41,8 @@ class Reference:
     score: Score | None
     predictions: dict[str, list[Prediction]]
     continuations: list[str]
+    right: list[bool]
+    """For each of the data's questions, whether its answer is."""
 
 
 class Measured(Record):
@@ -48,6 +51,7 @@ class Measured(Record):
     layers: list[Layer]
     quantized_share: float
     score: Score | None = None
+    right: list[bool] = []
     validation_kl: float | None = None
     experts: Experts | None = None
     speed: Speed | None = None
@@ -107,6 +111,7 @@ def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> R
             if data.packed:
                 _check_packing(model)
             found, held_out = score_float(model, data.held_out, size)
+            found = with_exact_match(found, right := Grader(source, data.questions).right(model))
             head = held_out[0]
             validation = score_float(model, data.validation, 0, head)[1] if len(data.validation) else []
             texts = [text for _, text in continuations(model, source, data.held_out, samples)]
@@ -114,12 +119,17 @@ def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> R
         tensors = {f"{part} {number}": one.hidden for part, own in lists for number, one in enumerate(own)}
         tensors |= {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         return save_tensors(
-            folder, tensors, score=found.model_dump(), transform=asdict(head.transform), texts=texts
+            folder,
+            tensors,
+            score=found.model_dump(),
+            transform=asdict(head.transform),
+            texts=texts,
+            right=right,
         )
 
     if not len(data.held_out):
         float_model.release()
-        return Reference(data, None, {}, [])
+        return Reference(data, None, {}, [], [])
     entry = run.cache.given(_scored_rows(data), samples, data.packed).once("float", write, lasting=True)
     float_model.release()
     tensors, record = load_tensors(entry), entry.record
@@ -128,7 +138,7 @@ def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> R
     predictions = {
         part: [Prediction(tensors[f"{part} {n}"], *head) for n in range(counts[part])] for part in SCORED
     }
-    return Reference(data, Score(**record["score"]), predictions, record["texts"])
+    return Reference(data, Score(**record["score"]), predictions, record["texts"], record["right"])
 
 
 def candidate(
@@ -153,14 +163,12 @@ def candidate(
     return Candidate(entry, measured)
 
 
-def write_samples(run: Run, reference: Reference, folder: Path) -> list[Continuation]:
-    """Return what the model in that folder writes for the rows that the float model continued."""
+def write_samples(run: Run, reference: Reference, model: Lazy[LanguageModel]) -> list[Continuation]:
+    """Return what the model writes for the rows that the float model continued."""
     if not (before := reference.continuations):
         return []
     with run.context.stage("measuring"):
-        after = continuations(
-            reopened(run, folder)[0], run.setup.source, reference.data.held_out, len(before)
-        )
+        after = continuations(model(), run.setup.source, reference.data.held_out, len(before))
     return [
         Continuation(prompt=one, before=old, after=new)
         for (one, new), old in zip(after, before, strict=False)
@@ -175,8 +183,9 @@ def _scored(
     data, predictions, size = reference.data, reference.predictions, sum(one.bytes for one in measured.layers)
     with run.context.stage("measuring"):
         found = score(model := load(), data.held_out, size, predictions["held_out"])
+        found = with_exact_match(found, right := Grader(run.setup.source, data.questions).right(model))
         kl = score(model, data.validation, 0, predictions["validation"]).kl if len(data.validation) else None
-    return measured.model_copy(update={"score": found, "validation_kl": kl})
+    return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
 
 
 def reopened(run: Run, folder: Path) -> tuple[LanguageModel, ModelSource]:
@@ -185,7 +194,7 @@ def reopened(run: Run, folder: Path) -> tuple[LanguageModel, ModelSource]:
 
 
 def _scored_rows(data: Splits) -> list[int]:
-    return [data.held_out.checksum, data.validation.checksum]
+    return [data.held_out.checksum, data.validation.checksum, data.questions.checksum]
 
 
 @torch.no_grad()

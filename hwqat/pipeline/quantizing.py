@@ -11,7 +11,6 @@ from hwqat.calibration.batches import calibration_batches
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.model import CalibratedPart
 from hwqat.data.splits import Splits
-from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError, is_machine_failure
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import load_calibration
@@ -43,9 +42,7 @@ def allocate_bits(run: Run, data: Splits, sensitivity: Lazy[CalibrationSet]) -> 
 
     def write(_: Path) -> dict[str, Any]:
         with run.context.stage("budgeting"):
-            own = allocate(sensitivity(), budget, signed)
-        # The ranks' arithmetic may differ, and they must agree.
-        return collectives.gather(own)[0].model_dump()
+            return allocate(sensitivity(), budget, signed, _cache_for_data(run, data)).model_dump()
 
     cache = _cache_for_data(run, data).given(
         budget.bytes, budget.fixed_bytes, repr(budget.choices), _formats(run)

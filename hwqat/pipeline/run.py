@@ -11,13 +11,14 @@ from hwqat.budget.choices import Budget
 from hwqat.config.schema import MakingConfig
 from hwqat.data.splits import Splits
 from hwqat.distributed import collectives, world
+from hwqat.evaluation.tasks import PlannedTasks
 from hwqat.kernels.device import DeviceContext
 from hwqat.memory.spill import Spill
 from hwqat.models.weights import Weights
 from hwqat.output.atomic import partial as partial_path
 from hwqat.output.manifest import measure_file
 from hwqat.output.model_folder import ModelOutput
-from hwqat.output.report import BitAllocation, Stage
+from hwqat.output.report import BitAllocation, Origin, Stage
 from hwqat.output.stage_cache import StageCache
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.training_plan import TrainingPlan
@@ -60,6 +61,13 @@ class RunPlan:
     training: TrainingPlan | None = None
     tokenizer: Any = None
     """The result's, if its chat template is not the source's."""
+    tasks: PlannedTasks | None = None
+
+    @property
+    def origin(self) -> Origin:
+        """The result's."""
+        origin = self.setup.source.origin
+        return origin.finetuned() if self.training and not self.imitates else origin
 
     @property
     def resumed(self) -> Checkpoint | None:

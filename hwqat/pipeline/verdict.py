@@ -39,6 +39,7 @@ def quality_of(plan: RunPlan, reference: Reference, models: Models, shipped: Sta
     return Quality(
         data=reference.data.description,
         tokens=scored_tokens(reference.data.held_out),
+        answers=len(reference.right) or None,
         float=reference.score,
         ptq=ptq,
         calibrated=scores.get("calibrated"),

@@ -7,6 +7,7 @@ from hwqat.config.schema import EvalData, MakingConfig, RunConfig
 from hwqat.data.outputs import writing_to
 from hwqat.data.splits import Splits, read_splits
 from hwqat.data.tokenizing import Tokenizing
+from hwqat.evaluation.exact_match import Grader, with_exact_match
 from hwqat.evaluation.perplexity import score, scored_tokens
 from hwqat.inference.model import inference_model
 from hwqat.kernels.device import DeviceContext
@@ -28,7 +29,7 @@ class RunContext:
     """Those of the config that the user set."""
     is_dry: bool = False
     output: Output | None = None
-    _sizes: WeakKeyDictionary[LanguageModel, int] = field(default_factory=WeakKeyDictionary)
+    _sources: WeakKeyDictionary[LanguageModel, ModelSource] = field(default_factory=WeakKeyDictionary)
 
     def open_model(self, config: RunConfig, adapter: str | None = None) -> ModelSource:
         """Return the model that the config names. No weight is read yet."""
@@ -43,6 +44,11 @@ class RunContext:
         if getattr(config.quant, "budget_key", None) and not (self.is_dry or source.location.is_folder):
             source.folders  # noqa: B018  # any further heads count, and only the files show them
         self.log.decide("model", str(source))
+        if isinstance(config, MakingConfig):
+            licence = source.origin.license_name or source.origin.license
+            self.log.decide(
+                "licence", licence or "unknown, since no metadata in the model's README.md names one"
+            )
         for line in source.notes() + (source.result_notes() if isinstance(config, MakingConfig) else []):
             self.log.note(line)
         self.context.model_kernels  # noqa: B018  # checked now, so that the plan tells the outcome
@@ -58,10 +64,20 @@ class RunContext:
     def load_model(self, source: ModelSource) -> LanguageModel:
         """Load a model on the device, for inference. Quantized layers stay packed."""
         model = inference_model(source, read_weights(source), self.context)
-        self._sizes[model] = source.stored_bytes()
+        self._sources[model] = source
         return model
 
     def measure(self, model: LanguageModel, data: Splits) -> Quality:
-        """Return the perplexity of a loaded model on the held-out data, and the size that it is stored in."""
-        result = score(model, data.held_out, self._sizes.get(model) or weight_bytes(model.module))
-        return Quality(data=data.description, tokens=scored_tokens(data.held_out), result=result)
+        """Return a model's perplexity on the held-out data, and the size that it is stored in.
+
+        One that `load_model` gave also gets its exact match, if the rows have answers.
+        """
+        source = self._sources.get(model)
+        result = score(model, data.held_out, (source and source.stored_bytes()) or weight_bytes(model.module))
+        right = Grader(source, data.questions).right(model) if source else []
+        return Quality(
+            data=data.description,
+            tokens=scored_tokens(data.held_out),
+            answers=len(right) or None,
+            result=with_exact_match(result, right),
+        )

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -14,6 +15,7 @@ from hwqat.inference.sampling import MAX_ROWS_AT_ONCE
 from hwqat.kernels.device import HOST
 from hwqat.output.model_folder import STAGES, ModelOutput
 from hwqat.pipeline.run import RunPlan
+from hwqat.plan_log import PlanLog
 from hwqat.planning.duration import calibration_tokens
 from hwqat.planning.room import gigabytes
 from hwqat.planning.stage_memory import BlockSizes
@@ -68,6 +70,24 @@ class DiskPlan:
         passing = max(_early_bytes(plan) + min(later, calibration) - checkpoints - result, saving)
         parts = {"result": result, "stages": stages, CHECKPOINTS: checkpoints, "temporary files": passing}
         return cls(output, {name: size for name, size in parts.items() if size}, bool(plan.resumed))
+
+    @classmethod
+    def of_sizes(cls, sizes: Sequence[Mapping[str, float]], output: ModelOutput) -> "DiskPlan":
+        """Return the plan for runs that follow one another. Only one with a checkpoint keeps its stages."""
+        parts: dict[str, float] = {}
+        for name in dict.fromkeys(name for one in sizes for name in one):
+            stays = name in ("result", CHECKPOINTS) or (name == "stages" and CHECKPOINTS in sizes[0])
+            own = [one.get(name, 0) for one in sizes]
+            parts[name] = sum(own) if stays else max(own)
+        return cls(output, parts, False)
+
+    def settle(self, log: PlanLog, is_dry: bool) -> None:
+        """Write it in the plan, and refuse a run that the disk cannot hold. A dry run gets a note."""
+        log.decide("disk", str(self))
+        if not is_dry:
+            self.check()
+        elif shortage := self.shortage():
+            log.note(shortage)
 
     def __str__(self) -> str:
         listed = ", ".join(f"{name} {gigabytes(size)}" for name, size in self.parts.items())

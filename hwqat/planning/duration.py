@@ -1,10 +1,13 @@
 """Roughly how long a run takes, from the model's shapes and the device's measured speeds."""
 
+from collections.abc import Mapping, Sequence
+
 from hwqat.distributed import world
 from hwqat.grids.schemes import grid_of
 from hwqat.inference.answers import answer_length
 from hwqat.pipeline.answering import ANSWERS, counts_endings
 from hwqat.pipeline.run import RunPlan
+from hwqat.plan_log import PlanLog
 from hwqat.planning.speeds import Speeds
 from hwqat.planning.stage_memory import BlockSizes
 
@@ -12,20 +15,28 @@ LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
 # How often a value passes through memory beside the products: each of a layer's inputs and outputs in a
 # forward pass, a logit in a loss, and a weight as its model is saved and loaded or as a step updates it.
 PASSES_AN_ACTIVATION, PASSES_A_LOGIT, PASSES_A_SAVE, PASSES_A_STEP = 4, 8, 80, 12
+ONCE = "writing", "weighing", "budgeting"  # the stages that serve all sizes
 WRITING = 2  # what a written token costs, in forward passes: it reads the cache, and has few rows beside it
 
 
-def log_time(plan: RunPlan) -> float:
-    """Write the time in the plan, and return the seconds of training. A tiny model gets none, and 0."""
+def estimate_seconds(plan: RunPlan) -> dict[str, float]:
+    """Return the seconds of each stage. A tiny model gets no estimate."""
     data, parameters = plan.data, plan.setup.source.structure.parameters
     held_out = data.held_out.tokens + data.validation.tokens + data.self_eval_rows * data.self_length
     if not (held_out or calibration_tokens(plan)) or parameters < LEAST_TIMED_PARAMETERS:
-        return 0
-    stages = _stage_seconds(plan, held_out)
-    seconds = sum(stages.values())
-    minutes = f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(10, round(seconds, -1)):.0f} seconds"
-    plan.log.decide("time", f"roughly {f'{seconds / 3600:.1f} hours' if seconds > 5400 else minutes} in all")
-    return stages["training"]
+        return {}
+    return _stage_seconds(plan, held_out)
+
+
+def log_time(sizes: Sequence[Mapping[str, float]], log: PlanLog) -> None:
+    """Write in the plan how long it takes to make those sizes, given the seconds of each one's stages."""
+    first, *others = sizes
+    own = (seconds for one in others for stage, seconds in one.items() if stage not in ONCE)
+    if seconds := sum(first.values()) + sum(own):
+        minutes = (
+            f"{seconds / 60:.0f} minutes" if seconds > 120 else f"{max(10, round(seconds, -1)):.0f} seconds"
+        )
+        log.decide("time", f"roughly {f'{seconds / 3600:.1f} hours' if seconds > 5400 else minutes} in all")
 
 
 def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
@@ -43,7 +54,7 @@ def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
     stages = {
         "writing": WRITING * sum(rows * length for rows, length in data.to_write) * (int8_blocks + head),
         "measuring": held_out * (blocks + head + len(plan.stages) * (blocks + 2 * head)),
-        "answering": WRITING * answered * (blocks + head),
+        "answering": (WRITING * answered + (1 + len(plan.stages)) * data.questions.tokens) * (blocks + head),
         "saving": len(plan.stages) * PASSES_A_SAVE * value * structure.parameters,
         "training": 0.0,
     }

@@ -13,9 +13,11 @@ from hwqat.data.tokenizing import BLOCK_LENGTH, ROW_LENGTH
 from hwqat.data.validation import with_validation
 from hwqat.distributed import world
 from hwqat.errors import OnlyConfig, UserError
+from hwqat.evaluation.tasks import PlannedTasks
 from hwqat.inference.answers import answer_length
 from hwqat.inference.model import frozen_dtype
 from hwqat.output.model_folder import Claim, ModelOutput
+from hwqat.output.names import PUBLISH
 from hwqat.pipeline.answering import has_room
 from hwqat.pipeline.job import ModelJob
 from hwqat.pipeline.model_setup import ModelSetup
@@ -25,7 +27,7 @@ from hwqat.plan_log import PlanLog
 from hwqat.planning.context import RunContext
 from hwqat.planning.defaults import calibration_rows, with_defaults
 from hwqat.planning.disk import DiskPlan
-from hwqat.planning.duration import calibration_tokens, log_time
+from hwqat.planning.duration import calibration_tokens, estimate_seconds, log_time
 from hwqat.planning.images import check_images
 from hwqat.planning.memory import fit_quantizing, fit_training
 from hwqat.planning.methods import LEARN, TOP_K, Method
@@ -130,26 +132,25 @@ def _completed(splits: Splits, data: TrainData, setup: ModelSetup, run: RunConte
 
 def _job(plan: RunPlan, run: RunContext, earlier: EarlierRun | None) -> ModelJob:
     """Return the job, once the output folder has taken it."""
+    plan = replace(plan, tasks=PlannedTasks.of(plan.config, plan.setup.source, plan.log))
     if calibration_tokens(plan):
         _ = plan.setup.context.solver  # so that its self-check comes now, and shows in the plan
-    training_seconds = log_time(plan)
+    log_time([seconds := estimate_seconds(plan)], plan.log)
     if not isinstance(run.output, ModelOutput):
         return ModelJob(plan)
     if earlier:
         check_continues(earlier, plan, run.output)
-    files = ["adapter"] if plan.setup.saves_adapter else []
+    files = [PUBLISH] * (not run.output.parent) + ["adapter"] * plan.setup.saves_adapter
     files += log_files(plan.training.config) if plan.training else []
     if runtime := RUNTIMES.get(plan.config.target):
         files += runtime.files + (runtime.for_towers if plan.setup.source.structure.towers else ())
     steps = (plan.training.steps, plan.training.done.step) if plan.training else (0, 0)
     bases = [source.name for source in plan.sources if source.adapter]
     run.output.claim(Claim(files, *steps, bases, lambda: plan.identity.model_dump(mode="json")))
-    plan.log.decide("disk", str(disk := DiskPlan.of(plan, run.output, training_seconds)))
-    if not run.is_dry:
-        disk.check()
-    elif shortage := disk.shortage():
-        plan.log.note(shortage)
-    return ModelJob(plan, disk.check)
+    disk = DiskPlan.of(plan, run.output, seconds.get("training", 0))
+    if not run.output.parent:  # which counts all its sizes together
+        disk.settle(plan.log, run.is_dry)
+    return ModelJob(plan, disk.check, seconds, disk.parts)
 
 
 def _trained_setup(

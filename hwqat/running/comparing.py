@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from hwqat.config.schema import EvalData
+from hwqat.config.schema import EvalData, TaskConfig
 from hwqat.errors import UserError
-from hwqat.evaluation.comparison import Comparison, Reference
+from hwqat.evaluation.comparison import Compared, Comparison, Mean, Reference
+from hwqat.evaluation.exact_match import Grader, standard_error
 from hwqat.evaluation.perplexity import scored_tokens
+from hwqat.evaluation.tasks import PlannedTasks
 from hwqat.inference.model import inference_model
 from hwqat.inference.self_text import write_self_text
 from hwqat.kernels.device import DeviceContext
+from hwqat.models.prediction import LanguageModel
 from hwqat.models.spec import auto_class, quiet
 from hwqat.models.weights import Weights
 from hwqat.planning.context import RunContext
@@ -35,19 +38,45 @@ class Rival:
     note: str | None = None
 
 
-def compare(source: ModelSource, others: Sequence[str], config: EvalData, run: RunContext) -> Comparison:
+def compare(
+    source: ModelSource,
+    others: Sequence[str],
+    config: EvalData,
+    run: RunContext,
+    task_config: TaskConfig | None = None,
+) -> Comparison:
     """Measure the `others` against the float model, with one of them in memory at a time."""
     source.check_folder()
     if source.assignment:
         raise UserError(f"{source.name} is quantized. Name the float model first, and then the others.")
     rivals = [open_rival(name, source, run.context) for name in others]
+    tasks = task_config and PlannedTasks.of(task_config, source, run.log)
     data, model = run.open_data(config, source), run.load_model(source)
     data = data.with_self(write_self_text(model, source.tokenizer, data, seed=0))
-    reference = Reference(model, data.held_out)
+    reference, grader = Reference(model, data.held_out), Grader(source, data.questions)
+
+    def with_tasks(found: Compared, model: LanguageModel) -> Compared:
+        right = grader.right(model)
+        scores = {
+            "exact_match": Mean(value=sum(right) / len(right), error=standard_error(right))
+            if right
+            else None,
+            "tasks": tasks and tasks.run(model, source.tokenizer),
+        }
+        return found.model_copy(update=scores)
+
+    def measured(rival: Rival) -> Compared:
+        found = reference.compare(rival.name, rival.bytes, module := rival.load(), rival.note)
+        return with_tasks(found, LanguageModel(module, source, run.context))
+
+    found = [with_tasks(reference.compare(source.name, _bytes(source.folders[0])), model)]
     del model
-    found = [reference.compare(source.name, _bytes(source.folders[0]))]
-    found += [reference.compare(one.name, one.bytes, one.load(), one.note) for one in rivals]
-    return Comparison(data=data.description, tokens=scored_tokens(data.held_out), models=found)
+    return Comparison(
+        data=data.description,
+        tokens=scored_tokens(data.held_out),
+        answers=len(data.questions),
+        models=[*found, *map(measured, rivals)],
+    )
 
 
 def open_rival(name: str, exact: ModelSource, context: DeviceContext) -> Rival:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,11 +19,13 @@ from hwqat.machine_errors import explaining
 from hwqat.output.folder import Output
 from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import PlanRecord, Report, Results
+from hwqat.output.sizes_folder import SizesOutput
 from hwqat.plan_log import PlanLog
 from hwqat.planning.context import RunContext
 from hwqat.planning.resume import AlreadyFinished
 from hwqat.running.registry import Recipe, find_recipe
 from hwqat.running.request import Request
+from hwqat.running.several_sizes import SizesJob, each_size
 from hwqat.stopwatch import Stopwatch
 from hwqat.targets.registry import RUNTIMES
 from hwqat.terminal import say
@@ -39,8 +42,11 @@ def launch(
     recipe, log = find_recipe(request.recipe), PlanLog()
     config = _checked_config(recipe, request, resume)
     _activate(backend, config, joins=not dry_run)
+    kind, prepare = ModelOutput if recipe.makes_model else Output, recipe.prepare
+    if recipe.makes_model and each_size(config):
+        kind, prepare = SizesOutput, partial(SizesJob, recipe)
     with explaining(config.output_dir):
-        output = (ModelOutput if recipe.makes_model else Output)(config, request.recipe, overwrite, resume)
+        output = kind(config, request.recipe, overwrite, resume)
 
     def report(results: Results) -> Report:
         plan = PlanRecord.model_validate(log.for_report())
@@ -54,7 +60,7 @@ def launch(
             log.note(line)
         given = given_keys(request.settings, request.overrides)
         try:
-            job = recipe.prepare(
+            job = prepare(
                 config,
                 RunContext(request.recipe, replace(context, timing=timing), log, given, dry_run, output),
             )

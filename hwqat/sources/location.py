@@ -30,6 +30,11 @@ class Location:
             if revision:
                 raise UserError(f"{name} is a folder, and only a hub model has a revision. Leave that out.")
             is_run = (path / inner).is_dir() and not (path / "config.json").exists()
+            if not (is_run or (path / "config.json").exists()) and (
+                sizes := sorted(path.glob(f"[0-9]*/{inner}"))
+            ):
+                names = ", ".join(str(one.parent) for one in sizes)
+                raise UserError(f"{name} holds a run with several sizes. Give one of them: {names}.")
             return cls(str(path / inner if is_run else path))
         if os.path.exists(path):
             raise UserError(f"{name} is a file. Give the folder that holds config.json and the weights.")

@@ -16,7 +16,6 @@ from hwqat.sources.generation_settings import listed
 from hwqat.sources.location import Location
 from hwqat.sources.reading import reading
 
-LICENCES = "licen[cs]e*", "notice*", "copying*", "use_policy*"
 # Other forms of the tokenizer, which some runtimes prefer.
 VOCABULARIES = "tokenizer.model*", "spiece.model", "tekken.json", "*.tiktoken", "vocab.*", "merges.txt"
 NAMING_CODE = "config.json", "tokenizer_config.json", *PROCESSOR_FILES

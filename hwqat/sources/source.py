@@ -19,6 +19,8 @@ from hwqat.errors import UserError, first_few
 from hwqat.models.assignment import Assignment
 from hwqat.models.spec import ModelSpec, auto_class, quiet
 from hwqat.models.weights import Weights
+from hwqat.output.names import LICENCES
+from hwqat.output.report import Origin
 from hwqat.sources import opening, side_files
 from hwqat.sources.accounting import check_none_missing
 from hwqat.sources.files import (
@@ -32,6 +34,7 @@ from hwqat.sources.files import (
 from hwqat.sources.foreign import NAMES, expand_rest, expanding, foreign_method
 from hwqat.sources.generation_settings import GENERATION, listed, load_generation_config, stop_tokens
 from hwqat.sources.location import Location
+from hwqat.sources.origin import read_origin
 from hwqat.sources.processor import load_processor
 from hwqat.sources.reading import reading
 from hwqat.sources.saved_adapter import CONFIG, SavedAdapter
@@ -85,6 +88,11 @@ class ModelSource(ModelSpec):
         """The schemes of its weights, or None for a float model."""
         return opening.read_assignment(self)
 
+    @cached_property
+    def origin(self) -> Origin:
+        origin = read_origin(self.location, None if self.location.is_folder else self.name)
+        return origin.finetuned() if self.adapter else origin
+
     def __str__(self) -> str:
         adapter = f" with the adapter {self._adapter.location}" if self._adapter else ""
         stored = self.assignment.main if self.assignment else str(self.dtype).removeprefix("torch.")
@@ -125,7 +133,7 @@ class ModelSource(ModelSpec):
         names, at = self._file_names, self._tokenizer_place
         found = side_files.matching(at, names[at], side_files.VOCABULARIES)
         for one in self._places:  # the base's come last, and win
-            found |= side_files.matching(one, names[one], side_files.LICENCES) | side_files.own_code(one)
+            found |= side_files.matching(one, names[one], LICENCES) | side_files.own_code(one)
         return found | {path.name: path for path in self.processor_files}
 
     @cached_property

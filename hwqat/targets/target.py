@@ -34,6 +34,7 @@ from hwqat.sources.source import ModelSource
 from hwqat.sources.tokenizer import save_tokenizer
 from hwqat.targets.older_readers import Entries, model_config
 from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.serving import ServingBytes
 
 # A safetensors file describes each tensor in JSON, and a quantized matrix is several tensors.
 ENTRY_BYTES = 112  # at most, beside the weight's key
@@ -143,6 +144,14 @@ class Target(ABC):
         """Return at most how many bytes the weight files hold beside the tensors."""
         return 0
 
+    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+        """Return what the runtime holds beside the weights, for so many tokens in `total` bytes of memory."""
+        raise UserError("quant.serve_memory needs target=llama.cpp, vllm or mlx. Otherwise set quant.size.")
+
+    def file_type(self, assignment: Assignment | None) -> str | None:
+        """Return the runtime's own name for a model that was made for it, if it has such names."""
+        return None
+
     def companions(self, path: Path) -> list[Path]:
         """Return the files that `write` makes beside the file `path`."""
         return []
@@ -181,8 +190,8 @@ class Target(ABC):
         """Raise unless the companion files compute what `weights` do. Return lines for the user."""
         return []
 
-    def write_beside(self, path: Path) -> list[str]:
-        """Write what else the runtime needs beside the finished model, and return lines for the user."""
+    def write_beside(self, path: Path, context: int | None = None) -> list[str]:
+        """Write what else the runtime needs to serve `context` tokens, and return lines for the user."""
         return []
 
     def reopen(self, folder: Path) -> ModelSource:

@@ -15,7 +15,7 @@ FREE = (
     *("model", "teacher", "data.train", "data.eval", "output_dir", "trust_remote_code", "loggers"),
     *("profiler", "train.save_every", "train.keep_last", "train.eval_every", "train.activation_*"),
     *("optimizer.in_backward", "optimizer.cpu_offload", "sharding.cpu_offload", "report_samples"),
-    *("quant.keep_codes", "base", "revision", "max_memory"),
+    *("quant.keep_codes", "base", "revision", "max_memory", "tasks", "include_path", "limit", "chat"),
 )
 LENGTH = "train.steps", "train.epochs"
 BATCH = "train.batch_size", "train.grad_accum"

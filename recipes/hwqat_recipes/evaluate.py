@@ -1,24 +1,16 @@
-"""Perplexity on a file, and lm-eval's tasks."""
+"""Perplexity and exact match on a file, and lm-eval's tasks."""
 
 from __future__ import annotations
 
 from hwqat import recipe
-from hwqat.recipe import SELF, EvalData, InferenceConfig, Name, Names, Positive, Recipe, UserError
+from hwqat.recipe import SELF, EvalData, InferenceConfig, Positive, Recipe, TaskConfig, UserError
 
 
-class EvalConfig(InferenceConfig):
-    tasks: Names = []
-    """lm-eval tasks, by name or YAML file, or a folder of task files to run them all."""
-    include_path: Name | None = None
-    """A folder of your own task files, from which `tasks` may name some."""
-    limit: Positive | None = None
-    """Examples of each task at most."""
+class EvalConfig(TaskConfig, InferenceConfig):
     batch_size: Positive = 8
     """lm-eval's batch size."""
     max_length: Positive | None = None
     """Tokens that lm-eval gives the model at once. null: the model's context."""
-    chat: bool = False
-    """Put lm-eval's prompts in the model's chat template."""
     data: EvalData = EvalData(max_eval_tokens=None)
 
 
@@ -50,7 +42,7 @@ class EvalJob:
 
 
 RECIPE = Recipe(
-    summary="Measure perplexity on a file, or run lm-eval tasks.",
+    summary="Measure perplexity and exact match on a file, or run lm-eval tasks.",
     config=EvalConfig,
     prepare=EvalJob,
     example=lambda assets: assets.measuring() | {"model": assets.quantized},

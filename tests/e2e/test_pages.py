@@ -102,7 +102,7 @@ def test_the_model_cards_code_runs_and_its_figures_are_the_reports(run, capsys):
     card = (finished.folder / "model/README.md").read_text()
     assert "w4a8, group 32" in card
     assert f"| {finished.report.quality.result.kl:.4f} |" in card
-    code = re.search(r"```python\n(.*)```", card, re.DOTALL)[1].replace("path/to/this/folder", finished.model)
+    code = re.search(r"```python\n(.*)```", card, re.DOTALL)[1].replace('"."', repr(finished.model))
     exec(code.replace('time")', 'time", max_new_tokens=2)'))
     assert "Once upon a time" in capsys.readouterr().out
 

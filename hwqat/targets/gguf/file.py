@@ -17,15 +17,17 @@ from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
 from hwqat.models.assignment import Assignment
 from hwqat.models.weights import Weights
+from hwqat.output.report import FINETUNED
 from hwqat.sources.generation_settings import Sampling, stop_tokens
 from hwqat.sources.source import ModelSource
-from hwqat.targets.gguf import modelfile, runtime, tensors
+from hwqat.targets.gguf import description, memory, modelfile, runtime, tensors
 from hwqat.targets.gguf.architecture import Architecture
 from hwqat.targets.gguf.families.table import checked_architecture, unbroken_width
 from hwqat.targets.gguf.parts import Part
 from hwqat.targets.gguf.projector import Projector, projector_path
 from hwqat.targets.gguf.vocabulary import STOP_ROLES, Vocabulary
 from hwqat.targets.probe import FAR_TOKENS, Predicted, Probe
+from hwqat.targets.serving import ServingBytes
 from hwqat.targets.target import Target
 
 SAMPLING = "temperature", "min_p", "repetition_penalty"  # what a file holds, with top_k and top_p
@@ -94,14 +96,20 @@ class GgufFile(Target):
             return TOKEN_BYTES * self.spec.vocabulary
         with TemporaryDirectory() as folder:
             tensors.finish(self._start(path := Path(folder, "header"), 0))
-            stops = 3 * tensors.ENTRY_BYTES
-            return path.stat().st_size + stops + self._projector.header_bytes(Path(folder, "projector"))
+            added = 3 * tensors.ENTRY_BYTES + len(FINETUNED)  # training may add stop tokens, and to the name
+            return path.stat().st_size + added + self._projector.header_bytes(Path(folder, "projector"))
+
+    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+        return memory.serving_bytes(self.spec, self._architecture.settings(), context)
+
+    def file_type(self, assignment: Assignment | None) -> str:
+        return str(description.file_type(assignment, self.spec.dtype).name.partition("_")[2])
 
     def companions(self, path: Path) -> list[Path]:
         return [projector_path(path)] if self._projector.tower else []
 
     def write(self, weights: Weights, path: Path) -> None:
-        writer = self._start(path, self._file_type(weights.assignment))
+        writer = self._start(path, description.file_type(weights.assignment, self.spec.dtype))
         tensors.add_parts(writer, self._parts(), weights, path.parent)
         tensors.finish(writer)
         for companion in self.companions(path):
@@ -139,12 +147,12 @@ class GgufFile(Target):
         found = tensors.differing_parts(reader, self._parts(), weights)
         for companion in self.companions(path):
             found += tensors.differing_parts(gguf.GGUFReader(companion), self._projector.parts(), weights)
-        stated = self._start(path, self._file_type(weights.assignment)).kv_data[0]
+        stated = self._start(path, description.file_type(weights.assignment, self.spec.dtype)).kv_data[0]
         return found + tensors.differing_settings(reader, stated)
 
-    def write_beside(self, path: Path) -> list[str]:
+    def write_beside(self, path: Path, context: int | None = None) -> list[str]:
         """Write Ollama's Modelfile."""
-        vocabulary, context = self._vocabulary, modelfile.context_that_fits(self._architecture)
+        vocabulary, context = self._vocabulary, context or modelfile.context_that_fits(self._architecture)
         lines, notes = modelfile.template_lines(self.tokenizer, vocabulary.adds_bos, self._architecture.name)
         stops = [vocabulary.tokens[one] for one in self._stops if one in self.tokenizer.added_tokens_decoder]
         lines += modelfile.parameter_lines(self.spec.generation_config, stops, context)
@@ -210,12 +218,10 @@ class GgufFile(Target):
         stops.sort(key=lambda one: one != self.tokenizer.eos_token_id)
         return [one for one in stops if one < self.spec.vocabulary]
 
-    def _file_type(self, assignment: Assignment | None) -> int:
-        return tensors.FILE_TYPES[assignment.asked or assignment.main.name if assignment else self.spec.dtype]
-
     def _start(self, path: Path, kind: int) -> gguf.GGUFWriter:
         """Return a writer that has all but the weights."""
         writer = tensors.start(path, self._architecture.name, kind, self._architecture.settings())
+        description.add_origin(writer, self.spec.origin)
         self._vocabulary.describe(writer, self._stops)
         sampling = Sampling.of(self.spec.generation_config)
         writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")  # transformers' order

@@ -24,11 +24,12 @@ from hwqat.sources.source import ModelSource
 from hwqat.targets import own_process
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
-from hwqat.targets.mlx import runtime
+from hwqat.targets.mlx import memory, runtime
 from hwqat.targets.mlx.architecture import Architecture
 from hwqat.targets.mlx.packing import pack, unpack
 from hwqat.targets.probe import FAR_TOKENS, Predicted, Probe
 from hwqat.targets.safetensors_files import WeightFiles
+from hwqat.targets.serving import ServingBytes
 from hwqat.targets.target import Store, differing_keys
 
 PARTS = "weight", "scales", "biases"
@@ -64,6 +65,9 @@ class MlxFolder(Store):
         dtypes = {scheme.scale_dtype for scheme in assignment.schemes.values()} if assignment else set()
         if dtypes - {self.spec.dtype}:
             self.notes.append("Its scales have another dtype than its floats, so mlx-lm computes in fp32.")
+
+    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+        return memory.serving_bytes(self.spec, context)
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
         where = f" in {layer} and its like" if layer else ""

@@ -17,8 +17,9 @@ from hwqat.targets import own_process
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
 from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.serving import ServingBytes
 from hwqat.targets.target import Target
-from hwqat.targets.vllm import selector
+from hwqat.targets.vllm import memory, selector
 from hwqat.targets.vllm.files import VllmFiles
 from hwqat.targets.vllm.names import siblings
 
@@ -97,6 +98,9 @@ class VllmFolder(Target):
 
     def header_bytes(self) -> int:
         return self._files.header_bytes()
+
+    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+        return memory.serving_bytes(self.spec, context, total)
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
         where = f" in {layer} and its like" if layer else ""
