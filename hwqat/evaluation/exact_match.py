@@ -36,11 +36,10 @@ class Grader:
         Greedy decoding follows the row's own answer until the first token that the model likes better, so one
         pass finds that place. Only an answer that could still come right from there is written to its end.
         """
-        answers = self._openings(model, self.rows)
-        undecided = [place for place, row in enumerate(self.rows) if self._is_open(row, answers[place])]
-        rows, openings = [self.rows[place] for place in undecided], [answers[place] for place in undecided]
-        for place, answer in zip(undecided, self._finished(model, rows, openings), strict=True):
-            answers[place] = answer
+        if not len(self.rows):
+            return []
+        with model.context.stage("answering"):
+            answers = self._answers(model)
         return [
             self._has_ended(row, answer) and are_equal(self._text(row, answer), self._expected(row))
             for row, answer in zip(self.rows, answers, strict=True)
@@ -55,12 +54,19 @@ class Grader:
             for row, one in zip(rows, answers, strict=True)
         ]
 
+    def _answers(self, model: LanguageModel) -> list[list[int]]:
+        """Return each answer's tokens, as far as they are needed to grade it."""
+        answers = self._openings(model, self.rows)
+        undecided = [place for place, row in enumerate(self.rows) if self._is_open(row, answers[place])]
+        rows, openings = [self.rows[place] for place in undecided], [answers[place] for place in undecided]
+        for place, answer in zip(undecided, self._finished(model, rows, openings), strict=True):
+            answers[place] = answer
+        return answers
+
     @torch.no_grad()
     def _openings(self, model: LanguageModel, rows: Corpus) -> list[list[int]]:
         """Return each answer's tokens, up to and with the first that differs from the row's."""
-        found = [
-            one for batch in (batches(model, rows) if len(rows) else ()) for one in _agreed(model, batch)
-        ]
+        found = [one for batch in batches(model, rows) for one in _agreed(model, batch)]
         return collectives.gather(found)[0]  # the ranks' arithmetic may differ, and they go on together
 
     def _finished(

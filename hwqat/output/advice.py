@@ -12,6 +12,7 @@ MORE_BYTES = 1.1
 MORE_BITS = 0.5  # for each weight, which about halves the KL
 LARGEST = 0.97  # of the most that a budget can use, which allows for its header
 LEAST_TOKENS = 1000  # fewer say little of other text
+LEAST_RIGHT_ANSWERS = 30
 WORTHWHILE = 0.05  # of the KL that training starts from
 # llama.cpp publishes these KLs for Llama-3-8B with an imatrix.
 SCALE = "For scale, llama.cpp's files of Llama-3-8B have 0.03 as Q4_K_M, 0.08 as Q3_K_M and 0.33 as Q2_K."
@@ -80,6 +81,8 @@ def _judgement(report: Results, quality: Quality) -> str | None:
     if quality.recovered is None:
         return None
     if quality.tokens < LEAST_TOKENS:
+        if (quality.answers or 0) * (quality.result.exact_match or 0) >= LEAST_RIGHT_ANSWERS:
+            return "It does its task about as well as the source."
         return "So few tokens do not tell whether it is good enough to ship."
     return f"{next(words for most, words in JUDGEMENTS.items() if (quality.result.kl or 0) <= most)} {SCALE}"
 

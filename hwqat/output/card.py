@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hwqat.output.falls import has_fallen, in_words
+from hwqat.output.falls import falls, has_fallen, in_words
 from hwqat.output.manifest import stored_object
 from hwqat.output.pages import render
 from hwqat.output.report import Origin, Report, Results
@@ -24,6 +24,7 @@ def model_card(
     first = next(iter(files.values()))
     description = next(filter(None, (one.description for one in files.values())))
     origin, is_quantized = description.origin, bool(first.quantized_share)
+    sound = [name for name, one in files.items() if not falls(one.changes or ())]
     headings, *rows = results_table(files, with_tasks=True)
     return render(
         "model_card.md",
@@ -40,7 +41,7 @@ def model_card(
         is_mixed=any(one.estimates for one in files.values()),
         headings=headings,
         rows=rows,
-        example=list(files)[len(files) // 2],
+        example=(sound or list(files))[len(sound) // 2],
         context=first.target and first.target.serve_context,
         here=THIS_FOLDER,
         has_projector=has_projector,

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from e2e.test_ollama import ollama  # noqa: F401
 from hwqat.cli.main import main
 from hwqat.sources.source import ModelSource
 from hwqat.targets.registry import RUNTIMES, find_target
@@ -52,19 +53,38 @@ def shortened(words):
     return [*words, *SHORT, *calibration, *steps, *["--dry-run"] * ("--nproc-per-node" in words)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_a_pages_commands_run_in_order(page, assets, tmp_path, monkeypatch):
+@pytest.fixture
+def users_files(assets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "HuggingFaceTB/SmolLM2-135M-Instruct", "meta-llama/Llama-2-7b-hf":
         shutil.copytree(assets.model, name)
-    shutil.copy(assets.chat, "rows.jsonl")
+    for name in "rows.jsonl", "test.jsonl":
+        shutil.copy(assets.chat, name)
     shutil.copy(assets.preferences, "pairs.jsonl")
     Path("torchtune.yaml").write_text(TORCHTUNE)
     Path("torchtune.json").write_text(json.dumps([{"input": "the cat", "output": "a dog"}] * 8))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(page, users_files):
     first = [["run", "qat"]] if "make run" in page.read_text(encoding="utf-8") else []
     for words in first + commands(page):
         result = CliRunner().invoke(main, shortened(words))
         assert result.exit_code == 0, f"hwqat {shlex.join(words)}\n{result.output}"
+
+
+@pytest.mark.runtimes
+def test_the_tutorials_model_answers_in_ollama(users_files, ollama):  # noqa: F811
+    page, answer = ROOT / "docs/tutorial.md", '{"n": 7}'
+    create, ask = map(
+        shlex.split, re.findall(r"^ollama (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    )
+    for name in "rows.jsonl", "test.jsonl":
+        Path(name).write_text((json.dumps({"prompt": ask[-1], "response": answer}) + "\n") * 4)
+    tiny = "train.steps=40", "optimizer.lr=1e-2", "quant.init=rtn", "train.save_every=0"
+    assert "100% ± 0%" in CliRunner().invoke(main, [*commands(page)[0], *tiny]).stdout
+    ollama.command(*create)
+    assert ollama.command(*ask).strip() == answer
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
