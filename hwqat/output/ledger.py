@@ -157,10 +157,10 @@ class Ledger:
         if source.is_dir() and destination.is_dir() and not destination.is_symlink():
             for path in sorted(source.iterdir()):
                 self._move(path, destination / path.name)
+                if path.is_file():  # renaming one of a file's hard links to another leaves both
+                    path.unlink()
             sync(destination)
             source.rmdir()
-        elif source.is_file() and destination.exists() and source.samefile(destination):
-            source.unlink()  # to rename one of a file's links to another does nothing
         elif source.exists():
             if not (destination.is_file() and filecmp.cmp(source, destination, shallow=False)):
                 self._make_way(destination)
