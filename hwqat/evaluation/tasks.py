@@ -1,5 +1,6 @@
 """EleutherAI's lm-eval, on a model that hwqat has loaded."""
 
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -76,7 +77,9 @@ class LmEvalTasks:
         try:
             # lm-eval would describe the machine and the working folder's repository, with git's errors.
             without_git = patch.multiple("lm_eval.evaluator", get_git_commit_hash=str, add_env_info=DEFAULT)
-            with redirect_stdout(sys.stderr), without_git:
+            # Each rank runs all the examples, and lm-eval would keep the scores from all but the first.
+            as_first = patch.dict(os.environ, LOCAL_RANK="0")
+            with redirect_stdout(sys.stderr), without_git, as_first:
                 outcome = simple_evaluate(
                     model=wrapped,
                     tasks=self._tasks,

@@ -34,13 +34,15 @@ def in_plain_words(report: Results) -> str | None:
     if report.learns:
         own, before = quality.result.perplexity, quality.float.perplexity
         fit = f"Its perplexity is {own:.2f}, and the source's {before:.2f}."
-        sentences = [task_score(report), size, fit, where, doubt(report)]
+        sentences = [size, fit, where, doubt(report)]
     else:
         fit = (
             f"It picks the same next token {quality.result.top1:.1%} of the time, and its KL from it is "
             f"{quality.result.kl:.3g}."
         )
-        sentences = [size, fit, where, task_score(report), _judgement(report, quality)]
+        sentences = [size, fit, where, _judgement(report, quality)]
+    is_telling = quality.result.exact_match or quality.float.exact_match
+    sentences.insert(0 if is_telling else len(sentences), task_score(report))
     return " ".join(filter(None, sentences))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from hwqat.output.atomic import files_in
 from hwqat.output.manifest import MANIFEST, listed_files, measure_file, stored_object
 from hwqat.output.model_files import MODEL_FILES
-from hwqat.output.names import LOGS, RESULTS
+from hwqat.output.names import LOGS, PUBLISH, RESULTS
 
 OLD_STAGES = ".baseline", ".calibrated"
 OLD_LIST = ".hwqat-files.json"
@@ -52,6 +52,8 @@ def _proven_state(folder: Path) -> dict[str, Any]:
         texts += (path for one in results for name in SAVED_FILES for path in folder.glob(f"{one}/{name}"))
     # The report was written last, so whatever is newer has been edited.
     report = stored_object(folder / "report.json") if folder / "report.json" in texts else {}
+    if "published" in report:
+        texts += (path for name in SAVED_FILES for path in folder.glob(f"{PUBLISH}/{name}"))
     ended = (folder / "report.json").stat().st_mtime if "model" in report else float("inf")
     marks = {path: EDITED if path.stat().st_mtime > ended else measure_file(path) for path in texts}
     files = {str(path.relative_to(folder)): mark for path, mark in (marks | dict.fromkeys(whole)).items()}

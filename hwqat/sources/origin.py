@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from hwqat.output.names import CARD
-from hwqat.output.report import Origin
+from hwqat.output.report import FINETUNED, Origin
 from hwqat.sources.generation_settings import listed
 from hwqat.sources.location import HUB_NAME, Location
 
@@ -37,7 +37,8 @@ def read_origin(at: Location, hub_name: str | None) -> Origin:
     origin = Origin(
         name=_file_name(texts.get("model_name") or Path(base or name).name), base_model=base, **known
     )
-    return origin.finetuned() if base and card.get("base_model_relation") != "quantized" else origin
+    is_finetuned = card.get("base_model_relation") != "quantized" if base else origin.name.endswith(FINETUNED)
+    return origin.finetuned() if is_finetuned else origin
 
 
 def _metadata(card: Path | None) -> dict[str, Any]:

@@ -8,13 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import hwqat
 from e2e.test_pages import Page
 from hwqat.cli.main import main
 from hwqat.cli.summary import print_summary
+from hwqat.evaluation.exact_match import Grader
+from hwqat.evaluation.tasks import PlannedTasks
+from hwqat.plan_log import PlanLog
+from hwqat.recipe import EvalData, ModelSource, RunContext, TaskConfig, TextGenerator
+from hwqat.testing import make_model
 from hwqat.testing.text import SUBJECTS, VERBS
+from shortcuts import load_for_inference, on_cpu
 
 pytestmark = pytest.mark.no_checkpoints
 
@@ -132,7 +139,32 @@ def test_tasks_score_the_source_and_the_result_as_eval_and_compare_do(learnt, ru
         assert f"{made.report.tasks['mine']['byte_perplexity']:.4f}" in text
 
 
-@pytest.mark.parametrize(("setting", "cause"), [("limit=3", "without tasks"), ("chat=true", "without tasks")])
-def test_a_setting_for_tasks_is_refused_without_any(run, setting, cause):
-    with pytest.raises(hwqat.UserError, match=cause):
+@pytest.mark.parametrize("setting", ["limit=3", "chat=true"])
+def test_a_setting_for_tasks_is_refused_without_any(run, setting):
+    with pytest.raises(hwqat.UserError, match="without tasks"):
         run("quantize", setting, dry_run=True)
+
+
+def test_an_answer_about_an_image_is_written_to_its_end(tmp_path):
+    source = ModelSource(folder := make_model(tmp_path / "model", "idefics3"))
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "a.png")
+    row = {"prompt": "the cat", "response": "sees", "images": "a.png"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    context = RunContext("eval", on_cpu(), PlanLog())
+    rows = context.open_data(EvalData(eval=str(tmp_path / "rows.jsonl")), source).questions
+    (found,) = Grader(source, rows).mistakes(context.load_model(source), [0])
+    prompt, images = TextGenerator.image_prompt(
+        source, [{"role": "user", "content": "the cat"}], [str(tmp_path / "a.png")]
+    )
+    room = int(1.5 * rows[0].supervised) + 16
+    written = AutoModelForImageTextToText.from_pretrained(folder).generate(
+        torch.tensor([prompt]), max_new_tokens=room, **images
+    )
+    assert found.answer == source.tokenizer.decode(written[0, len(prompt) :]).strip()
+
+
+def test_every_rank_gets_lm_evals_scores(assets, own_task, monkeypatch):
+    source, config = ModelSource(assets.model), TaskConfig(tasks=[str(own_task("the cat"))])
+    tasks, model = PlannedTasks.of(config, source, PlanLog()), load_for_inference(assets.model)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert tasks.run(model, source.tokenizer)["mine"]["byte_perplexity"] > 1
