@@ -17,6 +17,7 @@ from hwqat.backend.hook_results import (
 )
 from hwqat.backend.hookspecs import hookimpl
 from hwqat.grids.activations import fake_quantize_activations, quantize_activations
+from hwqat.grids.input_groups import fake_quantize_groups
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.grids.vector_codebook import VectorCodebook
@@ -42,6 +43,7 @@ __all__ = [
     "SolverKernels",
     "VectorCodebook",
     "fake_quantize_activations",
+    "fake_quantize_groups",
     "fused_step_works",
     "hookimpl",
     "host_memory_bytes",

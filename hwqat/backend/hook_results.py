@@ -123,15 +123,16 @@ class QuantKernels:
     """Not called. Offer `quantize_activations` and `dequantize` instead."""
     packed_linear: Callable[[QuantizedWeight], TensorFunction] | None = None
     """Pack a weight, and return a function that maps (tokens, in) to (tokens, out), without a bias. The
-    function quantizes its input if the scheme says so. If it is a module, hwqat may move its tensors from the
-    host's memory to a mapped file."""
+    function quantizes its input if the scheme has `activations`. If it is a module, hwqat may move its
+    tensors from the host's memory to a mapped file."""
     note: str = ""
     """A line for the plan, such as why a kernel is missing."""
     quantize_weight: Callable[[Tensor], QuantizedWeight] | None = None
     """Quantize an (out, in) weight of fp32 or the compute dtype, with each group's scale from its range."""
     quantize_on_grid: Callable[[Tensor, Tensor, Tensor], QuantizedWeight] | None = None
     """Quantize a weight of a symmetric scheme with given fp32 (out, groups) `steps` and `scales`. The codes
-    are `clamp(round(weight * (1 / steps)))`. Steps and scales may be negative."""
+    are `clamp(round(weight * (1 / steps)))`. Steps and scales may be negative. Float codes are the nearest of
+    their format, and FP8 divides by its steps."""
     quantize_activations: Callable[[Tensor], QuantizedActivations] | None = None
     """Quantize (tokens, in) activations of fp32 or the compute dtype."""
     dequantize: Callable[[QuantizedWeight | QuantizedActivations], Tensor] | None = None
@@ -161,6 +162,9 @@ class QuantKernels:
     llama.cpp's blocks of 256, whose scales are multiples of one unit."""
     storable_offsets: Callable[[Tensor, Tensor], Tensor] | None = None
     """Given storable `scales` and `zeros`, round the offsets `-zeros * scales` likewise."""
+    fake_quantize_groups: Callable[[Tensor, Tensor | None], Tensor] | None = None
+    """For schemes with `input_groups`. Round activations of fp32 or the compute dtype as the function of the
+    same name in `hwqat.plugin` does, given NVFP4's stored scale as one fp32 value on the device, or None."""
 
 
 @dataclass(frozen=True, kw_only=True)

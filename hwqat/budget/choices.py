@@ -60,4 +60,4 @@ class Budget:
         for key, scheme in schemes.items():
             counts[scheme] += structure.shapes[key].numel() * (structure.role(key) == "linear")
         found = Assignment.of(structure, counts.most_common(1)[0][0], schemes, self.rest.target)
-        return replace(found, activations=self.rest.activations)
+        return replace(found, activations=self.rest.activations, kv_cache=self.rest.kv_cache)

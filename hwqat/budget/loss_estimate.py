@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.head_smoothing import HeadSmoothing
 from hwqat.calibration.rounding_loss import SampledRows
+from hwqat.calibration.smoothing import squared_input_errors
 from hwqat.calibration.statistics import input_importance, sampling_step
 from hwqat.distributed import collectives
 from hwqat.grids.scheme import Scheme
@@ -42,7 +43,7 @@ def estimate_losses(
                 embedding_factor(key, len(by_column), found, model.context, 1, smoothing).importance[0].cpu(),
             )
         elif key in by_input:
-            by_row, by_column = normalize_weights(found.outputs[key]), by_input[key]
+            by_row, by_column = normalize_weights(found.outputs[key]), by_input[key].importance
             if model.structure.layout(key).groups_outputs:
                 by_row, by_column = by_column, by_row / len(by_row) * len(by_column)
         elif key in found.experts:
@@ -53,15 +54,41 @@ def estimate_losses(
         sample = SampledRows.of(weight, by_row, model.context)
         sample = replace(sample, weight=smoothing.stretched(sample.weight)) if smoothing else sample
         losses[key] = {one: float(sample.losses(grid_of(one), by_column[None], signed)) for one in schemes}
+        if key in by_input:
+            energy = (sample.shares @ sample.weight.square()).cpu()
+            for one, errors in by_input[key].errors.items():
+                if one in schemes:
+                    losses[key][one] += float(errors @ energy)
+        elif key in found.experts:  # a float format's relative error is the same in inputs as in weights
+            losses[key] = {one: loss * (1 + _rounds_inputs(schemes)) for one, loss in losses[key].items()}
     return losses
 
 
-def _input_importance(data: CalibrationSet, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    """Yield for each linear layer what a squared error at each input costs, if it is made in every row."""
+@dataclass(frozen=True)
+class _Inputs:
+    """What a linear layer's inputs say of its loss. Each tensor has a value for each input."""
+
+    importance: Tensor
+    """What a squared error in a weight costs, if it is made in every row."""
+    errors: dict[Scheme, Tensor]
+    """The mean squared error of rounding the inputs, for the schemes among which that differs."""
+
+    def times(self, factor: Tensor) -> "_Inputs":
+        return _Inputs(self.importance * factor, {one: x * factor for one, x in self.errors.items()})
+
+
+def _rounds_inputs(schemes: Collection[Scheme]) -> bool:
+    """Return whether a choice among these schemes decides how coarse the inputs are, too."""
+    return any(grid_of(one).rounds_input_groups for one in schemes)
+
+
+def _input_importance(
+    data: CalibrationSet, wanted: Mapping[str, Collection[Scheme]]
+) -> Iterator[tuple[str, _Inputs]]:
     if (blocks := data.blocks) is None:
         return
     context, found = data.model.context, data.sensitivity
-    keys = [key for key in keys if key in found.tokens]
+    keys = [key for key in wanted if key in found.tokens]
     widest = max((data.model.structure.layout(key).features[1] for key in keys), default=0)
     step = sampling_step(found.count, widest)
     sample = replace(data, batches=data.batches[::step])
@@ -77,9 +104,9 @@ def _input_importance(data: CalibrationSet, keys: Collection[str]) -> Iterator[t
                     one.given(x, context.device).run(block) for one, x in zip(calls, hidden, strict=True)
                 )
             groups = seen.siblings()
-            shared = collectives.shared(partial(_importance, data, step), groups)
-            for (readers, _), importance in zip(groups, shared, strict=True):
-                yield from ((key, importance * found.outputs[key].sum()) for key in readers)
+            shared = collectives.shared(partial(_importance, data, step, wanted), groups)
+            for (readers, _), inputs in zip(groups, shared, strict=True):
+                yield from ((key, inputs.times(found.outputs[key].sum())) for key in readers)
             del block, seen, groups
             advance("")
 
@@ -104,7 +131,12 @@ class _SeenInputs:
         return [([key for key in readers if readers[key] == first], x) for first, x in self._inputs.items()]
 
 
-def _importance(data: CalibrationSet, step: int, group: tuple[list[str], ActivationStore]) -> Tensor:
+def _importance(
+    data: CalibrationSet,
+    step: int,
+    wanted: Mapping[str, Collection[Scheme]],
+    group: tuple[list[str], ActivationStore],
+) -> _Inputs:
     (readers, inputs), found = group, data.sensitivity
     layers = [ErrorWeights(found.tokens[key], found.outputs[key]) for key in readers]
     lengths = [batch["input_ids"].numel() for batch in data.batches]
@@ -112,4 +144,13 @@ def _importance(data: CalibrationSet, step: int, group: tuple[list[str], Activat
         weights = joint_token_weights(layers, lengths)[::step]
     else:  # only some tokens reach it
         weights = joint_token_weights(layers, inputs.lengths)
-    return input_importance(inputs, weights, data.model.context).cpu()
+    context, errors = data.model.context, {}
+    schemes = dict.fromkeys(one for key in readers for one in wanted[key])
+    for scheme in schemes if _rounds_inputs(schemes) else ():
+        kernels = context.kernels.for_layer(scheme, data.model.structure.layout(readers[0]))
+        sums = [
+            own.to(x.device) @ squared_input_errors(kernels, x)
+            for x, own in zip(inputs, weights, strict=True)
+        ]
+        errors[scheme] = torch.stack(sums).sum(0).cpu() / torch.cat(weights).sum()
+    return _Inputs(input_importance(inputs, weights, context).cpu(), errors)

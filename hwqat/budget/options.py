@@ -7,7 +7,7 @@ from hwqat.budget.choices import Budget, Choice, Option
 from hwqat.budget.limit import Serving, byte_limit
 from hwqat.config.schema import Quantization
 from hwqat.grids.scheme import Scheme
-from hwqat.grids.schemes import GRIDS, family_of, grid_of, make_side_scheme
+from hwqat.grids.schemes import GRIDS, grid_of, make_side_scheme, may_replace
 from hwqat.models.assignment import Assignment
 from hwqat.targets.assigning import can_quantize_embeddings
 from hwqat.targets.saving import store_of
@@ -46,11 +46,11 @@ def _schemes(
 ) -> list[Scheme | None]:
     """Return the schemes of the main one's family that both the store and the runtime hold there."""
     main, role = usual.main, usual.structure.role(key)
-    if role == "embedding" and grid_of(main).is_adjustable:
+    if role == "embedding" and (grid_of(main).is_adjustable or grid_of(main).rounds_input_groups):
         names = list(grid_of(main).embedding_schemes.values())
     else:
         like = usual.schemes[key] if role == "experts" else main
-        names = [name for name in store.schemes if family_of(GRIDS[name].scheme) == family_of(like)]
+        names = [name for name in store.schemes if may_replace(GRIDS[name].scheme, like)]
     symmetric, width = config.symmetric or role != "linear", target.unbroken_width(key)
     schemes = [make_side_scheme(name, config.group_size, symmetric, main.scale_dtype) for name in names]
     fitting = [one for one in schemes if width % grid_of(one).block_size == 0 and target.trains(one)]

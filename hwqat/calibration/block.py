@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hwqat.calibration.activation_scales import agreed, calibrate_cache, input_scale, set_input_scale
 from hwqat.calibration.block_sequence import PROBE_TOKENS, Call
 from hwqat.calibration.copies import with_kernels
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights
@@ -17,6 +18,7 @@ from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import Rounded
 from hwqat.calibration.linear import round_by_weights, round_together, switch_on
 from hwqat.calibration.passes import Passes, Reached
+from hwqat.calibration.reordering import reorder, spread_order
 from hwqat.calibration.residual_stream import ResidualStream
 from hwqat.calibration.routed_layers import calibrate_routed_layers, expert_layers
 from hwqat.calibration.smoothing import fold, smoothing_factors
@@ -24,6 +26,7 @@ from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
 from hwqat.kernels.device import DeviceContext
 from hwqat.kernels.solver import Solver
+from hwqat.layers.cache_rounding import cache_roundings
 from hwqat.layers.dense import rows
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.memory.activation_store import ActivationStore
@@ -91,6 +94,9 @@ def calibrate_block(
     groups = [one for one in groups if len(one.float_inputs) == count and routed.isdisjoint(one.layers)]
 
     with _in_fp32(block):
+        for producers, siblings in pairwise(groups):
+            effects = partial(probe.effects, block)
+            weights = {**weights, **_spread_channels(siblings, producers.layers, weights, effects, context)}
         for siblings in memory.each(reversed(groups)):
             readers, floats = {layer: weights[layer] for layer in siblings.layers}, siblings.float_inputs
             if (factors := smoothing_factors(floats, readers, context)) is None:
@@ -98,6 +104,9 @@ def calibrate_block(
             effects = partial(probe.effects, block)
             siblings.factors = fold(factors, siblings.layers, siblings.earlier, effects, stored)
 
+    for attention, rounding in cache_roundings(fast).items():
+        with context.autocast():
+            calibrate_cache(fast, attention, rounding, given(inputs.quantized_inputs))
     for siblings in memory.each(groups):
         _round_siblings(siblings, passes, stream, weights, context)
     del stream
@@ -112,6 +121,25 @@ def search_scales(block: nn.Module, solver: Solver) -> None:
     for layer in block.modules():
         if isinstance(layer, QatLinear) and not layer.enabled:
             switch_on(layer, round_by_weights(layer, solver))
+
+
+def _spread_channels(
+    siblings: _Siblings,
+    producers: list[QatLinear],
+    weights: Mapping[nn.Module, ErrorWeights],
+    effects: Callable[[], Tensor],
+    context: DeviceContext,
+) -> dict[nn.Module, ErrorWeights]:
+    """Reorder a lone layer's FP4 inputs if that works, and return the producers' weights in that order."""
+    (reader, *others), floats = siblings.layers, siblings.float_inputs
+    is_fed = all(one.out_features == reader.in_features for one in producers)
+    if others or not (is_fed and reader.kernels.grid.has_fp4_inputs):
+        return {}
+    order = agreed(lambda: spread_order(floats, reader, weights[reader]))
+    if not reorder(order, reader, producers, effects):
+        return {}
+    siblings.float_inputs = context.memory.activations(x[:, order.to(x.device)] for x in floats)
+    return {one: replace(weights[one], outputs=weights[one].outputs[order]) for one in producers}
 
 
 def _round_siblings(
@@ -133,17 +161,23 @@ def _round_siblings(
     first, lengths = siblings.layers[0], floats.lengths
     writes_stream = is_followed and siblings.layers == [first] and stream.is_written_by(first)
 
+    if storing := [layer for layer in siblings.layers if layer.kernels.grid.stores_input_scale]:
+        scale = agreed(lambda: input_scale(storing[0].kernels, seen))
+        for layer in storing:
+            set_input_scale(layer, scale)
+
     def gather(layers: list[QatLinear], matrices: Tensor) -> LayerStatistics:
-        sums = LayerStatistics(matrices, context)
-        tokens = joint_token_weights([weights[layer] for layer in layers], lengths)
+        fp4_inputs = layers[0].kernels.grid.has_fp4_inputs
+        sums = LayerStatistics(matrices, context, fp4_inputs=fp4_inputs)
+        tokens = joint_token_weights([weights[layer] for layer in layers], lengths, fp4_inputs)
         if writes_stream:
             for x, wanted, own in zip(seen, stream.wanted(first), tokens, strict=True):
                 wanted = wanted if first.bias is None else wanted - first.bias
-                sums.add_with_outputs(first.kernels.round_input(rows(x)), wanted, own)
+                sums.add_with_outputs(first.round_input(rows(x)), wanted, own)
             return sums
         for x, f, own in zip(seen if is_followed else floats, floats, tokens, strict=True):
             f = f if siblings.factors is None else f / siblings.factors
-            sums.add(layers[0].kernels.round_input(rows(x) if is_followed else f), f, own)
+            sums.add(layers[0].round_input(rows(x) if is_followed else f), f, own)
         return sums
 
     def rounded(layers: list[QatLinear]) -> list[Rounded]:

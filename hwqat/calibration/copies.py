@@ -11,7 +11,7 @@ from hwqat.grids.grid import Grid
 from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.fused import use_kernels
-from hwqat.layers.weight_quantizer import quantizer_of
+from hwqat.layers.weight_quantizer import Rounding, quantizer_of
 
 
 def moved(tensors: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
@@ -37,7 +37,7 @@ def float_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
 
 def with_kernels(block: nn.Module, context: DeviceContext) -> nn.Module:
     """Return a twin with the backend's kernels, which shares the tensors and the quantized modules."""
-    quantized = [one for one in block.modules() if quantizer_of(one)]
+    quantized = [one for one in block.modules() if quantizer_of(one) or isinstance(one, Rounding)]
     twin = copy.deepcopy(block, {id(one): one for one in (*quantized, *block.parameters(), *block.buffers())})
     use_kernels(twin, context)
     return twin

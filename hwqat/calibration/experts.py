@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hwqat.calibration.activation_scales import agreed, input_scale, set_input_scale
 from hwqat.calibration.error_weights import normalize_weights
 from hwqat.calibration.gptq import Rounded, round_alone, round_rows
 from hwqat.calibration.statistics import LayerStatistics
 from hwqat.distributed import collectives
 from hwqat.grids.grid import Grid
 from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.kernels.layer_kernels import LayerKernels
+from hwqat.layers.expert_inputs import LAST, activated, first_matrix
 from hwqat.layers.qat_weights import weight_rounding
 from hwqat.output.report import Experts
 
@@ -70,9 +73,12 @@ def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) 
     rounding = mixture.weight_rounding
     stacks = {name: own.layout.matrix(getattr(mixture, name)) for name, own in rounding.by_weight.items()}
     total = len(next(iter(stacks.values())))
-    names = {"gate_up_proj" if getattr(mixture, "has_gate", True) else "up_proj", "down_proj"}
+    names = {first_matrix(mixture), LAST}
     routes = _Routes.of(batches, total) if batches and stacks.keys() == names else None
     batches.clear()
+    if routes and rounding.by_weight[LAST].grid.stores_input_scale:
+        for name, scale in agreed(partial(_input_scales, mixture, stacks, routes, context)).items():
+            set_input_scale(rounding, scale, name)
     count = experts_at_once([stack.shape for stack in stacks.values()], context.device)
     parts = [slice(start, min(total, start + count)) for start in range(0, total, count)]
     work = partial(_round_experts, mixture, stacks, routes, context)
@@ -83,6 +89,26 @@ def _round_mixture(mixture: Any, batches: list[Routed], context: DeviceContext) 
             rounding.set_params(name, params, slice(part.start * height, part.stop * height))
     rounding.enabled = True
     return Experts(total=total, unreached=sum(not len(own) for own in routes.tokens) if routes else total)
+
+
+def _input_scales(
+    mixture: Any, stacks: dict[str, Tensor], routes: _Routes, context: DeviceContext
+) -> dict[str, Tensor | None]:
+    """Return one scale for the inputs of each stack, since some of vLLM's kernels give all experts one."""
+    first, kernels = first_matrix(mixture), mixture.weight_rounding.by_weight
+    inner = (
+        _inner(mixture, routes.inputs[tokens], stacks[first][expert], expert, context)
+        for expert, tokens in enumerate(routes.tokens)
+        if len(tokens)
+    )
+    return {first: input_scale(kernels[first], [routes.inputs]), LAST: input_scale(kernels[LAST], inner)}
+
+
+def _inner(mixture: Any, x: Tensor, matrix: Tensor, expert: int, context: DeviceContext) -> Tensor:
+    """Return the input of an expert's last product, given the matrix of its first."""
+    z = context.matmul(x, matrix.to(x.dtype).T)
+    z = z + getattr(mixture, f"{first_matrix(mixture)}_bias")[expert] if mixture.has_bias else z
+    return activated(mixture, z)
 
 
 def experts_at_once(stacks: Sequence[Sequence[int]], device: torch.device) -> int:
@@ -104,26 +130,27 @@ def _round_experts(
             name: round_alone(own, torch.ones_like(own[0]), grids[name], signed, solver)
             for name, own in rows.items()
         }
-    (first,) = stacks.keys() - {"down_proj"}
+    first = first_matrix(mixture)
     reached = [expert for expert in range(part.start, part.stop) if len(routes.tokens[expert])]
 
-    def activated(x: Tensor, matrix: Tensor, expert: int) -> Tensor:
-        z = context.matmul(x, matrix.to(x.dtype).T)
-        z = z + getattr(mixture, f"{first}_bias")[expert] if mixture.has_bias else z
-        inner: Tensor = mixture._apply_gate(z) if mixture.has_gate else mixture.act_fn(z)
-        return inner
+    def rounded(name: str, x: Tensor) -> Tensor:
+        kernels: LayerKernels = rounding.by_weight[name]
+        return kernels.round_input(x, rounding.stored_input_scale(name)) if kernels.activations else x
 
     def solved(sums: LayerStatistics, grid: Grid) -> Rounded:
         return round_rows(*sums.solve(grid.rounded_together), grid, signed, solver)
 
-    sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS)
+    sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS, grids[first].has_fp4_inputs)
     for expert in reached:
-        sums.add(routes.inputs[routes.tokens[expert]], None, routes.weights[expert], expert - part.start)
+        x = rounded(first, exact := routes.inputs[routes.tokens[expert]])
+        sums.add(x, None if x is exact else exact, routes.weights[expert], expert - part.start)
     made = {first: solved(sums, grids[first])}
     values = grids[first].encode(*made[first]).dequantize(context.dtype).view(stacks[first][part].shape)
-    sums = LayerStatistics(stacks["down_proj"][part], context, PRIOR_TOKENS)
+    sums = LayerStatistics(stacks[LAST][part], context, PRIOR_TOKENS, grids[LAST].has_fp4_inputs)
     for expert in reached:
         x, place = routes.inputs[routes.tokens[expert]], expert - part.start
-        inner = activated(x, values[place], expert), activated(x, stacks[first][expert], expert)
-        sums.add(*inner, routes.weights[expert], place)
-    return made | {"down_proj": solved(sums, grids["down_proj"])}
+        inner = rounded(LAST, _inner(mixture, rounded(first, x), values[place], expert, context))
+        sums.add(
+            inner, _inner(mixture, x, stacks[first][expert], expert, context), routes.weights[expert], place
+        )
+    return made | {LAST: solved(sums, grids[LAST])}

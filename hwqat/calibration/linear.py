@@ -25,7 +25,7 @@ def round_together(
     target, factor = gather(joined[None]).solve(max(one.kernels.grid.rounded_together for one in layers))
     del joined
     found, signed, start = list[Rounded](), not layers[0].positive_scales, 0
-    for (grid, transposed), same in groupby(layers, _form):
+    for (grid, transposed, _), same in groupby(layers, _form):
         alike = list(same)
         bounds = list(accumulate((layer.out_features for layer in alike), initial=0))
         own, parts = target[:, start : start + bounds[-1]], list(map(slice, bounds, bounds[1:]))
@@ -40,8 +40,14 @@ def round_together(
     return found
 
 
-def _form(layer: QatLinear) -> tuple[Grid, bool]:
-    return layer.kernels.grid, layer.kernels.layout.groups_outputs
+def _form(layer: QatLinear) -> tuple[Grid, bool, QatLinear | None]:
+    """Return what layers must share to be rounded as one. No block of scales may reach into the next."""
+    grid = layer.kernels.grid
+    return (
+        grid,
+        layer.kernels.layout.groups_outputs,
+        layer if layer.out_features % grid.rows_together else None,
+    )
 
 
 def round_by_weights(layer: QatLinear, solver: Solver) -> Rounded:

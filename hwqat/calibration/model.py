@@ -47,6 +47,8 @@ def calibrate(
     names, memory, calls = data.model.structure.blocks, data.model.context.memory, data.calls()
     embeddings = cache.tensors("embeddings", lambda: calibrate_embeddings(data, plan, dtype))
     rounded = embeddings.pop(ROUNDED_EMBEDDING, None)
+    if not calls and (plan.assignment.with_input_scales or plan.assignment.kv_cache):
+        say("Note: No block is run on the data, so the scales that are stored for activations stay at 1.")
     with ThreadPoolExecutor(1) as writer:
         kept = BlockProgress(cache.given(len(data.batches)), len(names), data.model.context, writer)
         finished, inputs = kept.finished()

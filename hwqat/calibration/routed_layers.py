@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hwqat.calibration.activation_scales import agreed, input_scale, set_input_scale
 from hwqat.calibration.experts import PRIOR_TOKENS
 from hwqat.calibration.gptq import Rounded
 from hwqat.calibration.linear import round_together, switch_on
@@ -41,9 +42,9 @@ def calibrate_routed_layers(block: nn.Module, run: Callable[[], object], context
             seen[layer].append(rows(args[0]).to(context.dtype))
 
     def gather(layer: QatLinear, matrices: Tensor) -> LayerStatistics:
-        sums = LayerStatistics(matrices, context, PRIOR_TOKENS)
+        sums = LayerStatistics(matrices, context, PRIOR_TOKENS, layer.kernels.grid.has_fp4_inputs)
         for x in seen[layer]:
-            sums.add(layer.kernels.round_input(x), x)
+            sums.add(layer.round_input(x), x)
         return sums
 
     def rounded(layer: QatLinear) -> Rounded:
@@ -55,6 +56,10 @@ def calibrate_routed_layers(block: nn.Module, run: Callable[[], object], context
         if layers:
             run()
     reached = [layer for layer in layers if len(seen[layer])]
+    if storing := [layer for layer in reached if layer.kernels.grid.stores_input_scale]:
+        scales = agreed(lambda: [input_scale(layer.kernels, seen[layer]) for layer in storing])
+        for layer, scale in zip(storing, scales, strict=True):
+            set_input_scale(layer, scale)
     for layer, result in zip(reached, collectives.shared(rounded, reached), strict=True):
         switch_on(layer, result)
     unreached = {name for layer, name in experts.items() if not layer.enabled}

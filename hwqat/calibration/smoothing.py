@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hwqat.calibration.activation_scales import input_scale
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.rounding_loss import SampledRows
 from hwqat.calibration.statistics import input_importance, sampling_step
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.layer_kernels import LayerKernels
 from hwqat.layers.qat_linear import QatLinear
 from hwqat.memory.activation_store import ActivationStore
 
@@ -32,7 +34,11 @@ def smoothing_factors(
     """
     # Some batches will do, as only a low power of their sums is used.
     step = sampling_step(sum(inputs.lengths), inputs.stored[0].shape[1])
-    sample, weights = inputs.every(step), joint_token_weights(readers.values(), inputs.lengths)[::step]
+    fp4_inputs = any(layer.kernels.grid.has_fp4_inputs for layer in readers)
+    sample, weights = (
+        inputs.every(step),
+        joint_token_weights(readers.values(), inputs.lengths, fp4_inputs)[::step],
+    )
     importance = input_importance(sample, weights, context)
     squares = {layer: layer.matrix.square() for layer in readers}
     energy = torch.stack([one.sum(0) for one in squares.values()]).sum(0) / sum(map(len, squares.values()))
@@ -66,10 +72,14 @@ def _input_losses(layer: QatLinear, x: Tensor, weights: Tensor, candidates: Tens
     """Estimate each candidate's loss from rounding inputs such as x, given each channel's `costs`."""
     losses = []
     for factors in candidates:
-        smooth = x / factors
-        errors = smooth.sub_(layer.kernels.round_input(smooth)).square_()
+        errors = squared_input_errors(layer.kernels, x / factors)
         losses.append(weights @ errors @ (costs * factors**2))
     return torch.stack(losses) / len(x)
+
+
+def squared_input_errors(kernels: LayerKernels, x: Tensor) -> Tensor:
+    """Return the squared errors of rounding (tokens, in) inputs, under any stored scale that suits them."""
+    return (x.float() - kernels.round_input(x, input_scale(kernels, [x]))).square_()
 
 
 def fold(

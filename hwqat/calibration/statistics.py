@@ -10,6 +10,7 @@ from hwqat.kernels.device import DeviceContext
 
 DAMPING = 0.002  # of the inputs' mean energy
 SHRINKAGE = 0.3  # of each input's own energy, times the sample's noise: the root of width / tokens
+SHRINKAGE_BESIDE_FP4 = 1.3  # there most of the drift is the noise of rounding the inputs
 DRIFT_SHARE = 0.75  # undoing all of the earlier layers' error would fit the sample
 SAMPLED_TOKENS = 4096
 COMPARED_ROWS = 64
@@ -21,12 +22,15 @@ class LayerStatistics:
     They are the Gram matrix `x.T @ x` and the drift `(f - x).T @ x`, for each of a batch of matrices.
     """
 
-    def __init__(self, matrices: Tensor, context: DeviceContext, prior_tokens: int = 0) -> None:
+    def __init__(
+        self, matrices: Tensor, context: DeviceContext, prior_tokens: int = 0, fp4_inputs: bool = False
+    ) -> None:
         """Start at zero, for fp32 (matrices, out, in) weights.
 
         `prior_tokens` more tokens are imagined, whose inputs are uncorrelated and of one size.
         """
         self._matrices, self._context, self._prior_tokens = matrices, context, prior_tokens
+        self._shrinkage = SHRINKAGE_BESIDE_FP4 if fp4_inputs else SHRINKAGE
         count, height, width = matrices.shape
         self._gram = matrices.new_zeros(count, width, width)
         self._drift: Tensor | None = None
@@ -84,7 +88,7 @@ class LayerStatistics:
         tokens = gram.new_tensor(self._tokens).clamp_(min=1).unsqueeze(1)
         damping, shrinkage = (
             DAMPING + self._prior_tokens / tokens,
-            SHRINKAGE * (gram.shape[1] / tokens).sqrt(),
+            self._shrinkage * (gram.shape[1] / tokens).sqrt(),
         )
         factor = Factor.of(gram, damping, shrinkage, context.device, together)
         del gram

@@ -195,6 +195,8 @@ class Quantization(Kernels):
     """Other schemes for some layers, as in `down_proj=w8a16`. Of two patterns that match, the later wins."""
     embedding: Literal["auto", "float", "int8", "int4"] = "auto"
     """How the embedding and head are stored. auto quantizes them only under llama.cpp and MLX schemes."""
+    kv_cache: Literal["fp8"] | None = None
+    """fp8 rounds keys and values as vLLM's cache does, with a calibrated scale for each head."""
     init: Literal["auto", "rtn", "calibrated"] = "auto"
     """How the codes start. rtn rounds to nearest, and calibrated fits them to data. auto prefers that."""
     calibration_tokens: Positive | None = None

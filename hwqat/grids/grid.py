@@ -37,6 +37,8 @@ class Grid(ABC):
     scale_dtype: ClassVar[torch.dtype | None] = None
     """The dtype that its format prescribes for scales. None: the model's."""
     code_dtype: ClassVar[torch.dtype] = torch.int8
+    rows_together: ClassVar[int] = 1
+    """How many neighbouring rows share their scales."""
     embedding_schemes: ClassVar[Mapping[str, str]] = {"int4": "w4a16", "int8": "w8a16"}
     """The scheme of the embedding and the head beside it, for each `quant.embedding` that is not float."""
 
@@ -113,7 +115,25 @@ class Grid(ABC):
 
     @property
     def rounds_activations(self) -> bool:
+        return self.rounds_tokens or self.rounds_input_groups
+
+    @property
+    def rounds_tokens(self) -> bool:
+        """Whether inputs become 8-bit codes with a scale for each token, which a product may multiply."""
         return self.scheme.activations is not None
+
+    @property
+    def rounds_input_groups(self) -> bool:
+        return self.scheme.input_groups is not None
+
+    @property
+    def has_fp4_inputs(self) -> bool:
+        return self.scheme.is_fp4 and self.rounds_input_groups
+
+    @property
+    def stores_input_scale(self) -> bool:
+        """Whether a layer keeps one more scale for its inputs, which calibration sets."""
+        return self.scheme.input_groups == "nvfp4"
 
     def bits_per_weight(self, width: int) -> float:
         """Return the bits of each weight, with its share of the scales."""

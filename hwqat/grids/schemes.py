@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hwqat.errors import UserError
-from hwqat.grids.floats import Fp8Grid, MxFp4Grid, NvFp4Grid
+from hwqat.grids.floats import Fp8BlockGrid, Fp8Grid, MxFp4Grid, NvFp4Grid
 from hwqat.grids.ggml import GgmlOffsetGrid, Iq4Grid, Q4Grid, Q5Grid, Q8Grid
 from hwqat.grids.grid import Grid
 from hwqat.grids.i_quants import VectorGrid
@@ -18,6 +18,11 @@ from hwqat.grids.scheme import Scheme
 
 def _ggml(name: str, bits: int, group_size: int, **more: Any) -> Scheme:
     return Scheme(name=name, weight_bits=bits, group_size=group_size, scales="ggml", **more)
+
+
+def _with_input_groups(name: str, bits: int, group_size: int, scales: str, inputs: Any) -> Scheme:
+    sizes: dict[str, Any] = {"weight_bits": bits, "group_size": group_size}
+    return Scheme(name=name, **sizes, codes="float", scales=scales, input_groups=inputs)
 
 
 GRIDS: dict[str, Grid] = {
@@ -36,6 +41,9 @@ GRIDS: dict[str, Grid] = {
         Fp8Grid(Scheme(name="fp8", weight_bits=8, group_size=None, activations="fp8", codes="float")),
         NvFp4Grid(Scheme(name="nvfp4", weight_bits=4, group_size=16, codes="float", scales="e4m3")),
         MxFp4Grid(Scheme(name="mxfp4", weight_bits=4, group_size=32, codes="float", scales="e8m0")),
+        NvFp4Grid(_with_input_groups("nvfp4-w4a4", 4, 16, "e4m3", "nvfp4")),
+        MxFp4Grid(_with_input_groups("mxfp4-w4a4", 4, 32, "e8m0", "mxfp4")),
+        Fp8BlockGrid(_with_input_groups("fp8-block", 8, 128, "blocks", "fp8")),
         GgmlOffsetGrid(_ggml("q4_1", 4, 32, symmetric=False)),
         Q5Grid(_ggml("q5_0", 5, 32)),
         GgmlOffsetGrid(_ggml("q5_1", 5, 32, symmetric=False)),
@@ -99,9 +107,14 @@ def make_side_scheme(name: str, group_size: int | None, symmetric: bool, scale_d
     return make_scheme(name + ("" if symmetric else ASYMMETRIC), size, scale_dtype)
 
 
-def family_of(scheme: Scheme) -> tuple[object, ...]:
-    """Return a key shared by schemes that a budget may swap. Input rounding sets the speed, so it stays."""
-    return scheme.scales, scheme.codes == "float", scheme.activations is None
+def may_replace(other: Scheme, scheme: Scheme) -> bool:
+    """Return whether a budget may give `other` in place of `scheme`. Input rounding sets the speed, so it
+    stays, but that FP8 may stand among layers with FP4 inputs."""
+
+    def family(one: Scheme) -> tuple[object, ...]:
+        return one.scales, one.codes == "float", one.activations is None, one.input_groups
+
+    return family(other) == family(scheme) or (grid_of(scheme).has_fp4_inputs and other.name == "fp8")
 
 
 def names_with_bits(bits: float) -> list[str]:

@@ -24,6 +24,7 @@ from hwqat.inference import token_loop
 from hwqat.inference.kv_cache import reserve, takes_cache
 from hwqat.kernels.device import INT16
 from hwqat.layers.attention import IMPLEMENTATIONS
+from hwqat.layers.cache_rounding import cache_roundings
 from hwqat.layers.dense import FastLinear
 from hwqat.layers.packed import PackedLinear, weight_bytes
 from hwqat.models.prediction import LanguageModel
@@ -198,6 +199,9 @@ def describe(model: Any) -> Decoder | None:
     is_plain = all(isinstance(one, PackedLinear) or type(one) in (nn.Linear, FastLinear) for one in layers)
     if config.hidden_act != "silu" or not is_plain:
         return None
+    grids = (one.kernels.grid for one in layers if isinstance(one, PackedLinear))
+    if cache_roundings(model) or any(grid.rounds_input_groups for grid in grids):
+        return None  # a decoder knows of neither rounding
     norm = model.model.norm.weight
     if any(x.device != norm.device or x.dtype == torch.float16 for x in model.model.layers.parameters()):
         return None  # its blocks are moved or widened only as they run

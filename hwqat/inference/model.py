@@ -1,14 +1,19 @@
 """A model to run and not to train, whose quantized layers stay packed."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import nn
 
+from hwqat.grids.schemes import grid_of
 from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.layers.cache_rounding import CacheRounding
+from hwqat.layers.expert_inputs import FrozenInputs, round_expert_inputs
 from hwqat.layers.fused import use_kernels
 from hwqat.layers.packed import PackedEmbedding, PackedHead, PackedLinear
 from hwqat.layers.streaming import spill_module, stream_blocks
+from hwqat.models.assignment import Assignment
 from hwqat.models.prediction import LanguageModel
 from hwqat.models.weights import Weights
 from hwqat.sources.source import ModelSource
@@ -58,8 +63,29 @@ def inference_model(
         kernels = context.kernels.for_layer(packed[name], structure.layout(key), "inference", activations)
         layer = kind(weight, model.get_submodule(name).bias, kernels, shardable)
         spill_module(layer, spill)
+        layer.input_scale = weights.activation_scales.get(key)
         model.set_submodule(name, layer)
+    if assignment:
+        _round_other_activations(model, assignment, weights, context)
     for block in structure.blocks_of(model) if spill.folder else ():  # expanded weights leave gaps
         block.register_forward_hook(lambda *_: context.memory.release())
     use_kernels(model, context)
     return LanguageModel(model.to(device).requires_grad_(False), source, context)
+
+
+def _round_other_activations(
+    model: nn.Module, assignment: Assignment, weights: Weights, context: DeviceContext
+) -> None:
+    """Make the model round the inputs of its experts, and its keys and values, as the assignment says."""
+    stacks, scales = defaultdict[str, dict[str, Any]](dict), weights.activation_scales
+    for key, scheme in assignment.of_role("experts").items():
+        if grid_of(scheme).rounds_activations:
+            name, _, attribute = key.rpartition(".")
+            layout = assignment.structure.layout(key)
+            stacks[name][attribute] = context.kernels.for_layer(scheme, layout, "inference")
+    for name, by_weight in stacks.items():
+        own = {one: scales[f"{name}.{one}"] for one in by_weight if f"{name}.{one}" in scales}
+        round_expert_inputs(model.get_submodule(name), FrozenInputs(by_weight, own))
+    if cache := assignment.kv_cache:
+        for name in cache.layers:
+            CacheRounding(model.get_submodule(name), scales[name].clone(), cache.head_size, context.kernels)

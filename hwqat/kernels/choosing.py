@@ -17,7 +17,7 @@ from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.kernels import int8_gradients
-from hwqat.kernels.activation_quantizers import ActivationQuantizer, PerToken
+from hwqat.kernels.activation_quantizers import ActivationQuantizer
 from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
 from hwqat.kernels.layer_trial import FOR_INFERENCE, FOR_TRAINING, LAYER_KERNELS, LayerTrial
 from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
@@ -103,7 +103,7 @@ class KernelChooser:
             if layout.groups_outputs:  # these multiply along a weight's rows
                 products = "integer_product", "input_gradient", "weight_gradient", "packed_linear"
                 native = replace(native, **dict.fromkeys(products, cast(Any, None)))
-            activations = activations or PerToken.of(scheme)
+            activations = activations or ActivationQuantizer.of(scheme)
             self._chosen[key] = LayerKernels(grid, layout, self.dtype, self.matmul, native, activations)
             self.log.decide("kernels", ", ".join(sorted({one.native.name for one in self._chosen.values()})))
         return self._chosen[key]

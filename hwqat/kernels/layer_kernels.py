@@ -46,16 +46,17 @@ class LayerKernels:
         kernel = native.quantize_on_grid
         return kernel(rows, params.steps, params.scales) if kernel else self.grid.encode(rows, params)
 
-    def encode_input(self, x: Tensor) -> Input:
-        return self.activations(x, self.native, self.dtype) if self.activations else x.to(self.dtype)
+    def encode_input(self, x: Tensor, scale: Tensor | None = None) -> Input:
+        """Round an input. `scale` is the one that the layer stores for it, if it does."""
+        return self.activations(x, self.native, self.dtype, scale) if self.activations else x.to(self.dtype)
 
-    def round_input(self, x: Tensor) -> Tensor:
-        return self.decode(self.encode_input(x))
+    def round_input(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
+        return self.decode(self.encode_input(x, scale))
 
-    def round_straight_through(self, x: Tensor) -> Tensor:
+    def round_straight_through(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         """Return a rounded (..., in) input, whose gradient passes straight through to x."""
         values = x.detach()
-        return self.round_input(values.flatten(0, -2)).view_as(x).to(x.dtype) + (x - values)
+        return self.round_input(values.flatten(0, -2), scale).view_as(x).to(x.dtype) + (x - values)
 
     def decode(self, operand: QuantizedWeight | Input) -> Tensor:
         if isinstance(operand, Tensor):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,18 @@ from torch import Tensor
 from hwqat.backend.hook_results import TensorFunction
 from hwqat.grids.activations import fake_quantize_activations, fake_quantize_blocks, quantize_activations
 from hwqat.grids.grid import Grid
+from hwqat.grids.input_groups import fake_quantize_groups
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams, Tensors
 from hwqat.kernels import int8_gradients
 from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
-FOR_INFERENCE = ("packed_linear", "quantize_activations", "dequantize", "fake_quantize_blocks")
+FOR_INFERENCE = (
+    "packed_linear",
+    "quantize_activations",
+    "dequantize",
+    "fake_quantize_blocks",
+    "fake_quantize_groups",
+)
 FOR_TRAINING = (
     *(*FOR_INFERENCE, "quantize_weight", "quantize_on_grid", "quantize_with_offsets"),
     *("integer_product", "input_gradient", "weight_gradient", "scale_gradient"),
@@ -131,9 +139,19 @@ class LayerTrial(Trial):
         size = self.grid.block_size
         self._try_rounding(lambda x: kernel(x, size), lambda x: fake_quantize_blocks(x, size, self.dtype))
 
+    def _try_fake_quantize_groups(self, kernel: Callable[..., Tensor]) -> None:
+        """Try no stored scale, one that clips the largest groups, and one that loses the smallest."""
+        if not self.grid.rounds_input_groups:
+            raise Mismatch(UNCHECKED)
+        for stored in (None, 64.0, 0.125) if self.grid.stores_input_scale else (None,):
+            scale = None if stored is None else torch.tensor([stored])
+            there = None if scale is None else scale.to(self.device)
+            definition = partial(fake_quantize_groups, scheme=self.grid.scheme, scale=scale, dtype=self.dtype)
+            self._try_rounding(partial(lambda scale, x: kernel(x, scale), there), definition)
+
     def _try_dequantize(self, kernel: Callable[..., Tensor]) -> None:
         weight = self._weight(1)[0]
-        for coded in (weight, self._tokens()) if self.grid.rounds_activations else (weight,):
+        for coded in (weight, self._tokens()) if self.grid.rounds_tokens else (weight,):
             self._compare_values(self._run(kernel, coded), coded.dequantize(self.dtype))
 
     def _try_scale_gradient(self, kernel: Callable[..., Tensor]) -> None:

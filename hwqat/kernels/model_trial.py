@@ -120,7 +120,7 @@ class ModelTrial(Trial):
             raise Mismatch(UNCHECKED)
         cache = list(self._sample(2 * len(ours.blocks), self.kv_heads, self.tokens + 1, size))
         given = [x.to(self.device, copy=True) for x in cache]
-        slack = FLIPPED if self.packing and self.packing[0].rounds_activations else 0.0
+        slack = FLIPPED if self.packing and self.packing[0].rounds_tokens else 0.0
         for place in (position, position + 1):
             angles = self._sample(size // 2, dtype=torch.float32).repeat(2)
             token = self._sample(len(ours.norm)), angles.cos(), angles.sin()

@@ -13,14 +13,17 @@ from hwqat.layers.dense import rows
 _INPUTS = WeakTensorKeyDictionary()
 
 
-def encoded_input(x: Tensor, kernels: LayerKernels) -> Input:
-    """Return the rounded input. The layers that read one tensor, and round it alike, share the result."""
+def encoded_input(x: Tensor, kernels: LayerKernels, scale: Tensor | None) -> Input:
+    """Return the rounded input. The layers that read one tensor, and round it alike, share the result.
+
+    Their stored scales need no comparing, since calibration gives such layers the same one.
+    """
     if x.is_inference() or not kernels.activations:  # in inference mode a tensor does not count its changes
-        return kernels.encode_input(rows(x.detach()))
+        return kernels.encode_input(rows(x.detach()), scale)
     wanted = kernels.activations, kernels.dtype, x._version
     key, codes = _INPUTS.get(x, (None, None))
     if key != wanted:
-        _INPUTS[x] = _, codes = wanted, kernels.encode_input(rows(x.detach()))
+        _INPUTS[x] = _, codes = wanted, kernels.encode_input(rows(x.detach()), scale)
     found: Input = codes
     return found
 

@@ -19,7 +19,7 @@ class _ExpandingProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: "PackedLinear") -> Tensor:
         ctx.layer = layer
-        return layer.kernels.matmul(layer.kernels.round_input(x), layer.matrix(x.dtype).T)
+        return layer.kernels.matmul(layer.round_input(x), layer.matrix(x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -34,9 +34,12 @@ class PackedLinear(nn.Module):
     """
 
     bias: nn.Parameter | None
+    input_scale: Tensor | None
+    """The scale that its scheme stores for the inputs, if any."""
 
     def __init__(self, weight: QuantizedWeight, bias: Any, kernels: LayerKernels, shardable: bool) -> None:
         super().__init__()
+        self.register_buffer("input_scale", None, persistent=False)
         self.register_parameter("bias", bias)
         self.kernels = kernels
         height, width = weight.codes.shape
@@ -68,14 +71,18 @@ class PackedLinear(nn.Module):
 
     @cached_property
     def _from_kernel(self) -> Tensor:
-        """The weight, as the kernel's product with an identity, which no rounding of inputs changes."""
-        return self.product(torch.eye(self.in_features, dtype=self.kernels.dtype, device=self._device)).T
+        """The weight, as the kernel's product with an identity, which no rounding to int8 changes."""
+        assert self.native is not None
+        return self.native(torch.eye(self.in_features, dtype=self.kernels.dtype, device=self._device)).T
+
+    def round_input(self, x: Tensor) -> Tensor:
+        return self.kernels.round_input(x, self.input_scale)
 
     def product(self, x: Tensor) -> Tensor:
         if self.native is None:
             return cast(Tensor, _ExpandingProduct.apply(x, self))
-        # The kernel rounds its input as the scheme says, and knows of no other way.
-        return self.native(x if self.kernels.grid.rounds_activations else self.kernels.round_input(x))
+        # The kernel rounds its input if the scheme does so by token, and knows of no other way.
+        return self.native(x if self.kernels.grid.rounds_tokens else self.round_input(x))
 
     def forward(self, x: Tensor) -> Tensor:
         return finish(self.product(rows(x).to(self.kernels.dtype)), x, self.bias)

@@ -88,6 +88,9 @@ class QatLinear(WeightQuantizer, KeepsCodes):
         """Whether it has steps for calibration to fill. Unlike `params`, this computes nothing."""
         return hasattr(self, "steps")
 
+    def round_input(self, x: Tensor) -> Tensor:
+        return self.kernels.round_input(x, self.stored_input_scale())
+
     def learn_scales(self, learn: str = "weights") -> None:
         """Make the scales trainable, unless the grid's are too coarse. `learn` is `quant.learn`."""
         (height, groups), grid = self.steps.shape, self.kernels.grid
@@ -149,7 +152,8 @@ class QatLinear(WeightQuantizer, KeepsCodes):
     def forward(self, x: Tensor, adapter: Adapter | None = None) -> Tensor:
         if not (self.enabled and x.numel()):  # an expert may get no token
             return dense(x, self.matrix, self.bias, self.kernels.matmul, self.kernels.dtype)
-        given = encoded_input(x, self.kernels), rows(x), self.stored, self.learnt_scales()
+        inputs = encoded_input(x, self.kernels, self.stored_input_scale())
+        given = inputs, rows(x), self.stored, self.learnt_scales()
         return finish(_QuantizedProduct.apply(self, *given, *(adapter or (None, None, 0.0))), x, self.bias)
 
 

@@ -10,11 +10,17 @@ from hwqat.grids.tensors import QuantizedWeight, QuantParams
 from hwqat.kernels.layer_kernels import LayerKernels
 
 
-class WeightQuantizer(nn.Module):
+class Rounding(nn.Module):
+    """A module that rounds something, unless `set_quantization` has turned that off."""
+
+    enabled = True
+
+
+class WeightQuantizer(Rounding):
     """After `add_params` a weight has `steps`, and perhaps `zero_points`, for calibration to fill.
 
     They are parameters, so that they are sharded and saved like the weight. Without them, each pass takes
-    the scales from the weight's range.
+    the scales from the weight's range. A scheme that stores a scale for its inputs has an `input_scale` too.
     """
 
     def __init__(self, by_weight: dict[str, LayerKernels], positive_scales: bool = False) -> None:
@@ -22,13 +28,17 @@ class WeightQuantizer(nn.Module):
         super().__init__()
         self.by_weight = by_weight
         self.positive_scales = positive_scales
-        self.enabled = True
 
     def add_params(self, name: str, device: torch.device) -> None:
         grid, (height, width) = self.by_weight[name].grid, self.by_weight[name].layout.rows_shape
         example = grid.params_by_range(torch.zeros(1, width, device="cpu"))
         for key, part in stored_params(name, example).items():
             setattr(self, key, nn.Parameter(torch.ones(height, part.shape[1], device=device), False))
+        if grid.stores_input_scale:
+            setattr(self, _key(name, "input_scale"), nn.Parameter(torch.ones(1, device=device), False))
+
+    def stored_input_scale(self, name: str = "weight") -> Tensor | None:
+        return self._parameters.get(_key(name, "input_scale"))
 
     def params(self, name: str = "weight") -> QuantParams | None:
         steps, zero_points = (getattr(self, _key(name, part), None) for part in ("steps", "zero_points"))
@@ -77,5 +87,5 @@ def quantized_weights(model: nn.Module) -> Iterator[tuple[Any, str, WeightQuanti
 
 def set_quantization(model: nn.Module, enabled: bool) -> None:
     for module in model.modules():
-        if isinstance(module, WeightQuantizer):
+        if isinstance(module, Rounding):
             module.enabled = enabled

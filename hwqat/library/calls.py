@@ -76,6 +76,8 @@ def prepare(model: Model, scheme: str = "w4a16", **quant_keys: Any) -> Model:
     check_adapters(plain, spec.structure, log)
     note_dropped_scales(plain, log)
     plan, follower = plan_quantization(spec, config, log), KernelFollower(config.kernels == "auto", log)
+    if plan.calibration_tokens and (plan.assignment.with_input_scales or plan.assignment.kv_cache):
+        log.note("The scales that are stored for activations are 1 until hwqat.calibrate sets them.")
     prepare_model(plain, plan, follower.context_for(next(plain.parameters())).kernels)
     learn_scales(plain)
     follower.follow(plain, plan.use)

@@ -11,6 +11,7 @@ from hwqat.backend.discovery import discover
 from hwqat.errors import UserError
 from hwqat.kernels.choosing import Use
 from hwqat.kernels.device import DTYPES, DeviceContext
+from hwqat.layers.cache_rounding import cache_roundings
 from hwqat.layers.lora import base_layer, merged_weight
 from hwqat.layers.weight_quantizer import quantized_weights, quantizer_of
 from hwqat.plan_log import PlanLog
@@ -39,6 +40,8 @@ class KernelFollower:
     def follow(self, model: nn.Module, use: Use) -> None:
         for module in dict.fromkeys(owner for owner, _, _ in quantized_weights(model)):
             module.register_forward_pre_hook(partial(self._before_pass, use=use), prepend=True)
+        for attention in cache_roundings(model):
+            attention.register_forward_pre_hook(self._before_attention, prepend=True)
 
     def bind(self, module: nn.Module, use: Use) -> None:
         """Give the module the kernels for the device, the dtype and the shape that it has now."""
@@ -65,6 +68,10 @@ class KernelFollower:
                     "The loss does not call the model's head, as in TRL's trainers, so it sees the head "
                     "unrounded. The head is rounded when the model is saved."
                 )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_attention(self, attention: Any, _: Any) -> None:
+        attention.cache_rounding.use(self.context_for(next(attention.parameters())).kernels)
 
     def _open(self, device: torch.device, dtype: torch.dtype) -> DeviceContext:
         usable = [one.backend for one in discover() if one.backend and one.status == "available"]

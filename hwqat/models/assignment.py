@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -14,7 +14,17 @@ from hwqat.kernels.activation_quantizers import SAVED, ActivationQuantizer
 from hwqat.models.structure import ModelStructure, Role
 
 FORMAT_VERSION = 1
+WITH_CACHE_VERSION = 2  # of a model whose cache is rounded, which a release that reads only 1 must refuse
 DEFAULT_TARGET = "transformers"
+
+
+@dataclass(frozen=True)
+class Fp8Cache:
+    """The attention modules whose keys and values are rounded, with the number and size of their heads."""
+
+    layers: tuple[str, ...]
+    heads: int
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Assignment:
     """The `quant.scheme` from which the target chose each layer's, if it did choose."""
     activations: Mapping[Scheme, ActivationQuantizer] = field(default_factory=dict)
     """How the runtime rounds the inputs of linear layers and the head, beyond what their scheme says."""
+    kv_cache: Fp8Cache | None = None
 
     @classmethod
     def of(cls, structure: ModelStructure, main: Scheme, schemes: Mapping[str, Scheme], target: str) -> Self:
@@ -41,7 +52,8 @@ class Assignment:
         embeddings = list(dict.fromkeys(self.of_role("embedding").values()))
         names = ("embedding", "head") if embeddings[1:] else ("embedding and head",)
         parts += [f"{name} {scheme}" for name, scheme in zip(names, embeddings, strict=False)]
-        parts += [f"experts {scheme}" for scheme in set(self.of_role("experts").values())]
+        parts += [f"experts {scheme}" for scheme in dict.fromkeys(self.of_role("experts").values())]
+        parts += ["cache fp8"] if self.kv_cache else []
         structure, routers, own = self.structure, self.structure.routers, self.structure.own_code
         spared = {"routers": routers, "small projections": structure.sensitive}
         for part, layers in (spared | {"towers": tuple(structure.tower_layers)}).items():
@@ -61,6 +73,11 @@ class Assignment:
                 structure.role(key) != "embedding"
             )
         return counts[True] > counts[False]
+
+    @property
+    def with_input_scales(self) -> list[str]:
+        """The keys of the weights that store a scale for their inputs."""
+        return [key for key, scheme in self.schemes.items() if grid_of(scheme).stores_input_scale]
 
     def of_role(self, role: Role) -> dict[str, Scheme]:
         """Return the schemes of one role, by the name of the layer, or for experts by the stack's key."""
@@ -90,6 +107,8 @@ class Assignment:
         rounded = {one.name: own.record() for one, own in self.activations.items() if one in used}
         record |= {"activations": rounded} if rounded else {}
         record |= {"asked": self.asked} if self.asked else {}
+        if self.kv_cache:
+            record |= {"format_version": WITH_CACHE_VERSION, "kv_cache": asdict(self.kv_cache)}
         # The default target lists its float layers in an entry of its own.
         return record if self.target == DEFAULT_TARGET else record | {"target": self.target, "float": floats}
 
@@ -102,10 +121,11 @@ class Assignment:
 
         def scheme_of(entry: Mapping[str, Any]) -> Scheme:
             scheme = entry.get("scheme", "a scheme")
-            if record["format_version"] != FORMAT_VERSION or scheme.removesuffix(ASYMMETRIC) not in GRIDS:
+            is_known = record["format_version"] in (FORMAT_VERSION, WITH_CACHE_VERSION)
+            if not is_known or scheme.removesuffix(ASYMMETRIC) not in GRIDS:
                 raise UserError(
                     f"{name} holds {scheme} in format version {record['format_version']}; this hwqat reads "
-                    f"{', '.join(GRIDS)} in version {FORMAT_VERSION}. Upgrade hwqat."
+                    f"{', '.join(GRIDS)} up to version {WITH_CACHE_VERSION}. Upgrade hwqat."
                 )
             dtype = getattr(torch, entry["scale_dtype"]) if "scale_dtype" in entry else config.dtype
             return make_scheme(scheme, entry["group_size"], dtype)
@@ -121,7 +141,9 @@ class Assignment:
             raise UserError(f"{name} rounds its activations as {unknown[0]}, which is new. Upgrade hwqat.")
         used = (scheme for scheme in set(schemes.values()) if scheme.name in rounded)
         activations = {scheme: ActivationQuantizer.from_record(rounded[scheme.name]) for scheme in used}
-        return replace(found, asked=record.get("asked"), activations=activations)
+        cache = record.get("kv_cache")
+        kv_cache = Fp8Cache(tuple(cache["layers"]), cache["heads"], cache["head_size"]) if cache else None
+        return replace(found, asked=record.get("asked"), activations=activations, kv_cache=kv_cache)
 
 
 def _scheme_record(scheme: Scheme) -> dict[str, Any]:

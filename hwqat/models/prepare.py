@@ -10,6 +10,8 @@ from hwqat.distributed.dtensors import keep_rows
 from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.choosing import KernelChooser, Use
 from hwqat.kernels.layer_kernels import LayerKernels
+from hwqat.layers.cache_rounding import CacheRounding
+from hwqat.layers.expert_inputs import round_expert_inputs
 from hwqat.layers.fixed_codes import FixedCodesLinear
 from hwqat.layers.lora import base_layer
 from hwqat.layers.qat_linear import QatLinear, QatLora
@@ -59,6 +61,8 @@ def prepare_model(
         owner = base_layer(module)
         if name not in structure.linear:
             quantizer: QatLinear | WeightRounding = WeightRounding(owner, by_weight, plan.positive_scales)
+            if name not in structure.embeddings and any(one.activations for one in by_weight.values()):
+                round_expert_inputs(owner)
         elif owner is module:
             quantizer = QatLinear(owner, by_weight["weight"], plan.positive_scales)
             model.set_submodule(inner, quantizer)
@@ -68,6 +72,14 @@ def prepare_model(
         if plan.calibration_tokens and (name in structure.embeddings or structure.is_in_block(name)):
             for attribute in by_weight:
                 quantizer.add_params(attribute, params_on or getattr(owner, attribute).device)
+    cache = assignment.kv_cache
+    for name in cache.layers if cache else ():
+        if cache and name.startswith(prefix):
+            attention = model.get_submodule(name.removeprefix(prefix))
+            is_calibrated, device = plan.calibration_tokens > 0, next(attention.parameters()).device
+            ones = torch.ones(2, cache.heads, device=(params_on or device) if is_calibrated else device)
+            scales = nn.Parameter(ones, False) if is_calibrated else ones
+            CacheRounding(attention, scales, cache.head_size, chooser)
 
 
 def learn_scales(model: nn.Module, learn: str = "weights") -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hwqat.distributed.dtensors import gathered
+from hwqat.distributed.dtensors import gathered, whole
 from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedWeight
-from hwqat.kernels.device import host_memory
+from hwqat.kernels.device import HOST, host_memory
 from hwqat.layers.lora import base_layer, merged_weight
 from hwqat.layers.weight_quantizer import quantizer_of
 from hwqat.memory.spill import NO_SPILL, Spill
@@ -33,6 +33,9 @@ class Weights:
     """Loads a weight by the float model's key. A quantized stack has the rows of its `WeightLayout`."""
     as_run: Mapping[str, Tensor] = field(default_factory=dict)
     """Floats that the runtime computes with in place of what it read, such as experts that it expanded."""
+    activation_scales: Mapping[str, Tensor] = field(default_factory=dict)
+    """In fp32 on the host: the one stored for each weight's inputs, under the weight's key, and the
+    (2, heads) of each rounded cache, under the name of its attention module."""
 
     @classmethod
     def of(cls, model: nn.Module, spec: ModelSpec, assignment: Assignment | None = None) -> "Weights":
@@ -57,7 +60,8 @@ class Weights:
                 rows = spec.structure.layout(key).to_rows(tensor)
                 return grid_of(assignment.schemes[key]).encode_by_rows(rows)
 
-        return cls(spec, assignment, model.generation_config, load)
+        scales = _activation_scales(model, assignment) if assignment else {}
+        return cls(spec, assignment, model.generation_config, load, activation_scales=scales)
 
     def items(self) -> Iterator[tuple[str, Weight]]:
         """Yield each key with its weight, in the model's order, and a tied weight only once."""
@@ -101,3 +105,18 @@ class Weights:
             setattr(model.get_submodule(name), attribute, made[first])
         model.generation_config = self.generation_config
         return model.eval()
+
+
+def _activation_scales(model: nn.Module, assignment: Assignment) -> dict[str, Tensor]:
+    """Return a live model's stored scales. Those that nothing has calibrated are 1."""
+    found: dict[str, Tensor] = {}
+    for key in assignment.with_input_scales:
+        name, _, attribute = key.rpartition(".")
+        quantizer = quantizer_of(base_layer(model.get_submodule(name)))
+        scale = quantizer.stored_input_scale(attribute) if quantizer else None
+        found[key] = torch.ones(1) if scale is None else scale
+    if cache := assignment.kv_cache:
+        for name in cache.layers:
+            rounding = getattr(model.get_submodule(name), "cache_rounding", None)
+            found[name] = rounding.scales if rounding else torch.ones(2, cache.heads)
+    return {key: whole(x).detach().to(HOST, torch.float32, copy=True) for key, x in found.items()}

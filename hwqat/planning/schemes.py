@@ -30,7 +30,7 @@ def plan_schemes(
     if not (isinstance(quant, Quantization) and quant.scheme):
         _checked_runtime(config, source, None, log)
         return None, None
-    plan = plan_quantization(source, quant, log, obstacle)
+    plan = plan_quantization(source, quant, log, obstacle, config.target)
     schemes, budget = set(plan.assignment.schemes.values()), None
     if target := _checked_runtime(config, source, plan, log):
         target.check_settings(quant)
@@ -44,6 +44,10 @@ def plan_schemes(
         plan = allocated(plan, budget, allocate_evenly(budget), log)
         log.decide("scheme", f"for each layer, one of {', '.join(sorted({one.name for one in schemes}))}")
         log.decide("size", f"at most {min(budget.bytes, budget.most_bytes) / 1e6:,.2f} MB")
+    if target and (found := target.runtime_kernels(plan.assignment)):
+        log.decide("served by", found[0])
+        for line in found[1]:
+            log.note(line)
     return plan, budget
 
 
@@ -58,6 +62,10 @@ def _checked_runtime(
     if refused := [scheme for scheme in schemes if not target.trains(scheme)]:
         names = ", ".join(target.trained_names())
         raise UserError(f"target={config.target} cannot run {refused[0]}. It runs {names}.")
+    if plan and plan.assignment.kv_cache and not target.rounds_cache:
+        raise UserError(
+            f"target={config.target} has no FP8 cache. Leave quant.kv_cache out, or use target=vllm."
+        )
     target.check(plan.assignment if plan else None)
     files = [*runtime.files, *(path.name for path in target.companions(Path(runtime.files[0])))]
     log.decide("target", f"{config.target}, as {', '.join(files)}")

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import nn
@@ -10,14 +11,15 @@ from hwqat.config.schema import Quantization
 from hwqat.errors import UserError, first_few
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, grid_of, make_scheme, make_side_scheme
-from hwqat.models.assignment import Assignment
+from hwqat.models.assignment import DEFAULT_TARGET, Assignment
 from hwqat.models.spec import ModelSpec
 from hwqat.models.structure import ModelStructure, matches
-from hwqat.targets.registry import TARGETS, find_target
+from hwqat.targets.registry import RUNTIMES, SERVED, TARGETS, find_target
 from hwqat.targets.target import Store
 
 
-def assign(spec: ModelSpec, config: Quantization) -> Assignment:
+def assign(spec: ModelSpec, config: Quantization, runtime: str = DEFAULT_TARGET) -> Assignment:
+    """Return each weight's scheme. `runtime` is the run's `target`."""
     structure, entries, name = spec.structure, config.layer_schemes(), config.main_scheme().name
     asked, names = config.scheme or name, {name, *(other for _, other in entries)}
     stacks = [key for key in structure.experts if not matches(key, config.skip)]
@@ -34,6 +36,10 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
     def asked_for(layer: str) -> str | None:
         matching = (other for pattern, other in reversed(entries) if structure.selects(layer, [pattern]))
         return next(matching, None)
+
+    for_experts = RUNTIMES[runtime].for_experts if target == DEFAULT_TARGET and runtime in RUNTIMES else None
+    if for_experts and not store.keeps_experts({key: asked_for(key) or name for key in stacks}):
+        target, store = for_experts, cast(Store, find_target(for_experts)(spec))
 
     def chosen(key: str, usual: str = name) -> str | None:
         return store.scheme_for(key, asked, usual)
@@ -67,6 +73,8 @@ def assign(spec: ModelSpec, config: Quantization) -> Assignment:
         raise UserError(f"No block of {asked} divides the width of any layer. Choose another quant.scheme.")
     if asked != name or any(chosen(key) != name for key in wanted):
         assignment = replace(assignment, asked=asked)
+    if config.kv_cache:
+        assignment = replace(assignment, kv_cache=store.fp8_cache())
     store.check(assignment)
     _check_widths(assignment)
     for key, scheme in schemes.items():
@@ -85,7 +93,7 @@ def can_quantize_embeddings(store: Store, config: Quantization, assignment: Assi
 def _store_for(names: set[str], spec: ModelSpec, stacks: list[str]) -> tuple[str, Store]:
     """Return the first store that holds the schemes and, if any can, packs these `stacks` of experts."""
     found = []
-    for name in TARGETS:
+    for name in (one for one in TARGETS if one != SERVED):
         with suppress(UserError):  # its package is not installed
             if issubclass(kind := find_target(name), Store) and names <= set(kind.schemes):
                 if spec.structure.along_inputs and not kind.groups_inputs:

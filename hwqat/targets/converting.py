@@ -26,6 +26,9 @@ def converted(weights: Weights, target: Target) -> Weights:
     schemes = {key: target.held_as(scheme) for key, scheme in old.schemes.items()}
     activations = {one: own for one, own in old.activations.items() if target.activations(one) == own}
     new = replace(old, main=target.held_as(old.main), schemes=schemes, activations=activations)
+    if old.kv_cache and not target.rounds_cache:
+        kept = {key: x for key, x in weights.activation_scales.items() if key not in old.kv_cache.layers}
+        weights, new = replace(weights, activation_scales=kept), replace(new, kv_cache=None)
     if schemes == old.schemes:
         return replace(weights, assignment=new)
 

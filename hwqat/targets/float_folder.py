@@ -27,7 +27,7 @@ class FloatFolder(Target):
         self.write_companions(weights, path)
 
     def held_as(self, scheme: Scheme) -> Scheme:
-        return replace(scheme, activations=None)
+        return replace(scheme, activations=None, input_groups=None)
 
     def differences(self, weights: Weights, path: Path) -> list[str]:
         state, dtype = self.reopen(path).load_with_transformers().state_dict(), _dtype(weights)

@@ -12,6 +12,7 @@ from torch import Tensor
 from hwqat.backend.discovery import select
 from hwqat.errors import RunError, UserError, is_machine_failure
 from hwqat.inference.model import inference_model
+from hwqat.kernels.activation_quantizers import ActivationQuantizer
 from hwqat.kernels.device import DeviceContext
 from hwqat.layers.streaming import stream_blocks
 from hwqat.memory.spill import Spill
@@ -93,7 +94,8 @@ def _changes(weights: Weights, held: Weights) -> str:
     pairs = zip(weights.assignment.schemes.values(), held.assignment.schemes.values(), strict=True)
     differs = {
         "activations": weights.assignment.activations != held.assignment.activations
-        or any(old.activations != new.activations for old, new in pairs),
+        or any(ActivationQuantizer.of(old) != ActivationQuantizer.of(new) for old, new in pairs),
+        "keys and values": weights.assignment.kv_cache != held.assignment.kv_cache,
         "some scales": not is_exact(weights, held),
     }
     kinds = [kind for kind in differs if differs[kind]]

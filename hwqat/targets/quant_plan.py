@@ -5,11 +5,13 @@ from hwqat.errors import UserError
 from hwqat.grids.schemes import MIXES
 from hwqat.kernels import int8_gradients
 from hwqat.kernels.choosing import Use
+from hwqat.models.assignment import DEFAULT_TARGET
 from hwqat.models.prepare import QuantPlan
 from hwqat.models.spec import ModelSpec
 from hwqat.models.structure import matches
 from hwqat.plan_log import PlanLog
 from hwqat.targets.assigning import assign
+from hwqat.targets.registry import SERVED
 from hwqat.targets.saving import store_of
 
 MIN_TOKENS = 16384
@@ -18,10 +20,14 @@ TOKENS_PER_INPUT = 4  # with fewer, compensation fits the sample and not the lay
 
 
 def plan_quantization(
-    spec: ModelSpec, config: Quantization, log: PlanLog, obstacle: str | None = None
+    spec: ModelSpec,
+    config: Quantization,
+    log: PlanLog,
+    obstacle: str | None = None,
+    runtime: str = DEFAULT_TARGET,
 ) -> QuantPlan:
     """Settle each weight's scheme, and the tokens to calibrate on. An `obstacle` rules calibration out."""
-    assignment, structure = assign(spec, config), spec.structure
+    assignment, structure = assign(spec, config, runtime), spec.structure
     linear = assignment.of_role("linear")
     log.decide("scheme", str(assignment))
     if assignment.asked and assignment.asked not in MIXES and not config.budget_key:
@@ -57,5 +63,16 @@ def plan_quantization(
     elif config.calibration_tokens:
         raise UserError("quant.calibration_tokens has no effect, because this run rounds to nearest.")
     log.decide("init", f"calibrated, on up to {tokens:,} tokens" if tokens else "round to nearest")
+    if not tokens and assignment.with_input_scales:
+        log.note(
+            "Without calibration, the scale that each nvfp4-w4a4 layer stores for its inputs is 1, which "
+            "clips them at 2,688."
+        )
+    if not tokens and assignment.kv_cache:
+        log.note("Without calibration, the cache's scales are 1, which clips keys and values at 448.")
+    if assignment.target == SERVED:
+        log.note(
+            "transformers cannot load experts as they are stored here, so only vLLM and hwqat run the result."
+        )
     use: Use = "int8 training" if trained.backward == "int8" else "training"
     return QuantPlan(assignment, tokens, config.positive_scales, use, TOKENS_PER_INPUT * widest)

@@ -13,6 +13,7 @@ from hwqat.errors import UserError, suggestion
 if TYPE_CHECKING:
     from hwqat.targets.target import Target
 
+SERVED = "served-experts"
 # A model is saved by the first `Store` here that holds its schemes.
 TARGETS = {
     "transformers": "hwqat.targets.compressed_tensors.store:CompressedTensors",
@@ -23,8 +24,9 @@ TARGETS = {
     "torchao": "hwqat.targets.torchao_folder:TorchaoFolder",
     "float": "hwqat.targets.float_folder:FloatFolder",
     "executorch": "hwqat.targets.executorch.file:PteFile",
+    SERVED: "hwqat.targets.compressed_tensors.served:ServedExperts",
 }
-ONLY_STORES = "transformers", "ggml"
+ONLY_STORES = "transformers", "ggml", SERVED
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,13 @@ class Runtime:
     """Settings that replace the defaults of a recipe that quantizes."""
     for_towers: tuple[str, ...] = ()
     """What it may leave besides, for a model that has towers."""
+    for_experts: str | None = None
+    """The store of a model whose experts the usual one would give another scheme. No other run gets it."""
 
 
 RUNTIMES = {
     "llama.cpp": Runtime("gguf", ("model.gguf", "Modelfile"), {"quant.scheme": "q4_k_m"}, ("mmproj.gguf",)),
-    "vllm": Runtime("vllm", ("vllm",), {"quant.scheme": "w4a16"}),
+    "vllm": Runtime("vllm", ("vllm",), {"quant.scheme": "w4a16"}, for_experts=SERVED),
     "mlx": Runtime("mlx", ("mlx",), {"quant.scheme": "mlx4"}),
     "executorch": Runtime(
         "executorch",

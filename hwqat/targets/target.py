@@ -3,7 +3,7 @@
 import json
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from math import ceil
@@ -18,7 +18,7 @@ from hwqat.errors import UserError, first_few
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import GRIDS, MIXES, grid_of, make_scheme, plain_name
 from hwqat.kernels.activation_quantizers import ActivationQuantizer
-from hwqat.models.assignment import Assignment
+from hwqat.models.assignment import Assignment, Fp8Cache
 from hwqat.models.spec import ModelSpec
 from hwqat.models.weights import Weight, Weights
 from hwqat.sources.extras import write_extras
@@ -49,6 +49,8 @@ class Target(ABC):
     """A runtime with its own code for positions needs far more. transformers may be slow in 16 bits."""
     schemes: ClassVar[Collection[str]]
     """The names of the schemes that it holds."""
+    rounds_cache: ClassVar[bool] = False
+    """Whether its files can say that keys and values are rounded to FP8."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Any = None) -> None:
         self.spec = spec
@@ -164,6 +166,10 @@ class Target(ABC):
     def differences(self, weights: Weights, path: Path) -> list[str]:
         """Return the keys that the runtime's own library reads back differently from `weights`."""
 
+    def runtime_kernels(self, assignment: Assignment) -> tuple[str, list[str]] | None:
+        """Return the kernels that the installed runtime would give the layers, with notes, if it can tell."""
+        return None
+
     def missing_runtime(self) -> str | None:
         """Return, if the runtime is not installed, a line on how to check the result without hwqat."""
         return None
@@ -249,6 +255,17 @@ class Store(Target):
     def packs_experts(self, key: str) -> bool:
         return True
 
+    def keeps_experts(self, names: Mapping[str, str]) -> bool:
+        """Return whether it holds each of these stacks of experts in the scheme of that name."""
+        return all(map(self.packs_experts, names))
+
+    def fp8_cache(self) -> Fp8Cache:
+        """Return the cache that `quant.kv_cache=fp8` gives this model, or refuse that."""
+        raise UserError(
+            "quant.kv_cache=fp8 is vLLM's, and no format holds it beside llama.cpp's or MLX's schemes. "
+            "Leave it out, or choose a scheme such as w4a16."
+        )
+
     def expert_scheme(self, key: str, name: str | None, is_asked_for: bool) -> str | None:
         """Return the scheme that a stack of experts gets in place of `name`. None is float."""
         return name
@@ -304,4 +321,6 @@ def differing_keys(expected: Weights, found: Weights) -> list[str]:
             return torch.equal(rows, ours.dequantize(found.spec.dtype))
         return not isinstance(theirs := found.load(key), Tensor) and ours.equals(theirs)
 
-    return [key for key, weight in expected.items() if not agree(key, weight)]
+    meant, read = expected.activation_scales, found.activation_scales
+    scales = [key for key in meant if key not in read or not torch.equal(meant[key], read[key])]
+    return [key for key, weight in expected.items() if not agree(key, weight)] + scales

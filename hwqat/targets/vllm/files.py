@@ -1,38 +1,46 @@
 """Where vLLM's folder differs from transformers' own: a packed head, and vLLM's names in the config."""
 
 import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from hwqat.models.assignment import Assignment
+from hwqat.layers.expert_inputs import LAST
+from hwqat.models.assignment import DEFAULT_TARGET, Assignment
 from hwqat.models.weights import Weight, Weights
 from hwqat.sources.generation_settings import Sampling
+from hwqat.sources.source import ModelSource
 from hwqat.targets.compressed_tensors.layout import layer_tensors
+from hwqat.targets.compressed_tensors.served import ServedExperts
 from hwqat.targets.compressed_tensors.store import CompressedTensors
 from hwqat.targets.vllm.names import fused_name, stored_names
-from hwqat.targets.vllm.selector import Layer
+from hwqat.targets.vllm.selector import CACHE, EXPERTS, Layer
 
 
-class VllmFiles(CompressedTensors):
+class VllmFiles(ServedExperts):
     """The writer of vLLM's folder, for an assignment that leaves the embedding in float."""
 
-    def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
-        entries = super().config_entries(assignment)
-        if stated := entries.get("quantization_config"):
-            groups = stated["config_groups"].values()
-            for group in groups:
-                group["targets"] = self._with_its_names(group["targets"])
-                group["format"] = group["format"].replace("naive", "pack")
-            if len(formats := {group["format"] for group in groups}) == 1:
-                stated["format"] = formats.pop()
-            # transformers' routers are mostly not linear layers, and vLLM's are.
-            stated["ignore"] = self._with_its_names([*stated["ignore"], *self.spec.structure.routers])
-            # vLLM has towers of its own making, whose layers it names and fuses in other ways.
-            towers = (tower.rpartition(".")[2] for tower in self.spec.structure.towers)
-            stated["ignore"] += [rf"re:(.*\.)?{tower}(\..*)?$" for tower in towers]
-        return entries
+    def quantization_config(self, assignment: Assignment, heads: Sequence[str] = ()) -> dict[str, Any]:
+        stated = super().quantization_config(assignment, heads)
+        groups = stated["config_groups"].values()
+        for group in groups:
+            group["targets"] = self._with_its_names(group["targets"])
+            group["format"] = group["format"].replace("naive", "pack")
+        if len(formats := {group["format"] for group in groups}) == 1:
+            stated["format"] = formats.pop()
+        # transformers' routers are mostly not linear layers, and vLLM's are.
+        stated["ignore"] = self._with_its_names([*stated["ignore"], *self.spec.structure.routers])
+        # vLLM has towers of its own making, whose layers it names and fuses in other ways.
+        towers = (tower.rpartition(".")[2] for tower in self.spec.structure.towers)
+        stated["ignore"] += [rf"re:(.*\.)?{tower}(\..*)?$" for tower in towers]
+        return stated
+
+    def read(self, source: ModelSource) -> Weights:
+        """Read the folder through transformers, unless that cannot load its experts."""
+        is_usual = source.assignment and source.assignment.target == DEFAULT_TARGET
+        return CompressedTensors(self.spec).read(source) if is_usual else super().read(source)
 
     def generation_config(self, weights: Weights) -> Any:
         """Spell out what transformers takes for granted: vLLM ignores do_sample, and has no default top_k."""
@@ -46,14 +54,24 @@ class VllmFiles(CompressedTensors):
         """Return every layer that vLLM asks its selector about."""
         structure, schemes = self.spec.structure, assignment.schemes
         kinds = {structure.head: "ParallelLMHead", structure.embedding: "VocabParallelEmbedding"}
-        layers = [
-            Layer(name, kinds.get(own, "LinearBase"), schemes.get(f"{own}.weight"))
-            for own, name in self._names.items()
-        ]
+        joined: dict[str, list[str]] = {}
+        for own, name in self._names.items():
+            joined.setdefault(name, []).append(own)
+        layers = []
+        for own, name in self._names.items():
+            scheme = schemes.get(f"{own}.weight")
+            shapes = [structure.shapes[f"{one}.weight"] for one in joined[name] if scheme]
+            sizes = (tuple(shape[0] for shape in shapes), shapes[0][1]) if shapes else ((), 0)
+            layers.append(Layer(name, kinds.get(own, "LinearBase"), scheme, *sizes))
         for key in structure.experts:
             names = self._matrices(key) or [f"{key.rpartition('.')[0]}.0.down_proj"]
-            first = [name for name in names if ".experts.0." in name]
-            layers += [Layer(name, "RoutedExperts", schemes.get(key)) for name in first]
+            last = structure.layout(f"{key.rpartition('.')[0]}.{LAST}" if key in schemes else key)
+            sizes = (last.shape[0], last.features[1]), last.features[0]
+            layers += [
+                Layer(name, EXPERTS, schemes.get(key), *sizes) for name in names if ".experts.0." in name
+            ]
+        if cache := assignment.kv_cache:
+            layers += [Layer(name, CACHE, None, (), cache.head_size) for name in cache.layers]
         return list(dict.fromkeys(layers))
 
     @cached_property

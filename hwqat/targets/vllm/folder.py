@@ -7,20 +7,23 @@ from pathlib import Path
 
 import torch
 
-from hwqat.errors import UserError
+from hwqat.errors import RunError, UserError
 from hwqat.grids.offsets import OffsetGrid
 from hwqat.grids.scheme import Scheme
 from hwqat.grids.schemes import ASYMMETRIC, grid_of, make_scheme, plain_name
 from hwqat.models.assignment import DEFAULT_TARGET, Assignment
 from hwqat.models.weights import Weight, Weights
 from hwqat.targets import own_process
+from hwqat.targets.compressed_tensors.store import CompressedTensors
 from hwqat.targets.converting import narrowed
 from hwqat.targets.float_folder import FloatFolder
 from hwqat.targets.probe import Predicted, Probe
+from hwqat.targets.registry import SERVED
 from hwqat.targets.serving import ServingBytes
 from hwqat.targets.target import Target
 from hwqat.targets.vllm import memory, selector
 from hwqat.targets.vllm.files import VllmFiles
+from hwqat.targets.vllm.kernels import describe
 from hwqat.targets.vllm.names import siblings
 
 RELEASE = "0.33.0"
@@ -32,11 +35,35 @@ NOTES = {
     "fp8": "On GPUs before sm89, such as the A100, vLLM leaves the activations of fp8 in float.",
     "w8a8": "vLLM's CUTLASS kernel has no int8 on Blackwell (sm100). There, use fp8 or w8a16.",
     "mxfp4": "On Blackwell (sm100), vLLM rounds the activations of mxfp4 to FP4, which training did not.",
+    "nvfp4-w4a4": "Before Blackwell (sm100), vLLM has no FP4 products, and so no FP4 activations.",
+    "mxfp4-w4a4": "Before Blackwell (sm100), vLLM has no FP4 products. There, FlashInfer's kernel gives some "
+    "groups of activations twice the scale that vLLM's own code and training give them.",
+    "fp8-block": "vLLM's DeepGEMM kernels round the activations' scales of fp8-block up to powers of two, "
+    "which training did not. VLLM_USE_DEEP_GEMM_E8M0=0 turns that off.",
 }
+CACHE_NOTE = (
+    "Beside an FP8 cache, vLLM's attention kernel may round the queries to FP8 too, which training did not."
+)
+IMAGES_NOTE = (
+    "vLLM was asked about the cache for text alone. Where an image's tokens attend to each other both ways, "
+    "as in Gemma 3, it may find no kernel unless it serves with --language-model-only."
+)
 
 
 class VllmFolder(Target):
-    schemes = "w2a16", "w4a16", "w8a16", "w8a8", "fp8", "nvfp4", "mxfp4"
+    schemes = (
+        "w2a16",
+        "w4a16",
+        "w8a16",
+        "w8a8",
+        "fp8",
+        "fp8-block",
+        "nvfp4",
+        "mxfp4",
+        "nvfp4-w4a4",
+        "mxfp4-w4a4",
+    )
+    rounds_cache = True
 
     def holds(self, scheme: Scheme) -> bool:
         held = self.held_as(scheme)
@@ -70,12 +97,7 @@ class VllmFolder(Target):
                 f"vLLM has its own names for a tower's layers, so it would not find the scheme of "
                 f"{in_towers[0]}. Leave the towers out of quant.layers."
             )
-        if unpacked := [key for key in structure.experts if not self._files.packs_experts(key)]:
-            raise UserError(
-                f"This family stores its experts ({unpacked[0]}) in a form that a compressed-tensors "
-                "folder cannot hold packed. Use target=llama.cpp or target=mlx."
-            )
-        held = replace(assignment, schemes={key: self.held_as(scheme) for key, scheme in schemes.items()})
+        held = self._held(assignment)
         for names in siblings(structure.linear):
             found = {held.schemes.get(f"{name}.weight"): name for name in reversed(names)}
             if len(found) > 1:
@@ -84,6 +106,14 @@ class VllmFolder(Target):
                     f"{' and '.join(both)}, but vLLM runs them as one layer. "
                     "Name them together in quant.layers or quant.skip."
                 )
+            for key in (f"{name}.weight" for name in names[:-1]):
+                if key in schemes and structure.shapes[key][0] % (
+                    rows := grid_of(schemes[key]).rows_together
+                ):
+                    raise UserError(
+                        f"vLLM joins {key} to the next layer, so {schemes[key].name}'s blocks of {rows} must "
+                        f"divide its {structure.shapes[key][0]} outputs. Use fp8 for these layers."
+                    )
         for key in structure.experts:
             self._files.expert_scheme(key, plain_name(held.schemes[key]) if key in schemes else None, True)
         self._files.check(self._as_stored(held))
@@ -93,8 +123,7 @@ class VllmFolder(Target):
         return [[f"{name}.weight" for name in names] for names in siblings(self.spec.structure.linear)]
 
     def weight_bytes(self, assignment: Assignment, key: str) -> int:
-        held = {name: self.held_as(scheme) for name, scheme in assignment.schemes.items()}
-        return self._files.weight_bytes(self._as_stored(replace(assignment, schemes=held)), key)
+        return self._files.weight_bytes(self._as_stored(self._held(assignment)), key)
 
     def header_bytes(self) -> int:
         return self._files.header_bytes()
@@ -106,7 +135,7 @@ class VllmFolder(Target):
         where = f" in {layer} and its like" if layer else ""
         return (
             f"vLLM cannot hold {scheme}{where}, and rounding again would undo the training. It holds plain "
-            "integer codes by row or in groups of a multiple of 32, fp8 by row, and FP4. "
+            "integer codes by row or in groups of a multiple of 32, FP8 and FP4. "
             "Make the model with target=vllm."
         )
 
@@ -129,23 +158,48 @@ class VllmFolder(Target):
     def run(self, path: Path, probe: Probe) -> Predicted:
         assignment = self.reopen(path).assignment
         layers = self._files.layers(assignment) if assignment else []
-        own_process.call(selector.ask, path, layers, self.spec.trust_remote_code)
-        return Predicted(f"vLLM {version('vllm')}'s scheme selector (no kernel ran)")
+        remarks = []
+        if choices := own_process.call(selector.ask, path, layers, self.spec.trust_remote_code):
+            kernels, notes = describe(choices)
+            remarks = [f"Its kernels would be, on {kernels}.", *notes]
+        return Predicted(f"vLLM {version('vllm')}'s scheme selector (no kernel ran)", remarks=remarks)
+
+    def runtime_kernels(self, assignment: Assignment) -> tuple[str, list[str]] | None:
+        if self.missing_runtime():
+            return None
+        stored = self._as_stored(self._held(assignment))
+        stated = self._files.quantization_config(stored)
+        given = stated, self._files.layers(stored), selector.facts_of(self.spec.config)
+        try:
+            return describe(own_process.call(selector.choose, *given))
+        except RunError as error:
+            raise UserError(f"vLLM's selector does not take this model. {error}") from error
 
     @cached_property
     def _files(self) -> VllmFiles:
         return VllmFiles(self.spec, self.tokenizer)
 
+    @cached_property
+    def _usual(self) -> CompressedTensors:
+        return CompressedTensors(self.spec)
+
     @property
     def _served_dtype(self) -> torch.dtype:
         return torch.float16 if self.spec.dtype == torch.float16 else torch.bfloat16
+
+    def _held(self, assignment: Assignment) -> Assignment:
+        return replace(
+            assignment, schemes={key: self.held_as(one) for key, one in assignment.schemes.items()}
+        )
 
     def _as_stored(self, assignment: Assignment) -> Assignment:
         """Leave the embedding in float: transformers opens no packed one, and vLLM no other or tied one."""
         embedding = f"{self.spec.structure.embedding}.weight"
         floats = {embedding, *(key for key, first in self.spec.structure.ties.items() if first == embedding)}
         schemes = {key: scheme for key, scheme in assignment.schemes.items() if key not in floats}
-        return replace(assignment, schemes=schemes, target=DEFAULT_TARGET, asked=None)
+        experts = {key: plain_name(scheme) for key, scheme in assignment.of_role("experts").items()}
+        target = DEFAULT_TARGET if self._usual.keeps_experts(experts) else SERVED
+        return replace(assignment, schemes=schemes, target=target, asked=None)
 
     def _stored(self, weights: Weights) -> Weights:
         if weights.assignment is None:
@@ -163,6 +217,8 @@ class VllmFolder(Target):
         stored = self._as_stored(assignment).schemes
         held = {self.held_as(scheme).name for scheme in set(stored.values())}
         notes = [note for name, note in NOTES.items() if name in held]
+        if assignment.kv_cache:
+            notes += [CACHE_NOTE, *([IMAGES_NOTE] if self.spec.structure.towers else [])]
         for bits in sorted({scheme.weight_bits for scheme in stored.values()} & WIDER.keys()):
             wider = WIDER[bits]
             notes.append(f"The {bits}-bit codes are unchanged, but each takes {wider} bits in this folder.")
