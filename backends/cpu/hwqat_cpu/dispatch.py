@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwqat.plugin import ModelKernels, QuantKernels, Scheme, SolverKernels
-from hwqat_cpu import layers, rounded_product, solver, vectors
+from hwqat_cpu import layers, rounded_product, small_floats, solver, vectors
 from hwqat_cpu.attention import Rotary, attention
 from hwqat_cpu.decoder import decoder
 from hwqat_cpu.float_matmul import native_matmul, onednn_matmul
@@ -34,7 +34,7 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def quant_kernels(scheme: Scheme, width: int, dtype: torch.dtype, matmul: Matmul) -> QuantKernels | None:
-    if scheme.name not in SCHEMES + WITH_OFFSETS:
+    if scheme.name not in SCHEMES + WITH_OFFSETS + small_floats.SCHEMES:
         return None
     if not libraries():
         return QuantKernels(name="reference", note=NOT_BUILT)
@@ -92,6 +92,8 @@ def all_quant_kernels(
     matmul: Matmul,
     always_packed: bool = True,
 ) -> QuantKernels:
+    if scheme.name in small_floats.SCHEMES:
+        return _float_kernels(library, scheme, dtype, matmul, always_packed and dtype == torch.float32)
     quantizer, group = Quantizer(library, scheme, dtype), scheme.group_size or width
     by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
@@ -120,6 +122,21 @@ def all_quant_kernels(
         weight_gradient=matmuls.weight_gradient if in_fp32 and integer else None,
         int8_input_gradient=matmuls.int8_input_gradient if integer else None,
         int8_weight_gradient=matmuls.int8_weight_gradient if integer else None,
+    )
+
+
+def _float_kernels(
+    library: Library, scheme: Scheme, dtype: torch.dtype, matmul: Matmul, always_packed: bool
+) -> QuantKernels:
+    floats = small_floats.SmallFloats(library, scheme, dtype)
+    packer = partial(floats.packed_fp4, matmul=matmul, always_packed=always_packed)
+    return QuantKernels(
+        name=library.name,
+        quantize_on_grid=floats.on_grid,
+        dequantize=floats.dequantize,
+        quantize_activations=floats.activations if scheme.activations else None,
+        fake_quantize_groups=floats.fake_groups if scheme.input_groups else None,
+        packed_linear=packer if scheme.is_fp4 else None,
     )
 
 

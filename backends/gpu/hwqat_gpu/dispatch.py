@@ -31,6 +31,7 @@ SCHEMES = (
     *("w4a8", "w8a8", "w8a16", "w6a16", "w5a16", "w4a16", "w3a16", "w2a16"),
     *("q4_0", "q5_0", "q8_0", "q4_1", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8"),
+    *("fp8", "fp8-block", "nvfp4", "nvfp4-w4a4", "mxfp4", "mxfp4-w4a4"),
     *VECTOR_VALUES,
 )
 IQ4_VALUES = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
@@ -56,12 +57,14 @@ def offer(
     """
     if scheme.name not in SCHEMES:
         return None
-    names, note, has_int8 = [], "", has_int8 and scheme.activations is not None
+    names, note, has_int8 = [], "", has_int8 and scheme.activations in ("symmetric", "asymmetric")
     kernels: dict[str, Any] = {}
     if not find_spec("triton"):
         note = "Triton is not installed, so training runs on the reference kernels."
     elif (scheme.group_size or in_features) <= MAX_GROUP:
-        kernels = _triton_kernels(scheme, in_features, dtype, has_bf16, has_int8)
+        is_float = scheme.codes == "float"
+        form = scheme, in_features, dtype, has_bf16, has_int8
+        kernels = _float_kernels(scheme, dtype) if is_float else _triton_kernels(*form)
         names.append("Triton")
     if has_int8:
         kernels["int8_input_gradient"] = partial(int8_input_gradient, scheme=scheme, matmul=int8.matmul)
@@ -86,6 +89,18 @@ def solver_kernels(has_bf16: bool) -> SolverKernels | None:
         round_columns=triton_solver.round_columns,
         round_vectors=triton_vectors.round_vectors,
     )
+
+
+def _float_kernels(scheme: Scheme, dtype: torch.dtype) -> dict[str, Any]:
+    from hwqat_gpu import triton_codes, triton_floats
+
+    in_groups = partial(triton_floats.fake_quantize_groups, scheme=scheme, dtype=dtype)
+    return {
+        "dequantize": partial(triton_codes.expand, dtype=dtype),
+        "quantize_on_grid": partial(triton_floats.on_grid, scheme=scheme),
+        "quantize_activations": triton_floats.quantize_tokens if scheme.activations else None,
+        "fake_quantize_groups": in_groups if scheme.input_groups else None,
+    }
 
 
 def _triton_kernels(
