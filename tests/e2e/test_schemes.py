@@ -83,7 +83,7 @@ def assert_equal(used, read):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(f"quant.scheme={name}" for name in LAYOUTS),
+        *(f"quant.scheme={name}" for name in LAYOUTS if not GRIDS[name].rounds_input_groups),
         "quant.scheme=w4a8 quant.symmetric=false",
         "quant.scheme=w3a16 quant.symmetric=false quant.group_size=16",
         "quant.scheme=w8a8 quant.symmetric=false",

@@ -260,6 +260,19 @@ def test_embeddings_experts_and_float_codes_give_one_devices_result(
     assert_same_run(one.folder, tmp_path / "ranks", 1e-3)
 
 
+def test_the_scales_of_activations_are_calibrated_sharded_and_saved(run, assets, tmp_path):
+    config = assets.training(assets.text) | {"quant.scheme": "nvfp4-w4a4", "quant.kv_cache": "fp8"}
+    config |= {"quant.calibration_tokens": 256, "objective": "labels", "train.steps": 1}
+    alone = run("qat", *overrides(config)).weights
+    config |= {"train.batch_size": 1, "output_dir": tmp_path / "two"}
+    complete(["run", "qat", "--device", "cpu", *overrides(config)], ranks=2)
+    shared = load_file(tmp_path / "two/model/model.safetensors")
+    for part in "q_proj.input_global_scale", "k_scale", "v_scale":
+        key = f"model.layers.0.self_attn.{part}"
+        assert shared[key].equal(alone[key])
+        assert (alone[key] != 1).all()
+
+
 def test_a_hybrid_wrapper_with_experts_trains_on_two_ranks_as_on_one(run, assets, tmp_path):
     model = make_model(tmp_path / "model", "qwen3_5_moe", text_config={"head_dim": 32})
     config = assets.training(assets.text) | {"model": model, "quant.scheme": "w4a16", "train.steps": 2}

@@ -19,6 +19,7 @@ from hwqat.targets.saving import read_weights
 from hwqat.targets.vllm import selector
 from hwqat.targets.vllm.files import VllmFiles
 from hwqat.targets.vllm.folder import VllmFolder
+from hwqat.targets.vllm.kernels import describe
 from hwqat.testing import make_model
 from shortcuts import load_for_inference
 
@@ -35,6 +36,8 @@ OFFERED = {
     "w8a8": {"CompressedTensorsW8A8Int8"},
     "fp8": {"CompressedTensorsW8A8Fp8", "CompressedTensorsW8A16Fp8"},
     "nvfp4": {"CompressedTensorsW4A4Fp4"},
+    "nvfp4-w4a4": {"CompressedTensorsW4A4Fp4"},
+    "mxfp4-w4a4": {"CompressedTensorsW4A4Mxfp4"},
 }
 MODELS = {
     "default": ("llama", {}, {"scheme": "w4a8", "embedding": "int8"}),
@@ -45,7 +48,7 @@ MODELS = {
     "ggml": ("llama", {}, {"scheme": "q5_0"}),
     "mxfp4": ("llama", {}, {"scheme": "mxfp4"}),
     "mixtral": ("mixtral", {"num_local_experts": 4}, {"scheme": "w4a8"}),
-    "qwen3_moe": ("qwen3_moe", EXPERTS, {"scheme": "w8a8"}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"hidden_size": 128}, {"scheme": "w8a8"}),
     **{name: (name, {}, {"scheme": "w4a16"}) for name in ("qwen3_5_moe", "nemotron_h")},
 }
 
@@ -67,7 +70,9 @@ def stated(folder):
 
 def picked(folder):
     source = ModelSource(str(folder))
-    return own_process.call(selector.ask, folder, VllmFiles(source).layers(source.assignment), False)
+    choices = own_process.call(selector.ask, folder, VllmFiles(source).layers(source.assignment), False)
+    describe(choices)
+    return {one.method for by_gpu in choices.values() for one in by_gpu.values()}
 
 
 def test_a_run_needs_no_vllm_and_says_how_to_check(run, assets, without_vllm):
@@ -75,7 +80,7 @@ def test_a_run_needs_no_vllm_and_says_how_to_check(run, assets, without_vllm):
     assert made.report.plan.decisions["scheme"].startswith("w4a16")
     assert (made.report.target.path, made.report.target.checked_by) == (str(made.folder / "vllm"), None)
     assert any("hwqat[vllm]" in note for note in made.report.plan.notes)
-    assert set(VllmFolder(ModelSource(assets.model)).trained_names()) == OFFERED.keys()
+    assert set(VllmFolder(ModelSource(assets.model)).trained_names()) == {*OFFERED, "fp8-block"}
 
 
 @pytest.mark.parametrize(
@@ -151,7 +156,7 @@ def test_a_tower_stays_in_float_under_the_names_that_vllm_gives_it(tmp_path):
     layer = selector.Layer(
         "vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj", "LinearBase", None
     )
-    assert own_process.call(selector.ask, folder, [layer], False) == set()
+    assert own_process.call(selector.ask, folder, [layer], False) == {}
     assert (folder / "preprocessor_config.json").exists()
 
 
@@ -160,7 +165,8 @@ def test_a_tower_stays_in_float_under_the_names_that_vllm_gives_it(tmp_path):
     [
         ("qwen3_5", {"layers": ["in_proj_z=w8a16"]}, "in_proj_z is w8a16.* as one layer"),
         ("qwen3_5", {"layers": ["visual=w8a16"]}, "its own names for a tower's layers"),
-        ("gpt_oss", {}, "cannot hold packed"),
+        ("gpt_oss", {}, "no float experts"),
+        ("granitemoehybrid", {}, "cannot hold packed"),
     ],
 )
 def test_what_vllm_would_not_find_in_a_hybrid_or_a_wrapper_is_refused(tmp_path, family, settings, message):
@@ -171,7 +177,7 @@ def test_what_vllm_would_not_find_in_a_hybrid_or_a_wrapper_is_refused(tmp_path, 
 
 @needs_vllm
 def test_the_selector_refuses_what_vllm_would(assets, tmp_path):
-    with pytest.raises(hwqat.RunError, match=r"refuses .*qkv_proj. NotImplementedError"):
+    with pytest.raises(hwqat.UserError, match=r"no kernel for .*qkv_proj .* NotImplementedError"):
         picked(quantized(assets.model, tmp_path / "default", scheme="w4a8"))
     with pytest.raises(hwqat.RunError, match="qkv_proj"):
         picked(quantized(assets.model, tmp_path / "apart", scheme="w4a16", layers=QKV[2:]))
@@ -195,6 +201,8 @@ for folder in sys.argv[2:]:
     transformers.AutoTokenizer.from_pretrained(folder)
     (kind,) = transformers.AutoConfig.from_pretrained(folder).architectures
     model = getattr(transformers, kind).from_pretrained(folder)
+    if model.config.hwqat["scheme"].endswith(("w4a4", "block")):  # bf16 would flip codes of activations
+        model(torch.arange(2)[None]), torch.nn.Module.float(model)
     torch.save(model(torch.arange(32)[None]).logits.detach().float(), f"{folder}.pt")
 """
 
@@ -203,6 +211,8 @@ for folder in sys.argv[2:]:
 @pytest.mark.skipif(not PINS, reason="HWQAT_VLLM_PINS is not set")
 def test_the_libraries_that_vllm_pins_compute_the_same_model(without_vllm, tmp_path):
     models = MODELS | {scheme: ("llama", {}, {"scheme": scheme}) for scheme in OFFERED}
+    wide = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    models["blocks"] = "llama", wide, {"scheme": "fp8-block", "kv_cache": "fp8"}
     folders = {name: exported(tmp_path / name, *model)[1] for name, model in models.items()}
     command = [sys.executable, "-c", OPENING, PINS, *folders.values()]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": PINS}, check=True)

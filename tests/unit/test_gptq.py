@@ -58,6 +58,8 @@ def test_the_codes_are_those_of_the_textbook_algorithm(monkeypatch, at_once):
 @pytest.mark.parametrize("name", [*SCALAR_GRIDS, "w3a16-asym"])
 def test_the_output_is_closer_than_with_plain_rounding(name, transposed):
     scheme = make_scheme(name, scale_dtype=torch.bfloat16)
+    if transposed and grid_of(scheme).rows_together > 1:
+        pytest.skip("no format holds a transposed layer in blocks")
     generator = torch.Generator().manual_seed(0)
     weight, mixing = 0.1 * torch.randn(2, 256, 256, generator=generator)
     x = torch.randn(2000, 256, generator=generator) @ mixing * torch.linspace(0.2, 2, 256)

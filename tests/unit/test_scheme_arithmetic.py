@@ -79,7 +79,7 @@ def test_fp8_weights_and_activations_equal_torchaos_and_compressed_tensors(x):
 @given(weights(sizes=(0, 1e-9, 1e-3, 1, 1e3)))
 def test_packing_loses_nothing(name, weight):
     scheme = make_scheme(name)
-    quantized = quantize_weight(weight, scheme)
+    quantized = quantize_weight(weight.repeat(1, 2), scheme)
     assert quantized.dequantize(torch.float32).isfinite().all()
     stored = {f"layer.{part}": tensor for part, tensor in layer_tensors(quantized, scheme).items()}
     assert read_tensors(stored, "layer", scheme).equals(quantized)

@@ -161,3 +161,10 @@ def test_two_levels_of_scales_compile_to_exact_arithmetic(ptx, name):
     kernels, weight = layer(name)
     assert is_exact(ptx(kernels.storable_scales, weight.scales))
     assert weight.offsets is None or is_exact(ptx(kernels.storable_offsets, weight.scales, weight.offsets))
+
+
+@pytest.mark.parametrize("name", ["nvfp4-w4a4", "fp8-block"])
+def test_small_floats_compile_to_exact_arithmetic(ptx, name):
+    (kernels, weight), x = layer(name, width=1024), blank(9, 1024, dtype=torch.bfloat16)
+    assert is_exact(ptx(kernels.fake_quantize_groups, x, blank(1)))
+    assert is_exact(ptx(kernels.quantize_on_grid, weight.codes, *[weight.scales.float()] * 2))

@@ -16,6 +16,11 @@ from hwqat.plan_log import PlanLog
     [
         {"quant.scheme": "q4_0", "quant.layers": "down_proj=w3a16,v_proj=w2a16", "quant.embedding": "int8"},
         {"quant.scheme": "nvfp4", "quant.layers": "down_proj=fp8,v_proj=mxfp4"},
+        {
+            "quant.scheme": "nvfp4-w4a4",
+            "quant.layers": "down_proj=fp8-block,v_proj=mxfp4-w4a4",
+            "quant.kv_cache": "fp8",
+        },
         {"quant.scheme": "w4a16", "quant.layers": "down_proj=w8a16", "quant.symmetric": False},
     ],
     ids=lambda settings: settings["quant.scheme"],
