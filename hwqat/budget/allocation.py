@@ -35,7 +35,9 @@ def allocate(data: CalibrationSet, budget: Budget, signed: bool, cache: StageCac
 
     def estimate() -> Tensors:
         found = estimate_losses(data, wanted, signed)
-        return {key: torch.tensor([*found[key].values()], dtype=torch.float64) for key in wanted}
+        return {
+            key: torch.tensor([found[key][one] for one in wanted[key]], dtype=torch.float64) for key in wanted
+        }
 
     stored = cache.given(repr(wanted), signed).tensors("estimates", estimate)
     found = _best(budget, {key: dict(zip(wanted[key], stored[key].tolist(), strict=True)) for key in wanted})

@@ -27,7 +27,7 @@ class Serving:
         context = config.serve_context or min(SERVE_CONTEXT, most or SERVE_CONTEXT)
         if most and context > most:
             raise UserError(f"quant.serve_context={context} is more than the model's {most:,} tokens.")
-        return cls(config.serve_memory, context, target.serving_bytes(context, config.serve_memory))
+        return cls(config.serve_memory, context, target.serving_bytes(config, context))
 
     @property
     def left(self) -> int:

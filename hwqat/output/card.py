@@ -14,6 +14,7 @@ from hwqat.output.tables import results_table
 
 LIBRARIES = {"llama.cpp": "gguf", "vllm": "transformers"}
 TAGS = {"llama.cpp": ["gguf", "llama.cpp", "ollama"], "transformers": [], "hwqat": []}
+OPENED_BY = {"transformers": "transformers", "mlx": "mlx", "served-experts": "vllm"}  # by the folder's format
 THIS_FOLDER = "."
 
 
@@ -66,4 +67,4 @@ def _metadata(origin: Origin, runtime: str, is_quantized: bool) -> dict[str, Any
 def runtime_of(folder: Path) -> str:
     """Return what opens a run's `model/` folder."""
     target = stored_object(folder / "config.json").get("hwqat", {}).get("target", "transformers")
-    return str(target if target in ("transformers", "mlx") else "hwqat")
+    return OPENED_BY.get(target, "hwqat")

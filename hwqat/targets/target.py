@@ -146,8 +146,8 @@ class Target(ABC):
         """Return at most how many bytes the weight files hold beside the tensors."""
         return 0
 
-    def serving_bytes(self, context: int, total: int) -> ServingBytes:
-        """Return what the runtime holds beside the weights, for so many tokens in `total` bytes of memory."""
+    def serving_bytes(self, config: Quantization, context: int) -> ServingBytes:
+        """Return what the runtime holds beside the weights, with a cache for so many tokens."""
         raise UserError("quant.serve_memory needs target=llama.cpp, vllm or mlx. Otherwise set quant.size.")
 
     def file_type(self, assignment: Assignment | None) -> str | None:

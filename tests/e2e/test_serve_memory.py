@@ -10,9 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hwqat
+from hwqat.recipe import Quantization
 from hwqat.sources.source import ModelSource
 from hwqat.targets.gguf.server import plain_environment
 from hwqat.targets.serving import ServingShape
+from hwqat.targets.vllm.folder import VllmFolder
 from hwqat.testing import make_model
 
 WIDE = {"hidden_size": 128, "intermediate_size": 416, "max_position_embeddings": 8192}
@@ -105,3 +107,10 @@ def test_the_plan_shows_a_sum_that_is_within_the_memory(run, target):
 def test_what_cannot_be_counted_is_refused(run, settings, cause):
     with pytest.raises(hwqat.UserError, match=cause):
         run("quantize", *settings.split(), dry_run=True)
+
+
+def test_an_fp8_cache_is_counted_as_half(assets):
+    target = VllmFolder(ModelSource(assets.model))
+    configs = (Quantization(scheme="fp8", serve_memory="8GB", kv_cache=one) for one in ("fp8", None))
+    narrow, wide = (target.serving_bytes(config, 256).cache for config in configs)
+    assert wide == 2 * narrow > 0

@@ -10,6 +10,7 @@ import gguf
 import torch
 from torch import Tensor
 
+from hwqat.config.schema import Quantization
 from hwqat.errors import UserError, first_few
 from hwqat.grids.integer import IntegerGrid
 from hwqat.grids.scheme import Scheme
@@ -99,7 +100,7 @@ class GgufFile(Target):
             added = 3 * tensors.ENTRY_BYTES + len(FINETUNED)  # training may add stop tokens, and to the name
             return path.stat().st_size + added + self._projector.header_bytes(Path(folder, "projector"))
 
-    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+    def serving_bytes(self, config: Quantization, context: int) -> ServingBytes:
         return memory.serving_bytes(self.spec, self._architecture.settings(), context)
 
     def file_type(self, assignment: Assignment | None) -> str:

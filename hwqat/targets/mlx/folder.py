@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from hwqat.config.schema import Quantization
 from hwqat.errors import UserError
 from hwqat.grids.offsets import MlxGrid
 from hwqat.grids.scheme import Scheme
@@ -66,7 +67,7 @@ class MlxFolder(Store):
         if dtypes - {self.spec.dtype}:
             self.notes.append("Its scales have another dtype than its floats, so mlx-lm computes in fp32.")
 
-    def serving_bytes(self, context: int, total: int) -> ServingBytes:
+    def serving_bytes(self, config: Quantization, context: int) -> ServingBytes:
         return memory.serving_bytes(self.spec, context)
 
     def refusal(self, scheme: Scheme, layer: str) -> str:

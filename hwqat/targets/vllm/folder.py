@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from hwqat.config.schema import Quantization
 from hwqat.errors import RunError, UserError
 from hwqat.grids.offsets import OffsetGrid
 from hwqat.grids.scheme import Scheme
@@ -128,8 +129,8 @@ class VllmFolder(Target):
     def header_bytes(self) -> int:
         return self._files.header_bytes()
 
-    def serving_bytes(self, context: int, total: int) -> ServingBytes:
-        return memory.serving_bytes(self.spec, context, total)
+    def serving_bytes(self, config: Quantization, context: int) -> ServingBytes:
+        return memory.serving_bytes(self.spec, context, config.serve_memory or 0, bool(config.kv_cache))
 
     def refusal(self, scheme: Scheme, layer: str) -> str:
         where = f" in {layer} and its like" if layer else ""

@@ -11,9 +11,12 @@ LOGIT_COPIES = 6  # that sampling holds at once, in fp32 or as indexes. It is an
 GRAPHS_AND_LIBRARIES = 1 << 30
 
 
-def serving_bytes(spec: ModelSpec, context: int, total: int) -> ServingBytes:
+def serving_bytes(spec: ModelSpec, context: int, total: int, fp8_cache: bool) -> ServingBytes:
+    """Return the cache's bytes, and all else that vLLM needs or leaves unused of `total` bytes."""
     shape = ServingShape.of(spec)
     tokens, sequences = next(step for least, step in STEPS.items() if total >= least)
-    cache = shape.cache_bytes(rounded_up(context, PAGE), shape.window + tokens)
+    cache = shape.cache_bytes(
+        rounded_up(context, PAGE), shape.window + tokens, itemsize=1 if fp8_cache else 2
+    )
     step = 2 * tokens * (shape.wide + shape.narrow) + 4 * LOGIT_COPIES * sequences * spec.vocabulary
     return ServingBytes(cache, step + GRAPHS_AND_LIBRARIES + round((1 - UTILIZATION) * total))
