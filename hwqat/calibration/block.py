@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import Rounded
 from hwqat.calibration.linear import round_by_weights, round_together, switch_on
 from hwqat.calibration.passes import Passes, Reached
-from hwqat.calibration.reordering import reorder, spread_order
 from hwqat.calibration.residual_stream import ResidualStream
 from hwqat.calibration.routed_layers import calibrate_routed_layers, expert_layers
 from hwqat.calibration.smoothing import fold, smoothing_factors
@@ -94,9 +93,6 @@ def calibrate_block(
     groups = [one for one in groups if len(one.float_inputs) == count and routed.isdisjoint(one.layers)]
 
     with _in_fp32(block):
-        for producers, siblings in pairwise(groups):
-            effects = partial(probe.effects, block)
-            weights = {**weights, **_spread_channels(siblings, producers.layers, weights, effects, context)}
         for siblings in memory.each(reversed(groups)):
             readers, floats = {layer: weights[layer] for layer in siblings.layers}, siblings.float_inputs
             if (factors := smoothing_factors(floats, readers, context)) is None:
@@ -121,25 +117,6 @@ def search_scales(block: nn.Module, solver: Solver) -> None:
     for layer in block.modules():
         if isinstance(layer, QatLinear) and not layer.enabled:
             switch_on(layer, round_by_weights(layer, solver))
-
-
-def _spread_channels(
-    siblings: _Siblings,
-    producers: list[QatLinear],
-    weights: Mapping[nn.Module, ErrorWeights],
-    effects: Callable[[], Tensor],
-    context: DeviceContext,
-) -> dict[nn.Module, ErrorWeights]:
-    """Reorder a lone layer's FP4 inputs if that works, and return the producers' weights in that order."""
-    (reader, *others), floats = siblings.layers, siblings.float_inputs
-    is_fed = all(one.out_features == reader.in_features for one in producers)
-    if others or not (is_fed and reader.kernels.grid.has_fp4_inputs):
-        return {}
-    order = agreed(lambda: spread_order(floats, reader, weights[reader]))
-    if not reorder(order, reader, producers, effects):
-        return {}
-    siblings.float_inputs = context.memory.activations(x[:, order.to(x.device)] for x in floats)
-    return {one: replace(weights[one], outputs=weights[one].outputs[order]) for one in producers}
 
 
 def _round_siblings(

@@ -12,7 +12,7 @@ from hwqat.output.pages import render
 from hwqat.output.report import Origin, Report, Results
 from hwqat.output.tables import results_table
 
-LIBRARIES = {"llama.cpp": "gguf", "vllm": "transformers"}
+LIBRARIES = {"llama.cpp": "gguf"}
 TAGS = {"llama.cpp": ["gguf", "llama.cpp", "ollama"], "transformers": [], "hwqat": []}
 OPENED_BY = {"transformers": "transformers", "mlx": "mlx", "served-experts": "vllm"}  # by the folder's format
 THIS_FOLDER = "."

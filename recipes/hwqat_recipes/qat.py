@@ -10,7 +10,7 @@ from hwqat.recipe import SELF, Job, Lora, Recipe, TrainData, TrainedQuantization
 # By bit width: the wider the steps between codes, the further a weight has to move to change its own.
 DISTILL_RATES = {1: 4e-4, 2: 2.5e-4, 3: 8e-5, 4: 3e-5, 5: 2e-5, 6: 1.5e-5, 8: 1e-5}
 # Most of fp8's codes lie as far apart as 4-bit ones, and w8a16 leaves next to nothing to mend.
-SCHEME_RATES = {"fp8": 3e-5, "w8a16": 1.5e-6}
+SCHEME_RATES = {"fp8": 3e-5, "fp8-block": 3e-5, "w8a16": 1.5e-6}
 RTN_FACTOR = 3  # plain rounding leaves more to mend
 LORA_FACTOR = 5
 DISTILL_STEPS = 8  # from 4 bits up, calibration leaves little that the model's own text can teach

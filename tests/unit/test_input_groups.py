@@ -9,13 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hwqat.calibration.activation_scales import input_scale
-from hwqat.calibration.error_weights import ErrorWeights
-from hwqat.calibration.reordering import reorder, spread_order
 from hwqat.grids import tensors
 from hwqat.grids.input_groups import fake_quantize_groups
 from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import grid_of, make_scheme
-from hwqat.layers.qat_linear import QatLinear
 from hwqat_cpu.dispatch import all_quant_kernels
 from hwqat_cpu.library import libraries
 from shortcuts import on_cpu
@@ -75,23 +72,3 @@ def test_the_stored_scale_clips_nothing_and_leaves_the_room_that_faint_groups_al
     kernels = on_cpu().kernels.for_layer(make_scheme("nvfp4-w4a4"), WeightLayout(x.shape))
     reach = 448 * 6 / float(input_scale(kernels, x.split(16)))
     assert room <= reach / float(x.abs().max()) < 2 * room
-
-
-def test_reordering_gives_each_loud_channel_a_group_and_is_undone_where_it_would_change_the_model():
-    torch.manual_seed(0)
-    context, x = on_cpu(), torch.randn(256, 64)
-    kernels = context.kernels.for_layer(make_scheme("nvfp4-w4a4"), WeightLayout(torch.Size([64, 64])))
-    first, last = (QatLinear(torch.nn.Linear(64, 64).requires_grad_(False), kernels) for _ in range(2))
-    first.enabled = last.enabled = False
-    first.weight[:4] *= 20
-    inner, exact = first(x).relu(), last(first(x).relu())
-    order = spread_order(context.memory.activations([inner]), last, ErrorWeights.even(64))
-    assert (order.view(4, 16) < 4).sum(1).tolist() == [1, 1, 1, 1]
-    assert not reorder(order, last, [first], lambda: last(first(x).cumsum(1)))
-    assert first(x).relu().equal(inner)
-    assert reorder(order, last, [first], lambda: last(first(x).relu()))
-    plain, spread = (
-        (last(one) - exact).norm()
-        for one in (last.round_input(inner)[:, order], last.round_input(first(x).relu()))
-    )
-    assert spread < 0.9 * plain

@@ -54,7 +54,8 @@ INLINE void round_inputs_as(struct inputs a, i64 first, i64 end, i64 size, int f
             const float last = a.scales ? 1 : scales[g];
             for (i64 i = (first + g) * size, left = size; left > 0; i += LANES, left -= LANES) {
                 const floats x = get(a.in, i, left, in_type);
-                const floats code = format == FP8 ? nearest_e4m3(x / scales[g]) : nearest_e2m1(x * inverses[g]);
+                const floats code =
+                    format == FP8 ? nearest_e4m3(x / scales[g]) : nearest_e2m1(x * inverses[g]);
                 put(a.out, i, left, out_type, code * last);
             }
         }

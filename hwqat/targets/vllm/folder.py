@@ -37,7 +37,7 @@ NOTES = {
     "w8a8": "vLLM's CUTLASS kernel has no int8 on Blackwell (sm100). There, use fp8 or w8a16.",
     "mxfp4": "On Blackwell (sm100), vLLM rounds the activations of mxfp4 to FP4, which training did not.",
     "nvfp4-w4a4": "Before Blackwell (sm100), vLLM has no FP4 products, and so no FP4 activations.",
-    "mxfp4-w4a4": "Before Blackwell (sm100), vLLM has no FP4 products. There, FlashInfer's kernel gives some "
+    "mxfp4-w4a4": "Before Blackwell (sm100), vLLM has no FP4 products. On it, FlashInfer's kernel gives some "
     "groups of activations twice the scale that vLLM's own code and training give them.",
     "fp8-block": "vLLM's DeepGEMM kernels round the activations' scales of fp8-block up to powers of two, "
     "which training did not. VLLM_USE_DEEP_GEMM_E8M0=0 turns that off.",
@@ -53,16 +53,8 @@ IMAGES_NOTE = (
 
 class VllmFolder(Target):
     schemes = (
-        "w2a16",
-        "w4a16",
-        "w8a16",
-        "w8a8",
-        "fp8",
-        "fp8-block",
-        "nvfp4",
-        "mxfp4",
-        "nvfp4-w4a4",
-        "mxfp4-w4a4",
+        *("w2a16", "w4a16", "w8a16", "w8a8"),
+        *("fp8", "fp8-block", "nvfp4", "mxfp4", "nvfp4-w4a4", "mxfp4-w4a4"),
     )
     rounds_cache = True
 
@@ -108,9 +100,8 @@ class VllmFolder(Target):
                     "Name them together in quant.layers or quant.skip."
                 )
             for key in (f"{name}.weight" for name in names[:-1]):
-                if key in schemes and structure.shapes[key][0] % (
-                    rows := grid_of(schemes[key]).rows_together
-                ):
+                rows = grid_of(schemes[key]).rows_together if key in schemes else 1
+                if structure.shapes[key][0] % rows:
                     raise UserError(
                         f"vLLM joins {key} to the next layer, so {schemes[key].name}'s blocks of {rows} must "
                         f"divide its {structure.shapes[key][0]} outputs. Use fp8 for these layers."
