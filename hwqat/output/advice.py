@@ -112,7 +112,7 @@ def which_size(sizes: Mapping[str, Results]) -> str | None:
         return None
     if kept := [name for name, one in scored.items() if not _lower_scores(one)]:
         return f"{kept[0]} is the smallest of these sizes that does its task about as well as the source."
-    return f"Each of these sizes does its task worse than the source. {larger_size([*scored.values()][-1])}"
+    return f"Each of these sizes has a lower score than the source. {larger_size([*scored.values()][-1])}"
 
 
 def next_steps(report: Results) -> list[str]:

@@ -37,9 +37,8 @@ class SizesOutput(ModelOutput):
 
     def plan_move(self, name: str) -> None:
         """Have the folder's own finished run move into the folder of that size, as this run begins."""
-        if (final := self.root / name).exists() and Ledger(
-            final
-        ).state.finished != self.ledger.state.finished:
+        final = self.root / name
+        if final.exists() and Ledger(final).state.finished != self.ledger.state.finished:
             raise UserError(f"The run in {self.folder} would move to {final}, which exists. Move that away.")
         self._moving_to = final
 
@@ -66,9 +65,8 @@ class SizesOutput(ModelOutput):
 
     def _check_claim(self) -> None:
         protect_inputs(self.ledger, self.config)
-        if (self.ledger.files("model", "checkpoints") or self.sizes()) and not (
-            self.resume or self.overwrite
-        ):
+        holds_run = self.ledger.files("model", "checkpoints") or self.sizes()
+        if holds_run and not (self.resume or self.overwrite):
             raise UserError(
                 f"{self.folder} already holds a run. Pass --resume to make only the sizes that it lacks, or "
                 "--overwrite to start again."

@@ -53,6 +53,5 @@ def _write_modelfile(source: Path, destination: Path, links: Mapping[str, Path])
             f"FROM ./{file.name}\n".encode(): f"FROM ./{name}\n".encode() for name, file in links.items()
         }
         lines = source.read_bytes().splitlines(keepends=True)
-        destination.write_bytes(
-            b"".join(renamed.get(line, line) for line in lines[lines[0].startswith(b"#") :])
-        )
+        kept = (line for line in lines if not line.startswith(b"# ollama create "))
+        destination.write_bytes(b"".join(renamed.get(line, line) for line in kept))

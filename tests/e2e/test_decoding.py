@@ -83,7 +83,7 @@ def test_packed_models_decode_as_the_reference_kernels_do(run, tmp_path, setting
 
 
 def test_layers_that_the_decoder_cannot_take_run_in_the_models_own_code(run):
-    finished = run("generate", f"model={run('quantize', 'quant.scheme=mxfp4', 'quant.init=rtn').model}")
+    finished = run("generate", f"model={run('quantize', 'quant.scheme=fp8', 'quant.init=rtn').model}")
     assert finished.report.plan.decisions["decoder"] == "the model's own code"
     assert finished.report.speed.tokens
 
