@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from math import sqrt
 from typing import Any
 
@@ -88,11 +89,11 @@ class Grader:
         return may_become(self._text(row, opening), self._expected(row))
 
     def _stops(self, row: Sample) -> set[int]:
-        source = self.source
-        return {
-            *stop_tokens(source.tokenizer, source.generation_config, source.config),
-            int(row.table[0, -1]),
-        }
+        return {*self._source_stops, int(row.table[0, -1])}
+
+    @cached_property
+    def _source_stops(self) -> list[int]:
+        return stop_tokens(self.source.tokenizer, self.source.generation_config, self.source.config)
 
     def _has_ended(self, row: Sample, answer: list[int]) -> bool:
         return answer[-1] in self._stops(row)

@@ -33,7 +33,7 @@ def with_answers(run: Run, data: Splits, candidates: Mapping[Stage, Candidate]) 
     questions = list(islice(cycle(_questions(data, source.tokenizer)), data.answer_rows))
 
     def write() -> list[Sample]:
-        model = reopened(run, entry.folder)[0]
+        model = reopened(run, entry.folder)
         found = sample_answers(model, source, questions, data.answer_length, seed, fill=True)
         return [Sample.of(one.prompt + one.tokens) for one in found]
 

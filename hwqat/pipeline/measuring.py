@@ -159,7 +159,7 @@ def candidate(
 
     measured = Measured(**(entry := keep(write)).record["measured"])
     if entry.record.get("rows") != _scored_rows(reference.data):
-        measured = _scored(run, reference, measured, lambda: reopened(run, entry.folder)[0])
+        measured = _scored(run, reference, measured, lambda: reopened(run, entry.folder))
     return Candidate(entry, measured)
 
 
@@ -188,9 +188,9 @@ def _scored(
     return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
 
 
-def reopened(run: Run, folder: Path) -> tuple[LanguageModel, ModelSource]:
+def reopened(run: Run, folder: Path) -> LanguageModel:
     source = ModelSource(str(folder), run.setup.source.trust_remote_code)
-    return run.setup.packed_model(source, read_weights(source)), source
+    return run.setup.packed_model(source, read_weights(source))
 
 
 def _scored_rows(data: Splits) -> list[int]:

@@ -12,7 +12,7 @@ from hwqat.output.ledger import free_name
 from hwqat.output.report import Description, Endings, Results, Stage, TargetRecord, TaskScores
 from hwqat.pipeline import verdict
 from hwqat.pipeline.answering import compare_endings
-from hwqat.pipeline.measuring import Candidate, Measured, Reference, write_samples
+from hwqat.pipeline.measuring import Candidate, Measured, Reference, reopened, write_samples
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.pipeline.run import Lazy, Run
 from hwqat.pipeline.task_scores import change_of_answers, changes_of_tasks, find_mistakes
@@ -20,7 +20,6 @@ from hwqat.sources.source import ModelSource
 from hwqat.sources.tokenizer import save_tokenizer
 from hwqat.targets.exporting import checked_target, write_checked
 from hwqat.targets.registry import RUNTIMES, find_target
-from hwqat.targets.saving import read_weights
 from hwqat.terminal import say
 
 
@@ -79,7 +78,7 @@ def _try_out(
 ) -> Results:
     """Return what the result writes, beside what the float model wrote."""
     source = ModelSource(str(run.output / "model"), run.setup.source.trust_remote_code)
-    model = Lazy(lambda: run.setup.packed_model(source, read_weights(source)))
+    model = Lazy(reopened, run, run.output / "model")
     tasks = run.plan.tasks.run(model(), source.tokenizer) if run.plan.tasks else None
     return Results(
         samples=write_samples(run, reference, model),
