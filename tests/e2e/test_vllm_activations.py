@@ -174,6 +174,9 @@ def test_experts_have_the_runs_scheme_and_compressed_tensors_computes_them(
     found, expected, exact = (one.model.layers[0].mlp(x) for one in (ours, theirs, load_float(mixture)))
     # It expands FP8 and int8 weights in bf16, whose error is a tenth of int8's own.
     assert distance(found, expected) < 0.4 * distance(exact, expected)
+    for folder in made.model, made.folder / "vllm":
+        with pytest.raises(ValueError, match="Open this folder in vLLM or hwqat"):
+            AutoModelForCausalLM.from_pretrained(folder)
 
 
 def test_a_budget_gives_fp8_to_the_layers_whose_rounding_costs_most(run, tmp_path, without_vllm):
@@ -301,6 +304,8 @@ def test_the_experts_of_qwen3_vl_are_stored_one_by_one(run, tmp_path, without_vl
     found = tensors[f"{name}.2.up_proj.weight"].float() * tensors[f"{name}.2.up_proj.weight_scale"]
     assert distance(found, load_float(source).get_parameter(f"{name}.gate_up_proj")[2].chunk(2)[1]) < 0.04
     assert read_weights(ModelSource(str(made.folder / "vllm"))).load(f"{name}.down_proj").codes.any()
+    hwqat.export(made.model, "float", tmp_path / "float")
+    assert distance(load_float(tmp_path / "float").get_parameter(f"{name}.gate_up_proj")[2].chunk(2)[1], found) < 0.01
 
 
 @pytest.mark.parametrize(

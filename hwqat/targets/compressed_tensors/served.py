@@ -6,6 +6,7 @@ So hwqat reads such a folder from its files.
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from hwqat.sources.files import stored_tensors
 from hwqat.sources.source import ModelSource
 from hwqat.targets.compressed_tensors import layout, split_experts
 from hwqat.targets.compressed_tensors.store import CompressedTensors
+from hwqat.targets.registry import SERVED
 
 # The families whose files hold whole stacks, with the layers of one expert that vLLM loads in their place.
 CUT: dict[str, Mapping[str, tuple[str, ...]]] = {
@@ -31,6 +33,8 @@ CUT: dict[str, Mapping[str, tuple[str, ...]]] = {
 }
 WITH_BIASES = "w4a16", "w8a16"  # the schemes in which vLLM's gpt_oss loads packed experts and their biases
 GPT_OSS_PART = re.compile(r"(experts\.\d+\.w(?:13|2))[._](weight_\w+)$")
+# Only transformers reads this entry. It names the file to load, so it stops there and prints these words.
+REFUSAL = {"transformers_weights": "transformers cannot load these experts. Open this folder in vLLM or hwqat"}
 
 
 class ServedExperts(CompressedTensors):
@@ -67,6 +71,9 @@ class ServedExperts(CompressedTensors):
                 f"Add quant.layers={word}=w4a16, or w8a16."
             )
         return name
+
+    def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
+        return super().config_entries(assignment) | (REFUSAL if assignment and assignment.target == SERVED else {})
 
     def read(self, source: ModelSource) -> Weights:
         assignment, structure = source.assignment, source.structure
