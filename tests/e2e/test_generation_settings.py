@@ -56,7 +56,7 @@ def test_llama_cpp_samples_as_the_source_does_and_the_rest_is_named(tmp_path, fi
         in capsys.readouterr().err
     )
     with serving(tmp_path / "m.gguf", 64) as ask:
-        used = ask("/completion", prompt=[7], n_predict=1)["generation_settings"]
+        used = ask("/completion", prompt=[7], n_predict=1, logit_bias=[["a", 99]])["generation_settings"]
     names = "temperature", "top_k", "top_p", "min_p", "repeat_penalty"
     assert [used[name] for name in names] == pytest.approx([0.3, 12, 0.7, 0, 1])
 

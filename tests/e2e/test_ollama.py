@@ -36,6 +36,8 @@ PLAIN = {
     for name, one in FAMILIES.items()
 }
 
+ONE_TOKEN = {"num_predict": 1, "seed": 1}
+
 
 class Ollama:
     def __init__(self, home):
@@ -125,7 +127,7 @@ def test_ollama_reads_as_many_tokens_as_tokenizer_json_gives(ollama, tmp_path, k
     @given(texts)
     def check(text):
         found = ollama.ask(
-            "chat", model=name, messages=[USER | {"content": text}], options={"num_predict": 1}
+            "chat", model=name, messages=[USER | {"content": text}], options=ONE_TOKEN
         )
         prompt = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
         assert found["prompt_eval_count"] == len(published.encode(prompt, add_special_tokens=False).ids)

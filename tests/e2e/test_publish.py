@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import hwqat
-from e2e.test_ollama import ollama  # noqa: F401
+from e2e.test_ollama import ONE_TOKEN, ollama  # noqa: F401
 from e2e.test_pages import Page
 from hwqat.output.report import Origin
 from hwqat.sources.location import Location
@@ -129,12 +129,14 @@ def test_the_commands_of_a_gguf_card_run_and_ollama_shows_the_type(run, from_hub
     made = run("quantize", f"model={from_hub}", *BUDGET, "quant.size=[70kB,80kB]")
     monkeypatch.chdir(made.folder / "publish")
     cli, server, create, chat = commands(Path("README.md").read_text())
-    subprocess.run(
-        [*cli, "-p", "a", "-n", "1", "-st"], check=True, stdin=subprocess.DEVNULL, capture_output=True
-    )
+    # A tiny model may write half a character, on which llama-cli aborts. So its one token is given.
+    asking = "-p", "a", "-n", "1", "-st", "--seed", "0", "--grammar", 'root ::= "q"'
+    done = subprocess.run([*cli, *asking], stdin=subprocess.DEVNULL, capture_output=True)
+    assert b"q\n" in done.stdout, done.stderr
+    assert done.returncode == 0
     assert server[1:] == cli[1:]
     ollama.command(*create[1:])
-    ollama.ask("chat", model=chat[2], messages=[{"role": "user", "content": "a"}], options={"num_predict": 1})
+    ollama.ask("chat", model=chat[2], messages=[{"role": "user", "content": "a"}], options=ONE_TOKEN)
     shown = ollama.ask("show", model=chat[2])
     assert shown["details"]["quantization_level"] == made.report.sizes["0.08MB"].description.label
     assert shown["model_info"]["general.license.name"] == "acme-1"
