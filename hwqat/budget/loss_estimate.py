@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.calibration_set import CalibrationSet
+from hwqat.calibration.damping import STRENGTH_OF_ESTIMATES
 from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights, normalize_weights
 from hwqat.calibration.head_smoothing import HeadSmoothing
@@ -153,4 +154,4 @@ def _importance(
             for x, own in zip(inputs, weights, strict=True)
         ]
         errors[scheme] = torch.stack(sums).sum(0).cpu() / torch.cat(weights).sum()
-    return _Inputs(input_importance(inputs, weights, context).cpu(), errors)
+    return _Inputs(input_importance(inputs, weights, context, STRENGTH_OF_ESTIMATES).cpu(), errors)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hwqat.calibration.activation_scales import agreed, calibrate_cache, input_scale, set_input_scale
 from hwqat.calibration.block_sequence import PROBE_TOKENS, Call
 from hwqat.calibration.copies import with_kernels
+from hwqat.calibration.damping import strength_for
 from hwqat.calibration.error_weights import ErrorWeights, joint_token_weights
 from hwqat.calibration.experts import calibrate_experts
 from hwqat.calibration.gptq import Rounded
@@ -144,9 +145,8 @@ def _round_siblings(
             set_input_scale(layer, scale)
 
     def gather(layers: list[QatLinear], matrices: Tensor) -> LayerStatistics:
-        fp4_inputs = layers[0].kernels.grid.has_fp4_inputs
-        sums = LayerStatistics(matrices, context, fp4_inputs=fp4_inputs)
-        tokens = joint_token_weights([weights[layer] for layer in layers], lengths, fp4_inputs)
+        sums = LayerStatistics(matrices, context, strength=strength_for(layers[0].kernels.grid))
+        tokens = joint_token_weights([weights[layer] for layer in layers], lengths)
         if writes_stream:
             for x, wanted, own in zip(seen, stream.wanted(first), tokens, strict=True):
                 wanted = wanted if first.bias is None else wanted - first.bias

@@ -38,10 +38,8 @@ def embedding_factor(
     gram = sensitivity.grams.get(key, torch.eye(width))
     gram = gram / torch.outer(smoothing.factors, smoothing.factors) if smoothing else gram
     energies = gram.diagonal()
-    damping = max(LEAST_DAMPING, DAMPING * float(energies.median() / energies.mean().clamp(min=1e-30)))
-    return Factor.of(
-        gram[None].to(context.factorizing_device, copy=True), damping, 0, context.device, together
-    )
+    damping = max(LEAST_DAMPING * float(energies.mean()), DAMPING * float(energies.median()))
+    return Factor.of(gram[None].to(context.factorizing_device, copy=True), damping, context.device, together)
 
 
 def weights_at_once(structure: ModelStructure) -> int:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-LEAST_TOKEN_WEIGHT = 0.1  # of the mean
-LEAST_BESIDE_FP4 = 0.6  # FP4 inputs are so noisy that a fit to a few weighty tokens would learn their noise
-
 
 @dataclass(frozen=True)
 class ErrorWeights:
@@ -22,18 +19,18 @@ class ErrorWeights:
     def even(cls, outputs: int) -> "ErrorWeights":
         return cls(torch.empty(0), torch.ones(outputs))
 
-    def token_weights(self, lengths: Sequence[int], fp4_inputs: bool = False) -> list[Tensor]:
-        """Return the weights for batches of those lengths, or equal ones if other tokens were measured."""
+    def token_weights(self, lengths: Sequence[int]) -> list[Tensor]:
+        """Return the weights for batches of those lengths, or equal ones if other tokens were measured.
+
+        They are the roots of the measured ones, under which a few dozen tokens could outweigh all others.
+        """
         weights = self.tokens if len(self.tokens) == sum(lengths) else torch.ones(sum(lengths))
-        floor = LEAST_BESIDE_FP4 if fp4_inputs else LEAST_TOKEN_WEIGHT
-        return list(normalize_weights(weights, floor).split(list(lengths)))
+        return list(normalize_weights(weights.sqrt()).split(list(lengths)))
 
 
-def joint_token_weights(
-    layers: Collection[ErrorWeights], lengths: Sequence[int], fp4_inputs: bool = False
-) -> list[Tensor]:
+def joint_token_weights(layers: Collection[ErrorWeights], lengths: Sequence[int]) -> list[Tensor]:
     """Return the token weights of layers that read one input, each counted by its part in the loss."""
-    by_layer = [torch.cat(one.token_weights(lengths, fp4_inputs)) * one.outputs.sum() for one in layers]
+    by_layer = [torch.cat(one.token_weights(lengths)) * one.outputs.sum() for one in layers]
     return list(normalize_weights(torch.stack(by_layer).sum(0), 0).split(list(lengths)))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.activation_scales import agreed, input_scale, set_input_scale
+from hwqat.calibration.damping import strength_for
 from hwqat.calibration.error_weights import normalize_weights
 from hwqat.calibration.gptq import Rounded, round_alone, round_rows
 from hwqat.calibration.statistics import LayerStatistics
@@ -140,13 +141,13 @@ def _round_experts(
     def solved(sums: LayerStatistics, grid: Grid) -> Rounded:
         return round_rows(*sums.solve(grid.rounded_together), grid, signed, solver)
 
-    sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS, grids[first].has_fp4_inputs)
+    sums = LayerStatistics(stacks[first][part], context, PRIOR_TOKENS, strength_for(grids[first]))
     for expert in reached:
         x = rounded(first, exact := routes.inputs[routes.tokens[expert]])
         sums.add(x, None if x is exact else exact, routes.weights[expert], expert - part.start)
     made = {first: solved(sums, grids[first])}
     values = grids[first].encode(*made[first]).dequantize(context.dtype).view(stacks[first][part].shape)
-    sums = LayerStatistics(stacks[LAST][part], context, PRIOR_TOKENS, grids[LAST].has_fp4_inputs)
+    sums = LayerStatistics(stacks[LAST][part], context, PRIOR_TOKENS, strength_for(grids[LAST]))
     for expert in reached:
         x, place = routes.inputs[routes.tokens[expert]], expert - part.start
         inner = rounded(LAST, _inner(mixture, rounded(first, x), values[place], expert, context))

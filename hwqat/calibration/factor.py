@@ -22,21 +22,12 @@ class Factor:
     """Where the weights are. The two tensors are on the host if that device cannot factorize."""
 
     @classmethod
-    def of(
-        cls,
-        gram: Tensor,
-        damping: Tensor | float,
-        shrinkage: Tensor | float,
-        device: torch.device,
-        together: int = 1,
-    ) -> "Factor":
+    def of(cls, gram: Tensor, damping: Tensor | float, device: torch.device, together: int = 1) -> "Factor":
         """Factorize (matrices, in, in) `gram`, whose lower triangle is read and whose memory is used up.
 
-        The diagonal first gains `damping` times its mean, and `shrinkage` times itself. Each `together`
-        neighbouring inputs stay so in the order.
+        `damping` is first added to the diagonal. Each `together` neighbouring inputs stay so in the order.
         """
-        diagonal = gram.diagonal(dim1=1, dim2=2)
-        diagonal = diagonal + (shrinkage * diagonal + damping * diagonal.mean(1, keepdim=True) + 1e-12)
+        diagonal = gram.diagonal(dim1=1, dim2=2) + damping + 1e-12
         groups = diagonal.unflatten(1, (-1, together)).amax(2).argsort(dim=1, stable=True).unsqueeze(2)
         backwards = (together * groups + torch.arange(together - 1, -1, -1, device=gram.device)).flatten(1)
         diagonal = diagonal.gather(1, backwards)

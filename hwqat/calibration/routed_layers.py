@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hwqat.calibration.activation_scales import agreed, input_scale, set_input_scale
+from hwqat.calibration.damping import strength_for
 from hwqat.calibration.experts import PRIOR_TOKENS
 from hwqat.calibration.gptq import Rounded
 from hwqat.calibration.linear import round_together, switch_on
@@ -42,7 +43,7 @@ def calibrate_routed_layers(block: nn.Module, run: Callable[[], object], context
             seen[layer].append(rows(args[0]).to(context.dtype))
 
     def gather(layer: QatLinear, matrices: Tensor) -> LayerStatistics:
-        sums = LayerStatistics(matrices, context, PRIOR_TOKENS, layer.kernels.grid.has_fp4_inputs)
+        sums = LayerStatistics(matrices, context, PRIOR_TOKENS, strength_for(layer.kernels.grid))
         for x in seen[layer]:
             sums.add(layer.round_input(x), x)
         return sums

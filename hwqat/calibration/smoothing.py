@@ -34,38 +34,43 @@ def smoothing_factors(
     """
     # Some batches will do, as only a low power of their sums is used.
     step = sampling_step(sum(inputs.lengths), inputs.stored[0].shape[1])
-    fp4_inputs = any(layer.kernels.grid.has_fp4_inputs for layer in readers)
-    sample, weights = (
-        inputs.every(step),
-        joint_token_weights(readers.values(), inputs.lengths, fp4_inputs)[::step],
-    )
+    sample, weights = inputs.every(step), joint_token_weights(readers.values(), inputs.lengths)[::step]
     importance = input_importance(sample, weights, context)
-    squares = {layer: layer.matrix.square() for layer in readers}
-    energy = torch.stack([one.sum(0) for one in squares.values()]).sum(0) / sum(map(len, squares.values()))
-    logs = torch.stack([importance, _peaks(sample)]).clamp(min=1e-20).log() - energy.clamp(min=1e-20).log()
+    by_row = {layer: normalize_weights(one.outputs) * one.outputs.mean() for layer, one in readers.items()}
+    # What a squared error in each input costs.
+    costs = {layer: own.to(context.device) @ layer.matrix.square() for layer, own in by_row.items()}
+    by_token = any(one.kernels.activations and not one.kernels.grid.rounds_input_groups for one in readers)
+    sizes = importance, _peaks(sample) if by_token else _energies(sample, weights)
+    logs = torch.stack(sizes).clamp(min=1e-20).log() - _total(costs.values()).clamp(min=1e-20).log()
     logs -= logs.mean(1, keepdim=True)
     candidates = torch.cat([0 * logs[:1], *(power * logs for power in POWERS)]).exp().clamp(1 / MOST, MOST)
-    losses, by_column = torch.zeros_like(candidates[:, 0]), {}
-    for layer, counts in readers.items():
-        kernels, by_row = layer.kernels, normalize_weights(counts.outputs) * counts.outputs.mean()
-        if not kernels.layout.groups_outputs:  # else a channel has scales of its own
-            rows, signed = SampledRows.of(layer.matrix, by_row, context), not layer.positive_scales
-            losses += rows.losses(kernels.grid, importance / candidates**2, signed, candidates)
-        if kernels.activations:
-            by_column[layer] = by_row.to(context.device) @ squares.pop(layer)
-    for _, same in groupby(by_column, lambda layer: layer.kernels.activations):
-        layers, x = list(same), next(iter(sample))[:TOKENS_AT_ONCE]
-        costs = torch.stack([by_column[layer] for layer in layers]).sum(0)
-        losses += _input_losses(layers[0], x, weights[0][: len(x)].to(x.device), candidates, costs)
+    losses = torch.zeros_like(candidates[:, 0])
+    for layer in readers:
+        if not layer.kernels.layout.groups_outputs:  # else a channel has scales of its own
+            rows, signed = SampledRows.of(layer.matrix, by_row[layer], context), not layer.positive_scales
+            losses += rows.losses(layer.kernels.grid, importance / candidates**2, signed, candidates)
+    for activations, same in groupby(readers, lambda layer: layer.kernels.activations):
+        if activations:
+            layers, x = list(same), next(iter(sample))[:TOKENS_AT_ONCE]
+            own = _total(costs[layer] for layer in layers)
+            losses += _input_losses(layers[0], x, weights[0][: len(x)].to(x.device), candidates, own)
     best = int(losses.argmin())
     return candidates[best] if best else None
+
+
+def _total(parts: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(parts)).sum(0)
+
+
+def _energies(inputs: Iterable[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    return _total(own.to(x.device) @ x.float().square() for x, own in zip(inputs, weights, strict=True))
 
 
 def _peaks(inputs: Iterable[Tensor]) -> Tensor:
     """Return how often each channel comes near its token's largest, which sets the token's range."""
     squares = (x.float().square() for x in inputs)
     relative = (x.div_(x.amax(1, keepdim=True).clamp(min=1e-30)) for x in squares)
-    return torch.stack([x.square_().sum(0) for x in relative]).sum(0).sqrt()
+    return _total(x.square_().sum(0) for x in relative).sqrt()
 
 
 def _input_losses(layer: QatLinear, x: Tensor, weights: Tensor, candidates: Tensor, costs: Tensor) -> Tensor:

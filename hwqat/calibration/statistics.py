@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from hwqat.calibration.damping import STRENGTH, damping
 from hwqat.calibration.factor import Factor
 from hwqat.kernels.device import DeviceContext
 
-DAMPING = 0.002  # of the inputs' mean energy
-SHRINKAGE = 0.3  # of each input's own energy, times the sample's noise: the root of width / tokens
-SHRINKAGE_BESIDE_FP4 = 1.3  # there most of the drift is the noise of rounding the inputs
 DRIFT_SHARE = 0.75  # undoing all of the earlier layers' error would fit the sample
 SAMPLED_TOKENS = 4096
 COMPARED_ROWS = 64
@@ -23,14 +21,11 @@ class LayerStatistics:
     """
 
     def __init__(
-        self, matrices: Tensor, context: DeviceContext, prior_tokens: int = 0, fp4_inputs: bool = False
+        self, matrices: Tensor, context: DeviceContext, prior_tokens: int = 0, strength: float = STRENGTH
     ) -> None:
-        """Start at zero, for fp32 (matrices, out, in) weights.
-
-        `prior_tokens` more tokens are imagined, whose inputs are uncorrelated and of one size.
-        """
+        """Start at zero, for fp32 (matrices, out, in) weights. The last two are as for `damping`."""
         self._matrices, self._context, self._prior_tokens = matrices, context, prior_tokens
-        self._shrinkage = SHRINKAGE_BESIDE_FP4 if fp4_inputs else SHRINKAGE
+        self._strength = strength
         count, height, width = matrices.shape
         self._gram = matrices.new_zeros(count, width, width)
         self._drift: Tensor | None = None
@@ -84,13 +79,11 @@ class LayerStatistics:
         pull, self._drift, context = self._drift, None, self._context
         if pull is not None and not self._projects:
             pull = self._matrices @ pull
-        gram = vars(self).pop("_gram").to(context.factorizing_device)
+        gram = vars(self).pop("_gram").to(context.factorizing_device).tril_()
         tokens = gram.new_tensor(self._tokens).clamp_(min=1).unsqueeze(1)
-        damping, shrinkage = (
-            DAMPING + self._prior_tokens / tokens,
-            self._shrinkage * (gram.shape[1] / tokens).sqrt(),
+        factor = Factor.of(
+            gram, damping(gram, tokens, self._strength, self._prior_tokens), context.device, together
         )
-        factor = Factor.of(gram, damping, shrinkage, context.device, together)
         del gram
         if pull is None:
             return self._matrices, factor
@@ -111,12 +104,14 @@ def sampling_step(tokens: int, width: int) -> int:
     return max(1, tokens // max(SAMPLED_TOKENS, 2 * width))
 
 
-def input_importance(inputs: Iterable[Tensor], weights: Sequence[Tensor], context: DeviceContext) -> Tensor:
+def input_importance(
+    inputs: Iterable[Tensor], weights: Sequence[Tensor], context: DeviceContext, strength: float = STRENGTH
+) -> Tensor:
     """Return what a squared rounding error costs at each input, for a token of the mean weight."""
     statistics = None
     for x, own in zip(inputs, weights, strict=True):
         statistics = statistics or LayerStatistics(
-            x.new_empty(1, 0, x.shape[1], dtype=torch.float32), context
+            x.new_empty(1, 0, x.shape[1], dtype=torch.float32), context, strength=strength
         )
         statistics.add(x, weights=own)
     assert statistics is not None

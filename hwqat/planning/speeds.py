@@ -59,7 +59,7 @@ class Speeds:
 
         def probe(x: Tensor) -> Callable[[], object]:
             factor = Factor.of(
-                _identity(x, self.context.factorizing_device)[None], 0, 0, x.device, grid.rounded_together
+                _identity(x, self.context.factorizing_device)[None], 0, x.device, grid.rounded_together
             )
             return partial(round_rows, x[None], factor, grid, True, self.context.solver)
 

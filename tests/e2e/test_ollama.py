@@ -126,9 +126,7 @@ def test_ollama_reads_as_many_tokens_as_tokenizer_json_gives(ollama, tmp_path, k
     @settings(max_examples=15)
     @given(texts)
     def check(text):
-        found = ollama.ask(
-            "chat", model=name, messages=[USER | {"content": text}], options=ONE_TOKEN
-        )
+        found = ollama.ask("chat", model=name, messages=[USER | {"content": text}], options=ONE_TOKEN)
         prompt = f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
         assert found["prompt_eval_count"] == len(published.encode(prompt, add_special_tokens=False).ids)
 

@@ -305,7 +305,10 @@ def test_the_experts_of_qwen3_vl_are_stored_one_by_one(run, tmp_path, without_vl
     assert distance(found, load_float(source).get_parameter(f"{name}.gate_up_proj")[2].chunk(2)[1]) < 0.04
     assert read_weights(ModelSource(str(made.folder / "vllm"))).load(f"{name}.down_proj").codes.any()
     hwqat.export(made.model, "float", tmp_path / "float")
-    assert distance(load_float(tmp_path / "float").get_parameter(f"{name}.gate_up_proj")[2].chunk(2)[1], found) < 0.01
+    assert (
+        distance(load_float(tmp_path / "float").get_parameter(f"{name}.gate_up_proj")[2].chunk(2)[1], found)
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from hwqat.calibration import gptq
+from hwqat.calibration.damping import STRENGTH, damping
 from hwqat.calibration.embeddings import embedding_factor
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.sensitivity import Sensitivity
-from hwqat.calibration.statistics import DAMPING, SHRINKAGE, LayerStatistics
+from hwqat.calibration.statistics import LayerStatistics
 from hwqat.grids.residuals import nearest_level
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels import solver
@@ -43,8 +44,8 @@ def rounded(weight, x, f, name, transposed=False, weights=None, native=True):
 def test_the_codes_are_those_of_the_textbook_algorithm(monkeypatch, at_once):
     monkeypatch.setattr(gptq, "MOST_COLUMNS", at_once)
     values, params = rounded(WEIGHT, X, X, "w4a16", native=False)
-    energy = (gram := X.T @ X).diagonal()
-    hessian = gram.double() + (DAMPING * energy.mean() + SHRINKAGE * (96 / 2000) ** 0.5 * energy).diag()
+    gram = X.T @ X
+    hessian = gram.double() + damping(gram.tril()[None], torch.tensor([[2000.0]]), STRENGTH)[0].diag()
     inverse, weight, expected = hessian.inverse(), WEIGHT.double(), torch.empty(32, 96)
     for j in hessian.diagonal().argsort(descending=True):
         scale = params.scales[:, j // 32]

@@ -34,7 +34,9 @@ CUT: dict[str, Mapping[str, tuple[str, ...]]] = {
 WITH_BIASES = "w4a16", "w8a16"  # the schemes in which vLLM's gpt_oss loads packed experts and their biases
 GPT_OSS_PART = re.compile(r"(experts\.\d+\.w(?:13|2))[._](weight_\w+)$")
 # Only transformers reads this entry. It names the file to load, so it stops there and prints these words.
-REFUSAL = {"transformers_weights": "transformers cannot load these experts. Open this folder in vLLM or hwqat"}
+REFUSAL = {
+    "transformers_weights": "transformers cannot load these experts. Open this folder in vLLM or hwqat"
+}
 
 
 class ServedExperts(CompressedTensors):
@@ -73,7 +75,9 @@ class ServedExperts(CompressedTensors):
         return name
 
     def config_entries(self, assignment: Assignment | None) -> dict[str, Any]:
-        return super().config_entries(assignment) | (REFUSAL if assignment and assignment.target == SERVED else {})
+        return super().config_entries(assignment) | (
+            REFUSAL if assignment and assignment.target == SERVED else {}
+        )
 
     def read(self, source: ModelSource) -> Weights:
         assignment, structure = source.assignment, source.structure
