@@ -26,6 +26,7 @@ from hwqat.sources.source import ModelSource
 
 HERE = Path(__file__).parent
 CHUNKS, CONTEXT, ROW = 16, 512, 256
+LEAST_MEASURING = "data.max_eval_tokens=256", "report_samples=0"  # the peers measure nothing
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def make_all(given: argparse.Namespace, folder: Path) -> Iterator[Made]:
 
     def ours(maker: str, tokens: int, result: str, *settings: str) -> Made:
         run = [sys.executable, "-m", "hwqat", "run", "quantize", "--device", given.device, *settings]
-        run += [f"model={given.model}", f"data.train={given.text}", "data.eval=null"]
+        run += [f"model={given.model}", f"data.train={given.text}", *LEAST_MEASURING]
         run += [f"quant.calibration_tokens={tokens}", f"output_dir={(own := folder / f'{result}-{tokens}')}"]
         return made(maker, tokens, own / result, run)
 

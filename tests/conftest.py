@@ -18,7 +18,7 @@ from warm_python import run_warm
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 hasten()
-FEW_TOKENS = {"MIN_TOKENS": 256, "MIN_BUDGET_TOKENS": 256, "TOKENS_PER_INPUT": 1}
+FEW_TOKENS = {"MIN_TOKENS": 256, "MIN_TOKENS_IF_SMALL": 256, "TOKENS_PER_INPUT": 1}
 
 
 def pytest_collection_finish():

@@ -200,7 +200,7 @@ class Quantization(Kernels):
     init: Literal["auto", "rtn", "calibrated"] = "auto"
     """How the codes start. rtn rounds to nearest, and calibrated fits them to data. auto prefers that."""
     calibration_tokens: Positive | None = None
-    """Tokens to calibrate on. null means 16384, twice that with a size budget, or more for wide models."""
+    """Tokens to calibrate on. null means 8192, or more with a budget, below 4 bits or for wide models."""
     positive_scales: bool = False
     """Keep the scales positive and in bf16, which is all that ExecuTorch's XNNPACK takes."""
     skip: Names = []

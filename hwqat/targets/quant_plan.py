@@ -14,8 +14,8 @@ from hwqat.targets.assigning import assign
 from hwqat.targets.registry import SERVED
 from hwqat.targets.saving import store_of
 
-MIN_TOKENS = 16384
-MIN_BUDGET_TOKENS = 32768  # whoever sets a size wants the best of that size, and more tokens do most for it
+MIN_TOKENS = 8192
+MIN_TOKENS_IF_SMALL = 16384  # under a size budget or below 4 bits, where more tokens do most
 TOKENS_PER_INPUT = 4  # with fewer, compensation fits the sample and not the layer
 
 
@@ -58,7 +58,7 @@ def plan_quantization(
     tokens, widest = 0, 0
     if not obstacle and config.init != "rtn":
         widest = max(structure.layout(f"{name}.weight").features[1] for name in linear)
-        least = MIN_BUDGET_TOKENS if config.budget_key else MIN_TOKENS
+        least = MIN_TOKENS_IF_SMALL if config.budget_key or assignment.is_below_4_bits else MIN_TOKENS
         tokens = config.calibration_tokens or max(least, TOKENS_PER_INPUT * widest)
     elif config.calibration_tokens:
         raise UserError("quant.calibration_tokens has no effect, because this run rounds to nearest.")

@@ -135,8 +135,8 @@ def test_a_calibrated_lora_run_saves_no_adapter_and_the_plan_says_so(run):
 
 
 @pytest.mark.default_tokens
-def test_calibration_takes_16384_tokens_and_twice_that_for_a_budget(run):
-    for settings, tokens in ([], "16,384"), (["quant.bits=12"], "32,768"):
+def test_calibration_takes_8192_tokens_and_twice_that_for_a_budget_or_below_4_bits(run):
+    for settings, tokens in ([], "8,192"), (["quant.bits=12"], "16,384"), (["quant.scheme=w3a16"], "16,384"):
         assert f"up to {tokens} tokens" in run("qat", *settings, dry_run=True).report.plan.decisions["init"]
 
 

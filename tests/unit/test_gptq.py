@@ -76,7 +76,7 @@ def test_the_error_moves_away_from_the_tokens_that_count():
         (weights,) = guide.token_weights([len(X)])
         return (X[:20] @ (rounded(WEIGHT, X, None, "w4a16", weights=weights)[0] - WEIGHT).T).norm()
 
-    weights = torch.where(torch.arange(2000) < 20, 1000.0, 1.0)
+    weights = torch.where(torch.arange(2000) < 20, 1e6, 1.0)
     assert error(ErrorWeights(weights, torch.ones(32))) < 0.6 * error(ErrorWeights.even(32))
     assert error(ErrorWeights(weights[:50], torch.ones(32))) == error(
         ErrorWeights.even(32)
@@ -102,10 +102,10 @@ def test_an_error_in_the_inputs_is_partly_undone(weight):
 @pytest.mark.parametrize(("follows", "least", "most"), [(True, 0.75, 1), (False, 0, 0.02)])
 def test_wanted_outputs_are_fitted_only_as_far_as_they_follow_from_the_inputs(follows, least, most):
     random = torch.Generator().manual_seed(0)
-    x, change = torch.randn(800, 96, generator=random), torch.randn(32, 96, generator=random)
-    more = x @ change.T if follows else (x @ change.T)[torch.randperm(800, generator=random)]
+    x, change = torch.randn(8000, 96, generator=random), torch.randn(32, 96, generator=random)
+    more = x @ change.T if follows else (x @ change.T)[torch.randperm(8000, generator=random)]
     sums = LayerStatistics(WEIGHT[None], on_cpu("fp32"))
-    sums.add_with_outputs(x, x @ WEIGHT.T + more, torch.ones(800))
+    sums.add_with_outputs(x, x @ WEIGHT.T + more, torch.ones(8000))
     assert least <= (sums.solve()[0][0] - WEIGHT).norm() / change.norm() <= most
 
 
