@@ -6,6 +6,7 @@ input is given energy of its own, the more the fewer tokens there are for the la
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from hwqat.grids.grid import Grid
 
@@ -13,7 +14,7 @@ STRENGTH = 1.3
 STRENGTH_BESIDE_FP4 = 2.0  # there much of what is fitted is the noise of rounding the inputs
 STRENGTH_OF_ESTIMATES = 0.3  # more would overstate a layer's loss
 LEAST = 0.002  # of the mean energy. It covers the rounding of the sums and of their factorization
-COMMON_DIRECTIONS, ROUNDS = 16, 3
+COMMON_DIRECTIONS, ROUNDS = 16, 4
 LEAST_OWN_SHARE = 0.01
 
 
@@ -47,12 +48,12 @@ def _own_shares(gram: Tensor) -> Tensor:
     scales, width = energies.clamp(min=1e-20).rsqrt(), gram.shape[1]
     identity = torch.eye(min(COMMON_DIRECTIONS, width), device=gram.device)
     basis = identity.repeat(-(-width // len(identity)), 1)[:width]
-    for _ in range(ROUNDS + 1):
-        x = scales * basis / basis.norm(dim=-2, keepdim=True).clamp(min=1e-20)
-        image = gram @ x + (x.mT @ gram).mT - energies * x
+    for _ in range(ROUNDS):
+        x = scales * normalize(basis, dim=-2)
+        image = torch.baddbmm(energies * x, gram, x, beta=-1).baddbmm_(gram.mT, x)
         inner = x.mT @ image
         # Sums in int8 are not quite positive definite.
-        jitter = LEAST * (1 + inner.diagonal(dim1=1, dim2=2).amax(1))
-        root = torch.linalg.cholesky_ex(inner + jitter[:, None, None] * identity).L
+        inner.addcmul_(inner.amax((1, 2), keepdim=True) + 1, identity, value=LEAST)
+        root = torch.linalg.cholesky_ex(inner).L
         basis = torch.linalg.solve_triangular(root.mT, scales * image, upper=True, left=False)
     return (1 - basis.square().sum(2)).nan_to_num(1).clamp(min=LEAST_OWN_SHARE)

@@ -61,6 +61,13 @@ class Factor:
         feed = self.lower.mT.flip(1, 2).contiguous()
         return feed.div_(feed.diagonal(dim1=1, dim2=2).clone().unsqueeze(2)).to(self.device)
 
+    def feeds_within(self, size: int) -> list[Tensor]:
+        """Return the contiguous `feed` among each `size` inputs in turn. The last may be fewer."""
+        whole = self.feed.shape[1] // size * size
+        squares = _diagonal_blocks(self.feed[:, :whole, :whole], size) if whole else self.feed[:, :0]
+        rest = [self.feed[:, whole:, whole:].contiguous()] if whole < self.feed.shape[1] else []
+        return [*squares.transpose(0, 1).contiguous(), *rest]
+
     def by_groups(self, size: int, run: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return what replaces `feed` and `importance` if inputs are rounded in runs, group by group.
 

@@ -80,12 +80,14 @@ def _compensate(
     """
     ordered = in_order(matrices, factor.order).mT.contiguous()
     errors, feed, levels = ordered.clone(), factor.feed, grid.levels  # the targets, until they are rounded
-    for start in range(0, ordered.shape[1], at_once):
+    for start, own_feed in zip(
+        range(0, ordered.shape[1], at_once), factor.feeds_within(at_once), strict=True
+    ):
         inputs = slice(start, start + at_once)
         moved = (own := ordered[:, inputs]).contiguous()
         if start:
             moved.baddbmm_(feed[:, inputs, :start], errors[:, :start])
-        target, own_feed = errors[:, inputs].contiguous(), feed[:, inputs, inputs].contiguous()
+        target = errors[:, inputs].contiguous()
         errors[:, inputs] = solver.round_columns(target, moved, own_feed, *params_of(inputs, moved), levels)
         if moved is not own:
             own.copy_(moved)
