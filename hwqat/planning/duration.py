@@ -10,11 +10,14 @@ from hwqat.pipeline.run import RunPlan
 from hwqat.plan_log import PlanLog
 from hwqat.planning.speeds import Speeds
 from hwqat.planning.stage_memory import BlockSizes
+from hwqat.targets.probe import FAR_TOKENS
+from hwqat.targets.registry import RUNTIMES
 
 LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
 # How often a value passes through memory beside the products: each of a layer's inputs and outputs in a
 # forward pass, a logit in a loss, and a weight as its model is saved and loaded or as a step updates it.
 PASSES_AN_ACTIVATION, PASSES_A_LOGIT, PASSES_A_SAVE, PASSES_A_STEP = 4, 8, 80, 12
+PROBE_PASSES = 8  # the check of an export, in forward passes: three, without the fast kernels
 ONCE = "writing", "weighing", "budgeting"  # the stages that serve all sizes
 WRITING = 2  # what a written token costs, in forward passes: it reads the cache, and has few rows beside it
 
@@ -58,6 +61,10 @@ def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
         "saving": len(plan.stages) * PASSES_A_SAVE * value * structure.parameters,
         "training": 0.0,
     }
+    if plan.config.target in RUNTIMES:
+        stages["exporting"] = (
+            PROBE_PASSES * FAR_TOKENS * blocks + PASSES_A_SAVE * value * structure.parameters
+        )
     if plan.training:
         passes, steps = 3 + bool(plan.training.frozen), plan.training.steps - plan.training.done.step
         stages["training"] = passes * plan.training.tokens(data) * (blocks + head) / world.size()
