@@ -33,9 +33,8 @@ def damping(gram: Tensor, tokens: Tensor, strength: float, prior_tokens: int = 0
     own = energies * _own_shares(gram)
     median = own.sort(1).values[:, own.shape[1] // 2, None]
     noise = (gram.shape[1] / tokens).sqrt()
-    return strength * noise * (own + median) + (LEAST + prior_tokens / tokens) * energies.mean(
-        1, keepdim=True
-    )
+    even = (LEAST + prior_tokens / tokens) * energies.mean(1, keepdim=True)
+    return strength * noise * (own + median) + even
 
 
 def _own_shares(gram: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class ErrorWeights:
     def token_weights(self, lengths: Sequence[int]) -> list[Tensor]:
         """Return the weights for batches of those lengths, or equal ones if other tokens were measured.
 
-        They are the roots of the measured ones, under which a few dozen tokens could outweigh all others.
+        They are square roots, since a few dozen tokens could otherwise outweigh all the others.
         """
         weights = self.tokens if len(self.tokens) == sum(lengths) else torch.ones(sum(lengths))
         return list(normalize_weights(weights.sqrt()).split(list(lengths)))

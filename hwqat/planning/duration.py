@@ -17,7 +17,7 @@ LEAST_TIMED_PARAMETERS = 10**7  # below this, starting takes longer than working
 # How often a value passes through memory beside the products: each of a layer's inputs and outputs in a
 # forward pass, a logit in a loss, and a weight as its model is saved and loaded or as a step updates it.
 PASSES_AN_ACTIVATION, PASSES_A_LOGIT, PASSES_A_SAVE, PASSES_A_STEP = 4, 8, 80, 12
-PROBE_PASSES = 8  # the check of an export, in forward passes: three, without the fast kernels
+PROBE_PASSES = 8  # what an export's check costs: it makes three, without the fast kernels
 ONCE = "writing", "weighing", "budgeting"  # the stages that serve all sizes
 WRITING = 2  # what a written token costs, in forward passes: it reads the cache, and has few rows beside it
 
