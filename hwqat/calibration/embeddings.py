@@ -39,7 +39,7 @@ def embedding_factor(
     gram = gram / torch.outer(smoothing.factors, smoothing.factors) if smoothing else gram
     energies = gram.diagonal()
     damping = max(LEAST_DAMPING * float(energies.mean()), DAMPING * float(energies.median()))
-    return Factor.of(gram[None].to(context.factorizing_device, copy=True), damping, context.device, together)
+    return Factor.of(gram.tril()[None].to(context.factorizing_device), damping, context.device, together)
 
 
 def weights_at_once(structure: ModelStructure) -> int:

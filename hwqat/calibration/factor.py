@@ -23,7 +23,7 @@ class Factor:
 
     @classmethod
     def of(cls, gram: Tensor, damping: Tensor | float, device: torch.device, together: int = 1) -> "Factor":
-        """Factorize (matrices, in, in) `gram`, whose lower triangle is read and whose memory is used up.
+        """Factorize (matrices, in, in) `gram`, given as its lower triangle. Its memory is used up.
 
         `damping` is first added to the diagonal. Each `together` neighbouring inputs stay so in the order.
         """
@@ -31,7 +31,7 @@ class Factor:
         groups = diagonal.unflatten(1, (-1, together)).amax(2).argsort(dim=1, stable=True).unsqueeze(2)
         backwards = (together * groups + torch.arange(together - 1, -1, -1, device=gram.device)).flatten(1)
         diagonal = diagonal.gather(1, backwards)
-        ordered = gram.tril_().gather(1, backwards.unsqueeze(2).expand_as(gram))
+        ordered = gram.gather(1, backwards.unsqueeze(2).expand_as(gram))
         torch.gather(ordered, 2, backwards.unsqueeze(1).expand_as(gram), out=gram)
         torch.add(gram, gram.mT, out=ordered).diagonal(dim1=1, dim2=2).copy_(diagonal)
         # LAPACK goes by columns, so given the transpose as its output too, it works in place.
