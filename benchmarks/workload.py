@@ -87,7 +87,8 @@ class Workload:
         config = load_config(chosen.config, settings, overrides)
         backend.activate()
         log = PlanLog()
-        context = DeviceContext.open(backend, log, config.dtype, config.quant.kernels == "auto")
+        native, rounds_gradients = config.quant.kernels == "auto", config.trained_quant.rounds_gradients
+        context = DeviceContext.open(backend, log, config.dtype, native, rounds_gradients)
         return config, chosen.prepare(config, RunContext(recipe, context, log))
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:

@@ -199,8 +199,9 @@ class ModelKernels:
     """As in `QuantKernels`."""
     int8_linear: Callable[[Tensor], TensorFunction] | None = None
     """Pack an (out, in) float weight, and return a faster function for its product with (tokens, in) inputs,
-    as `packed_linear` does. Both sides may be rounded to 8 bits, in groups of at most 128. It only writes
-    `self` text and measures sensitivity, and not under `dtype=fp32`."""
+    as `packed_linear` does. Either may be transposed, and both may be rounded to 8 bits, in groups of at most
+    128. It writes `self` text and measures sensitivity, except under `dtype=fp32`. Under `dtype=int16` it
+    also computes the gradients of `quant.backward=auto`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -228,7 +228,8 @@ class Quantization(Kernels):
     @model_validator(mode="after")
     def _needs_scheme(self) -> Self:
         changed = self.model_dump(exclude_defaults=True, exclude={"kernels"})
-        changed = {key: value for key, value in changed.items() if (key, value) != ("learn", "weights")}
+        as_in_float = ("learn", "weights"), ("backward", "exact")
+        changed = {key: value for key, value in changed.items() if (key, value) not in as_in_float}
         if self.scheme is None and changed:
             raise ValueError(f"quant.{next(iter(changed))} has no effect without a quant.scheme")
         if len(keys := self._budget_keys) > 1:
@@ -241,13 +242,19 @@ class Quantization(Kernels):
 class TrainedQuantization(Quantization):
     start_step: Count = 0
     """Steps to train in float before quantization starts."""
-    backward: Literal["exact", "int8"] = "exact"
-    """int8 computes the gradients of w4a8 and w8a8 layers in integers, which is faster but noisier."""
+    backward: Literal["auto", "exact", "int8"] = "auto"
+    """How gradients are computed. exact uses the run's dtype. auto is the same, except that under dtype=int16
+    it rounds their operands to int8 in groups. int8 uses integers for w4a8 and w8a8 layers in any dtype."""
     learn: Literal["auto", "weights", "scales", "units", "gains"] = "auto"
     """What is trained. All but weights keep the codes fixed: scales trains each group's scale, units a factor
     for each block of scales, and gains one for each row. The first two also train norms and biases."""
     keep_codes: bool = True
     """Quantize each weight once a step. false saves a byte a weight, and quantizes it in every pass."""
+
+    @property
+    def rounds_gradients(self) -> bool:
+        """Whether gradients may be less exact than the dtype."""
+        return bool(self.scheme) and self.backward != "exact"
 
 
 class Lora(Section):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from hwqat.grids.layout import WeightLayout
 from hwqat.inference.model import frozen_dtype
-from hwqat.kernels.device import HOST, LEAST_INT8_SIDE, DeviceContext
+from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.kernels.int8_matmul import LEAST_INT8_SIDE
 from hwqat.layers.dense import finish, rows
 from hwqat.layers.fused import use_kernels
 from hwqat.layers.streaming import spill_module

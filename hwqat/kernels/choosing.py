@@ -1,6 +1,6 @@
 """Asking a backend for its kernels, and keeping those that pass the self-check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import lcm
@@ -18,6 +18,7 @@ from hwqat.grids.schemes import grid_of
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight
 from hwqat.kernels import int8_gradients
 from hwqat.kernels.activation_quantizers import ActivationQuantizer
+from hwqat.kernels.int8_matmul import int8_matmul
 from hwqat.kernels.layer_kernels import REFERENCE, LayerKernels
 from hwqat.kernels.layer_trial import FOR_INFERENCE, FOR_TRAINING, LAYER_KERNELS, LayerTrial
 from hwqat.kernels.model_trial import MODEL_KERNELS, ModelTrial
@@ -42,6 +43,8 @@ class KernelChooser:
     log: PlanLog
     is_int16: bool = False
     """Whether `matmul` is the int16 one, which is faster than any kernel for exact gradients."""
+    rounds_gradients: bool = False
+    """Whether `quant.backward` lets gradients be less exact than the dtype."""
     _chosen: dict[object, LayerKernels] = field(default_factory=dict)
     _decodes: dict[Scheme, bool] = field(default_factory=dict)
     _faults: Faults = field(default_factory=dict)
@@ -54,6 +57,21 @@ class KernelChooser:
         kernels = passing(kernels, MODEL_KERNELS, trial, self._faults, self.log)
         self.log.decide("model kernels", kernels.name)
         return kernels
+
+    @property
+    def int8_linear(self) -> Callable[[Tensor], TensorFunction] | None:
+        """The backend's kernel for products that may be rough. `dtype=fp32` asks for exact ones."""
+        return None if self.dtype == torch.float32 and not self.is_int16 else self.for_model.int8_linear
+
+    @cached_property
+    def int8_matmul(self) -> Matmul:
+        """The matmul whose large products are by `int8_linear`, if there is one."""
+        return partial(int8_matmul, self.int8_linear, self.matmul) if self.int8_linear else self.matmul
+
+    @cached_property
+    def gradient_matmul(self) -> Matmul:
+        """The matmul for the gradients of quantized layers and of the head."""
+        return self.int8_matmul if self.rounds_gradients and self.is_int16 else self.matmul
 
     @cached_property
     def solver(self) -> Solver:
@@ -104,7 +122,9 @@ class KernelChooser:
                 products = "integer_product", "input_gradient", "weight_gradient", "packed_linear"
                 native = replace(native, **dict.fromkeys(products, cast(Any, None)))
             activations = activations or ActivationQuantizer.of(scheme)
-            self._chosen[key] = LayerKernels(grid, layout, self.dtype, self.matmul, native, activations)
+            self._chosen[key] = LayerKernels(
+                grid, layout, self.dtype, self.matmul, native, activations, self.gradient_matmul
+            )
             self.log.decide("kernels", ", ".join(sorted({one.native.name for one in self._chosen.values()})))
         return self._chosen[key]
 

@@ -23,7 +23,6 @@ from hwqat.stopwatch import Stopwatch
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 INT16 = "int16"
 """As a `dtype`: tensors are fp32, and large products round their operands to 16-bit integers."""
-LEAST_INT8_SIDE = 128  # smaller products gain nothing, and have too few terms for their errors to cancel
 HOST = torch.device("cpu")
 
 
@@ -47,7 +46,12 @@ class DeviceContext:
 
     @classmethod
     def open(
-        cls, backend: Backend, log: PlanLog, dtype: str = "auto", native: bool = True
+        cls,
+        backend: Backend,
+        log: PlanLog,
+        dtype: str = "auto",
+        native: bool = True,
+        rounds_gradients: bool = False,
     ) -> "DeviceContext":
         """Settle the dtype and log the device. Without `native`, the backend's kernels stay unused."""
         log.decide("device", f"{backend.name}, {backend.probe.devices[backend.index]}")
@@ -66,7 +70,9 @@ class DeviceContext:
             log.note(f"{stored} is slow on this device; dtype=auto takes the fastest.")
         log.decide("dtype", name := INT16 if int16 else stored)
         matmul = int16 or backend.matmul(DTYPES[stored]) or torch.mm
-        kernels = KernelChooser(backend, DTYPES[stored], matmul, native, log, is_int16=bool(int16))
+        kernels = KernelChooser(backend, DTYPES[stored], matmul, native, log, bool(int16), rounds_gradients)
+        if kernels.gradient_matmul is not matmul:
+            log.decide("backward", "int8, in groups")
         return cls(backend, DTYPES[stored], name, matmul, kernels, MemoryPlan(backend))
 
     @property
@@ -83,18 +89,11 @@ class DeviceContext:
 
     @property
     def int8_linear(self) -> Callable[[Tensor], TensorFunction] | None:
-        """The backend's kernel for products that only steer a choice. `dtype=fp32` asks for exact ones."""
-        return None if self.dtype_name == "fp32" else self.model_kernels.int8_linear
+        return self.kernels.int8_linear
 
     def in_int8(self) -> "DeviceContext":
         """Return the context in which large products are by `int8_linear`, if there is one."""
-        if not (pack := self.int8_linear):
-            return self
-
-        def matmul(a: Tensor, b: Tensor) -> Tensor:
-            return pack(b.T)(a) if min(len(a), *b.shape) >= LEAST_INT8_SIDE else self.matmul(a, b)
-
-        return replace(self, matmul=matmul)
+        return replace(self, matmul=self.kernels.int8_matmul)
 
     @property
     def solver(self) -> Solver:

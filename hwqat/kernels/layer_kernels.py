@@ -25,6 +25,8 @@ class LayerKernels:
     matmul: Matmul
     native: QuantKernels
     activations: ActivationQuantizer | None = None
+    gradient_matmul: Matmul | None = None
+    """If this is None, gradients are by `matmul` too."""
 
     def __deepcopy__(self, _: object) -> "LayerKernels":
         return self
@@ -70,14 +72,18 @@ class LayerKernels:
 
     def input_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         kernel = self.native.input_gradient
-        return kernel(grad, weight) if kernel else self.matmul(grad, self._matrix(weight))
+        return (
+            kernel(grad, weight)
+            if kernel
+            else (self.gradient_matmul or self.matmul)(grad, self._matrix(weight))
+        )
 
     def weight_gradient(self, grad: Tensor, x: Input) -> Tensor:
         """Return the gradient of the rows that the weight is quantized as."""
         if self.native.weight_gradient and isinstance(x, QuantizedActivations):
             return self.native.weight_gradient(grad, x)
         left, right = (self.decode(x), grad) if self.layout.groups_outputs else (grad, self.decode(x))
-        return self.matmul(left.T, right)
+        return (self.gradient_matmul or self.matmul)(left.T, right)
 
     def scale_gradient(self, grad_rows: Tensor, weight: QuantizedWeight) -> Tensor:
         return (self.native.scale_gradient or self.grid.scale_gradient)(grad_rows.contiguous(), weight)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import product
 from math import ceil
 from typing import Any
 
@@ -109,8 +110,8 @@ class ModelTrial(Trial):
         x, weight = self._sample(self.tokens, width), self._sample(self.head_size + 1, width)
         x[0] = weight[0] = 3  # whose product is the largest that their ranges allow
         bound = 0.04 * torch.outer(x.float().norm(dim=1), weight.float().norm(dim=1))
-        for stored in weight, weight.T.contiguous().T:
-            found = kernel(stored.to(self.device))(x.to(self.device))
+        for given, stored in product(*((one, one.T.contiguous().T) for one in (x, weight))):
+            found = kernel(stored.to(self.device))(given.to(self.device))
             self._expect(found, x.float() @ weight.float().T, bound, self.dtype)
 
     def _try_decoder(self, kernel: Callable[[Decoder], Any]) -> None:

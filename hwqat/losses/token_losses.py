@@ -30,18 +30,18 @@ class _HeadGradients:
             grad *= p.transform.scale
         if p.bias is not None and p.bias.requires_grad:
             self.bias = grad.sum(0) if self.bias is None else self.bias.add_(grad.sum(0))
-        grad = grad.to(p.hidden.dtype)
-        self.hidden[chunk] = p.matmul(grad, p.weight)
+        grad, matmul = grad.to(p.hidden.dtype), p.gradient_matmul or p.matmul
+        self.hidden[chunk] = matmul(grad, p.weight)
         if not p.weight.requires_grad:
             return
         if self.weight is None:
-            self.weight = p.matmul(grad.T, p.hidden[chunk])
-        elif p.matmul is torch.mm and grad.dtype == torch.float32:
+            self.weight = matmul(grad.T, p.hidden[chunk])
+        elif matmul is torch.mm and grad.dtype == torch.float32:
             self.weight.addmm_(grad.T, p.hidden[chunk])
         else:
             self.weight = self.weight.float()
             for sums, part in zip(self.weight.split(ROWS_AT_ONCE), grad.split(ROWS_AT_ONCE, 1), strict=True):
-                sums += p.matmul(part.T, p.hidden[chunk])
+                sums += matmul(part.T, p.hidden[chunk])
 
 
 def _sums(

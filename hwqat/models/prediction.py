@@ -64,6 +64,8 @@ class Prediction:
     transform: LogitTransform
     matmul: Matmul
     kernels: ModelKernels | None = None
+    gradient_matmul: Matmul | None = None
+    """If this is None, gradients are by `matmul` too."""
 
     def with_own_head(self, spill: Spill) -> "Prediction":
         """Return the prediction with a copy of the head on the host, which outlives the model's own."""
@@ -134,7 +136,8 @@ class LanguageModel:
         hidden, weight = hidden.to(context.dtype), weight.to(context.dtype)
         if kernels and kernels.activations and len(hidden):
             hidden = kernels.round_straight_through(hidden)
-        return Prediction(hidden, weight, head.bias, self.transform, context.matmul, context.model_kernels)
+        how = context.matmul, context.model_kernels, context.kernels.gradient_matmul
+        return Prediction(hidden, weight, head.bias, self.transform, *how)
 
     def _text(self, ids: Tensor) -> dict[str, Tensor]:
         types = TOKEN_TYPES.get(self.module.config.model_type)

@@ -11,7 +11,7 @@ from hwqat.output.report import Report
 from hwqat.pipeline.run import RunPlan
 from hwqat.planning.context import RunContext
 from hwqat.train.checkpoints import Checkpoint, newest_checkpoint
-from hwqat.train.identity import Identity
+from hwqat.train.identity import Identity, only_rounds
 from hwqat.train.migration import excuse_changes, migrate_identity
 
 
@@ -61,7 +61,7 @@ def check_continues(earlier: EarlierRun, plan: RunPlan, output: ModelOutput) -> 
     """Refuse a plan that would make it another run. Raise `AlreadyFinished` if nothing is left to do."""
     then, now, checkpoint, log = earlier.identity, plan.identity, earlier.checkpoint, plan.log
     changed = then.changed_settings(plan.settled_config)
-    if checkpoint and not changed:
+    if checkpoint and all(map(only_rounds, changed, changed.values())):
         then = excuse_changes(then, checkpoint.method, now, plan.setup.source.structure, log)
     if conflicts := then.conflicts(now, changed):
         raise UserError(

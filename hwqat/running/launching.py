@@ -55,7 +55,10 @@ def launch(
     savers = SAVERS if isinstance(config, TrainingConfig) else ""
     with explaining(config.output_dir, savers, output.resume_hint), output, _own_randomness(backend):
         output.check()
-        context = DeviceContext.open(backend, log, config.dtype, native=config.quant.kernels == "auto")
+        rounds_gradients = isinstance(config, TrainingConfig) and config.trained_quant.rounds_gradients
+        context = DeviceContext.open(
+            backend, log, config.dtype, config.quant.kernels == "auto", rounds_gradients
+        )
         for line in request.notes:
             log.note(line)
         given = given_keys(request.settings, request.overrides)

@@ -20,6 +20,7 @@ FREE = (
 LENGTH = "train.steps", "train.epochs"
 BATCH = "train.batch_size", "train.grad_accum"
 ROUNDING = "compile", "optimizer.fused", "quant.kernels", "sharding.replicas", *BATCH
+ROUNDING_PAIRS = {"dtype": {"fp32", "int16"}, "quant.backward": {"auto", "exact"}}
 
 
 class Identity(Record):
@@ -54,7 +55,7 @@ class Identity(Record):
                 f"{key} was {changed[key][0]} and is now {changed[key][1]}" for key in keys if key in changed
             ]
 
-        found = named(key for key in changed if key not in LENGTH and not _only_rounds(key, changed[key]))
+        found = named(key for key in changed if key not in LENGTH and not only_rounds(key, changed[key]))
         if now.rows_per_step != self.rows_per_step:
             rows = f"a step would have {now.rows_per_step} rows in place of {self.rows_per_step}"
             found.append(f"{', '.join(named(BATCH))}, so {rows}")
@@ -72,7 +73,7 @@ class Identity(Record):
                 f"The run grows from {self.steps:,} steps; from here the rate follows the longer one."
             )
         moved = {"number of ranks": now.ranks != self.ranks, "backend": now.backend != self.backend}
-        if causes := [key for key in changed if _only_rounds(key, changed[key])] + [
+        if causes := [key for key in changed if only_rounds(key, changed[key])] + [
             key for key in moved if moved[key]
         ]:
             lines.append(
@@ -84,6 +85,6 @@ class Identity(Record):
         return lines
 
 
-def _only_rounds(key: str, values: tuple[Any, Any]) -> bool:
+def only_rounds(key: str, values: tuple[Any, Any]) -> bool:
     """Return whether a change between those values only changes how a step's arithmetic rounds."""
-    return key in ROUNDING or (key == "dtype" and set(values) == {"fp32", "int16"})
+    return key in ROUNDING or set(values) == ROUNDING_PAIRS.get(key)

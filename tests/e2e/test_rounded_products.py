@@ -3,15 +3,25 @@
 import pytest
 import torch
 
+from hwqat.backend.discovery import select
 from hwqat.calibration.block_sequence import BlockSequence
 from hwqat.calibration.sensitivity import measure_sensitivity
+from hwqat.config.schema import TrainedQuantization
+from hwqat.data.batches import Batch
+from hwqat.data.samples import Sample
 from hwqat.inference.generation import TextGenerator
 from hwqat.inference.int8_model import int8_model
 from hwqat.inference.model import inference_model
+from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.kernels.int8_matmul import int8_matmul
 from hwqat.models.prediction import LanguageModel
+from hwqat.pipeline.model_setup import ModelSetup
+from hwqat.plan_log import PlanLog
 from hwqat.sources.source import ModelSource
+from hwqat.targets.quant_plan import plan_quantization
 from hwqat.targets.saving import read_weights
 from hwqat.testing import make_model
+from hwqat.train.objectives import Labels
 from hwqat_cpu import plugin
 from shortcuts import load_float, on_cpu
 
@@ -79,6 +89,55 @@ def test_training_in_int16_follows_fp32_and_either_resumes_the_other(run, wide):
     again = run("full", *settings, "train.steps=3", "dtype=int16", f"output_dir={exact.folder}", resume=True)
     assert len(exact.losses) == 3
     assert any("With another dtype" in note for note in again.report.plan.notes)
+
+
+@pytest.mark.parametrize("backward", ["auto", "exact"])
+@pytest.mark.parametrize("scheme", ["w4a8", "q4_0"])
+def test_only_auto_takes_gradients_in_int8_and_they_stay_close(wide, scheme, backward):
+    source, found = ModelSource(wide), []
+    config = TrainedQuantization(scheme=scheme, init="rtn", backward=backward)
+    batch = Batch.of([Sample.of(row) for row in IDS.tolist()], HOST, False)
+    for rounds_gradients in False, config.rounds_gradients:
+        context = DeviceContext.open(select("cpu"), log := PlanLog(), "int16", True, rounds_gradients)
+        setup = ModelSetup(source, context, torch.float32, quant=plan_quantization(source, config, log))
+        model = setup.build(read_weights(source))
+        (loss := Labels()(model, None, batch)["loss"]).backward()
+        first, last = model.module.model.layers[0].mlp.up_proj, model.module.model.norm
+        found.append((loss.item(), first.weight.grad, last.weight.grad))  # the last passes only the head
+    (exact_loss, *exact), (loss, *grads) = found
+    assert loss == exact_loss
+    for apart in map(distance, grads, exact):
+        assert 1e-3 < apart < 0.06 if backward == "auto" else apart == 0
+
+
+def test_a_run_with_exact_gradients_resumes_under_the_default(run, wide):
+    settings = f"model={wide}", "dtype=int16", "quant.init=rtn", "objective=labels"
+    begun = run("qat", *settings, "train.steps=1", "quant.backward=exact")
+    assert "backward" not in begun.report.plan.decisions
+    plan = run("qat", *settings, "train.steps=2", f"output_dir={begun.folder}", resume=True).report.plan
+    assert plan.decisions["backward"] == "int8, in groups"
+    assert any("With another quant.backward" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(
+    "settings", [("qat", "dtype=fp32"), ("distill", "teacher={}", "quant.backward=exact")]
+)
+def test_gradients_stay_exact_in_fp32_and_without_a_scheme(run, wide, settings):
+    plan = run(*(one.format(wide) for one in settings), dry_run=True).report.plan
+    assert "backward" not in plan.decisions
+
+
+def test_a_large_matrix_is_packed_in_parts(monkeypatch):
+    monkeypatch.setattr("hwqat.kernels.int8_matmul.PACKED_AT_ONCE", 128 * 130)
+    a, b = torch.randn(2, 300, 130, generator=torch.Generator().manual_seed(0))
+    packed = []
+
+    def pack(weight):
+        packed.append(weight.shape)
+        return on_cpu("int16").int8_linear(weight)
+
+    assert distance(int8_matmul(pack, torch.mm, a.T, b), a.T @ b) < 0.03
+    assert packed == [(130, 128), (130, 128), (130, 44)]
 
 
 def test_without_the_kernel_int16_is_fp32_and_the_plan_says_so(run):
