@@ -26,6 +26,12 @@ def measured(command: list[str], folder: Path) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
 
 
+def show(figure: str, by_side: dict[str, float]) -> None:
+    """Print each side's figure, and its share of the other install's."""
+    cells = (f"{name} {value:.4g} ({value / by_side['other']:.2f})" for name, value in by_side.items())
+    print(f"{figure}: {', '.join(cells)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="The other install's hwqat command.")
@@ -33,28 +39,31 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="For both sides.")
     parser.add_argument("--recipe", default="qat")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--also", nargs="+", metavar="KEY=VALUE", help="Run this install with these too.")
     given = parser.parse_args()
-    sides = {"this": OURS, "other": [str(given.other.resolve())]}
+    run = ["run", given.recipe, *given.overrides]
+    sides = {"this": [*OURS, *run], "other": [str(given.other.resolve()), *run]}
+    if given.also:
+        sides["also"] = [*OURS, *run, *given.also]
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with TemporaryDirectory() as folder:
         for number in range(given.rounds):
             for name, command in sides.items():
-                run = [*command, "run", given.recipe, *given.overrides]
-                found[name].append(measured(run, Path(folder, f"{name}{number}")))
+                found[name].append(measured(command, Path(folder, f"{name}{number}")))
         runs = [Path(folder, f"{name}0/outputs/{given.recipe}") for name in sides]
         for name, path in zip(sides, runs, strict=True):
             stages = json.loads((path / "report.json").read_bytes())["stage_seconds"]
             print(f"{name}:", ", ".join(f"{stage} {took:.0f} s" for stage, took in stages.items()))
         for place, figure in enumerate(("seconds", "peak GB")):
-            ours, theirs = (statistics.median(one[place] for one in rounds) for rounds in found.values())
-            print(f"{figure} {ours:.3g} against {theirs:.3g}: {ours / theirs:.2f}", flush=True)
+            show(figure, {name: statistics.median(one[place] for one in found[name]) for name in sides})
         (prose := Path(folder, "prose.txt")).write_text("\n".join(topics.values()), encoding="utf-8")
+        models = [RunConfig().model, *(str(next(path.glob("model.gguf"), path)) for path in runs)]
         for text in Path(given.text), prose:
-            models, scores = map(str, (RunConfig().model, *runs)), Path(folder, f"{text.name}.json")
+            scores = Path(folder, f"{text.name}.json")
             compare = ["compare", *models, "--data", str(text), "--tokens", "4096", "--json", str(scores)]
             subprocess.run([*OURS, *compare], check=True, stdout=sys.stderr)
-            ours, theirs = (model["kl"]["value"] for model in json.loads(scores.read_bytes())["models"][1:])
-            print(f"KL on {text.name} {ours:.4f} against {theirs:.4f}: {ours / theirs:.2f}")
+            kls = (model["kl"]["value"] for model in json.loads(scores.read_bytes())["models"][1:])
+            show(f"KL on {text.name}", dict(zip(sides, kls, strict=True)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Corpus
@@ -22,20 +23,24 @@ def scored_tokens(held_out: Corpus) -> int:
 
 
 @torch.no_grad()
-def score_float(
-    model: LanguageModel, held_out: Corpus, size: int, first: Prediction | None = None
-) -> tuple[Score, list[Prediction]]:
+def score_float(model: LanguageModel, held_out: Corpus, size: int) -> tuple[Score, list[Prediction]]:
     """Return the float model's score, and its predictions before the head, on the host, for a later KL.
 
-    They share one copy of the head, which is that of `first` if it is given.
+    They share one copy of the head.
     """
     loss, predictions = 0.0, list[Prediction]()
     for batch in batches(model, held_out):
         prediction = model.predict(batch)
         loss += float(token_loss(prediction, batch.targets)[0])
-        first = first or prediction.with_own_head(model.context.memory.spill)
+        first = predictions[0] if predictions else prediction.with_own_head(model.context.memory.spill)
         predictions.append(replace(first, hidden=prediction.hidden.cpu()))
     return _score(loss, scored_tokens(held_out), size, 0.0, 1.0), predictions
+
+
+@torch.no_grad()
+def hidden_states(model: LanguageModel, rows: Corpus) -> list[Tensor]:
+    """Return what the head is given for each batch, on the host."""
+    return [model.predict(batch).hidden.cpu() for batch in batches(model, rows)]
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from hwqat.output.folder import Output
 from hwqat.output.model_folder import ModelOutput
 from hwqat.output.report import Results, Stage
 from hwqat.pipeline.answering import float_endings, with_answers
-from hwqat.pipeline.measuring import Candidate, load_data, load_float, measure_float
+from hwqat.pipeline.measuring import Candidate, load_data, load_float, measure_float, validate_rounding
 from hwqat.pipeline.publishing import publish
 from hwqat.pipeline.quantizing import (
     allocate_bits,
@@ -45,6 +45,7 @@ def make_model(run: Run) -> Results:
     candidates: dict[Stage, Candidate] = {}
     for name in run.plan.stages:
         candidates[name] = stages[name]()
+    candidates = validate_rounding(run, reference, candidates)
     return publish(run, reference, candidates, best(candidates), endings, tasks)
 
 

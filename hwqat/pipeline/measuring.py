@@ -4,8 +4,9 @@ On several ranks all of them measure the same rows, and so keep in step.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ from hwqat.distributed import collectives
 from hwqat.errors import UserError
 from hwqat.evaluation.continuations import continuations
 from hwqat.evaluation.exact_match import Grader, with_exact_match
-from hwqat.evaluation.perplexity import score, score_float
+from hwqat.evaluation.perplexity import hidden_states, score, score_float
 from hwqat.inference.int8_model import int8_model
 from hwqat.inference.self_text import write_self_text
 from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
-from hwqat.output.report import Continuation, Experts, Layer, Record, Score, Speed
+from hwqat.output.report import Continuation, Experts, Layer, Record, Score, Speed, Stage
 from hwqat.output.stage_cache import Entry, StageCache, Write, load_tensors, save_tensors
 from hwqat.pipeline.run import Lazy, Run
 from hwqat.sources.source import ModelSource
@@ -31,6 +32,7 @@ from hwqat.terminal import say
 from hwqat.train.fsdp import reshard
 
 SCORED = "held_out", "validation"
+FAR_BEHIND = 2  # times another model's KL
 
 
 @dataclass(frozen=True)
@@ -113,10 +115,10 @@ def measure_float(run: Run, data: Splits, float_model: Lazy[LanguageModel]) -> R
             found, held_out = score_float(model, data.held_out, size)
             found = with_exact_match(found, right := Grader(source, data.questions).right(model))
             head = held_out[0]
-            validation = score_float(model, data.validation, 0, head)[1] if len(data.validation) else []
+            validation = hidden_states(model, data.validation) if len(data.validation) else []
             texts = [text for _, text in continuations(model, source, data.held_out, samples)]
-        lists = zip(SCORED, (held_out, validation), strict=True)
-        tensors = {f"{part} {number}": one.hidden for part, own in lists for number, one in enumerate(own)}
+        lists = zip(SCORED, ([one.hidden for one in held_out], validation), strict=True)
+        tensors = {f"{part} {number}": one for part, own in lists for number, one in enumerate(own)}
         tensors |= {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
         return save_tensors(
             folder,
@@ -146,21 +148,50 @@ def candidate(
     reference: Reference,
     keep: Callable[[Write], Entry],
     make: Callable[[Path], tuple[Saved, dict[str, Any]]],
+    validates: bool = True,
 ) -> Candidate:
     """Return a model with its scores. `make` saves it and adds to what is known, and `keep` caches that."""
+
+    def scored(measured: Measured, load: Callable[[], LanguageModel]) -> Measured:
+        if reference.score is None:
+            return measured
+        data, size = reference.data, sum(one.bytes for one in measured.layers)
+        with run.context.stage("measuring"):
+            found = score(model := load(), data.held_out, size, reference.predictions["held_out"])
+            found = with_exact_match(found, right := Grader(run.setup.source, data.questions).right(model))
+            kl = _validation_kl(model, reference) if validates and len(data.validation) else None
+        return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
 
     def write(folder: Path) -> dict[str, Any]:
         saved, facts = make(folder)
         measured = Measured(layers=saved.layers, quantized_share=saved.quantized_share, **facts)
-        measured = _scored(
-            run, reference, measured, lambda: run.setup.packed_model(saved.source, saved.weights)
-        )
+        measured = scored(measured, lambda: run.setup.packed_model(saved.source, saved.weights))
         return {"measured": measured.model_dump(), "rows": _scored_rows(reference.data)}
 
     measured = Measured(**(entry := keep(write)).record["measured"])
     if entry.record.get("rows") != _scored_rows(reference.data):
-        measured = _scored(run, reference, measured, lambda: reopened(run, entry.folder))
+        measured = scored(measured, lambda: reopened(run, entry.folder))
     return Candidate(entry, measured)
+
+
+def validate_rounding(
+    run: Run, reference: Reference, candidates: Mapping[Stage, Candidate]
+) -> dict[Stage, Candidate]:
+    """Return the candidates, with a KL on the validation rows for plain rounding too.
+
+    If those and the held-out rows are all `self` text, they are alike. A model that is far behind on the
+    held-out ones then cannot win, and is not measured again.
+    """
+    if not len(reference.data.validation):
+        return dict(candidates)
+    kls = {stage: one.measured.score.kl or 0 for stage, one in candidates.items() if one.measured.score}
+    rounded, kl = candidates["ptq"], math.inf
+    has_users_rows = len(run.plan.data.held_out) or len(run.plan.data.validation)
+    if has_users_rows or kls["ptq"] <= FAR_BEHIND * min(kls.values()):
+        with run.context.stage("measuring"):
+            kl = _validation_kl(reopened(run, rounded.entry.folder), reference)
+    measured = rounded.measured.model_copy(update={"validation_kl": kl})
+    return {**candidates, "ptq": replace(rounded, measured=measured)}
 
 
 def write_samples(run: Run, reference: Reference, model: Lazy[LanguageModel]) -> list[Continuation]:
@@ -175,17 +206,8 @@ def write_samples(run: Run, reference: Reference, model: Lazy[LanguageModel]) ->
     ]
 
 
-def _scored(
-    run: Run, reference: Reference, measured: Measured, load: Callable[[], LanguageModel]
-) -> Measured:
-    if reference.score is None:
-        return measured
-    data, predictions, size = reference.data, reference.predictions, sum(one.bytes for one in measured.layers)
-    with run.context.stage("measuring"):
-        found = score(model := load(), data.held_out, size, predictions["held_out"])
-        found = with_exact_match(found, right := Grader(run.setup.source, data.questions).right(model))
-        kl = score(model, data.validation, 0, predictions["validation"]).kl if len(data.validation) else None
-    return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
+def _validation_kl(model: LanguageModel, reference: Reference) -> float:
+    return score(model, reference.data.validation, 0, reference.predictions["validation"]).kl or 0.0
 
 
 def reopened(run: Run, folder: Path) -> LanguageModel:

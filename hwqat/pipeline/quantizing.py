@@ -67,9 +67,8 @@ def round_to_nearest(run: Run, reference: Reference) -> Candidate:
             cause = f"The saved format cannot hold {source.name} quantized: {error}"
             raise UserError(f"{cause}\nIf a layer is named, quant.skip leaves it in float.") from error
 
-    return candidate(
-        run, reference, partial(run.cache.given(_formats(run)).once, "rounded", lasting=True), make
-    )
+    keep = partial(run.cache.given(_formats(run)).once, "rounded", lasting=True)
+    return candidate(run, reference, keep, make, validates=False)
 
 
 def calibrate(run: Run, data: Splits, sensitivity: Lazy[CalibrationSet]) -> list[CalibratedPart]:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import gguf
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hwqat
 from hwqat.cli.summary import print_summary
+from hwqat.pipeline import measuring
 from hwqat.planning import defaults
 from hwqat.testing import make_model
 
@@ -32,6 +34,27 @@ def test_without_calibration_it_ships_plain_rounding(run):
     harmed = run("qat-lora", "objective=distill", "quant.init=rtn", "optimizer.lr=1")
     assert harmed.report.quality.result == harmed.report.quality.ptq
     assert not (harmed.folder / "adapter").exists()
+
+
+@pytest.mark.parametrize(
+    ("data", "far_behind", "measured"),
+    [
+        (["data.train=self", "data.eval=self"], 0, 1),
+        (["data.train=self", "data.eval=self"], 99, 2),
+        ([], 0, 2),
+    ],
+)
+@pytest.mark.own_stages
+def test_rounding_is_ruled_out_unmeasured_only_by_text_of_the_same_kind(
+    run, monkeypatch, data, far_behind, measured
+):
+    monkeypatch.setattr(measuring, "FAR_BEHIND", far_behind)
+    monkeypatch.setattr(measuring, "_validation_kl", Mock(side_effect=[1.0, 0.5]))  # plain rounding is last
+    shipped = run("quantize", *data).report.quality.shipped
+    assert (measuring._validation_kl.call_count, shipped) == (
+        measured,
+        "ptq" if measured == 2 else "calibrated",
+    )
 
 
 def test_a_run_that_learns_from_labels_ships_what_it_trained_and_warns(run):

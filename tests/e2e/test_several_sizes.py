@@ -56,7 +56,7 @@ def published(run):
 def test_sizes_share_their_first_stages_and_each_has_the_bytes_of_its_own_run(runs, calls, capsys):
     several, alone = (runs("quantize", name, **{"data.train": "self"}) for name in ("several", "alone"))
     report = several.start("quant.size=[80kB,70kB]")
-    once = ["write_self_text", "score_float", "score_float", "measure_sensitivity", "estimate_losses"]
+    once = ["write_self_text", "score_float", "measure_sensitivity", "estimate_losses"]
     assert calls == [*once, "calibrate", "calibrate"]
     own = alone.start("quant.size=80kB")
     assert list(report.sizes) == list(published(several)) == ["0.07MB", "0.08MB"]
