@@ -91,7 +91,10 @@ def save_calibrated(run: Run, reference: Reference, data: Splits, parts: Calibra
         for part in parts():
             load_calibration(model, part.tensors, adopt=True)
         say("Measuring the calibrated model")
-        return run.setup.save(model, folder), {"experts": sum((part.experts for part in parts()), Experts())}
+        facts = {"experts": sum((part.experts for part in parts()), Experts())}
+        if not run.plan.training:  # or their files would stay mapped while the model is measured
+            parts.release()
+        return run.setup.save(model, folder), facts
 
     return candidate(
         run, reference, partial(_cache_for_codes(run, data).once, "calibrated", lasting=True), make
