@@ -71,8 +71,6 @@ class DeviceContext:
         log.decide("dtype", name := INT16 if int16 else stored)
         matmul = int16 or backend.matmul(DTYPES[stored]) or torch.mm
         kernels = KernelChooser(backend, DTYPES[stored], matmul, native, log, bool(int16), rounds_gradients)
-        if kernels.gradient_matmul is not matmul:
-            log.decide("backward", "int8, in groups")
         return cls(backend, DTYPES[stored], name, matmul, kernels, MemoryPlan(backend))
 
     @property

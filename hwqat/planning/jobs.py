@@ -164,6 +164,8 @@ def _trained_setup(
         log.decide("adapters", f"{kind} of rank {lora.rank} on {count} layers")
     obstacle = "lora=null, whose reference is the uncalibrated model" if objective.needs_reference else None
     quant, budget = plan_schemes(config, config.quant, source, log, obstacle)
+    if config.trained_quant.backward == "auto" and context.kernels.gradient_matmul is not context.matmul:
+        log.decide("backward", "int8, in groups")
     if lora and quant and quant.calibration_tokens:
         cause = "Calibration changes the frozen weights, so only the merged model is saved."
         log.note(f"{cause} quant.init=rtn saves the adapter too.")

@@ -14,7 +14,6 @@ from hwqat.planning.stage_memory import held_bytes, host_bytes, loading_bytes, s
 from hwqat.planning.step_memory import Estimate, Settings, as_overrides
 
 KEPT_SHARE = 0.7  # of the peak. The rest is for tensors that fit into none of the gaps
-KEPT_SHARE_WITHOUT_STEPS = 0.5  # mapped files are then a larger part of the peak
 
 
 def _placed(
@@ -42,8 +41,7 @@ def _placed(
     cache = room.size / 2 if is_host else (room.size - peaks.get("measuring", 0)) * 0.8
     size = setup.source.structure.parameters * frozen_dtype(setup.source, context).itemsize
     peak = max([step, *peaks.values()])
-    share = KEPT_SHARE if step else KEPT_SHARE_WITHOUT_STEPS
-    kept = int(share * peak) if is_host and peak <= room.size / 4 and not setup.sharding else 0
+    kept = int(KEPT_SHARE * peak) if is_host and peak <= room.size / 4 and not setup.sharding else 0
     memory = replace(memory, kv_cache_bytes=cache, whole_on_each_rank=size <= room.size / 2, kept_bytes=kept)
     return replace(setup, context=replace(context, memory=memory)), peaks
 
