@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -152,15 +153,7 @@ def candidate(
 ) -> Candidate:
     """Return a model with its scores. `make` saves it and adds to what is known, and `keep` caches that."""
 
-    def scored(measured: Measured, load: Callable[[], LanguageModel]) -> Measured:
-        if reference.score is None:
-            return measured
-        data, size = reference.data, sum(one.bytes for one in measured.layers)
-        with run.context.stage("measuring"):
-            found = score(model := load(), data.held_out, size, reference.predictions["held_out"])
-            found = with_exact_match(found, right := Grader(run.setup.source, data.questions).right(model))
-            kl = _validation_kl(model, reference) if validates and len(data.validation) else None
-        return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
+    scored = partial(_scored, run, reference, validates)
 
     def write(folder: Path) -> dict[str, Any]:
         saved, facts = make(folder)
@@ -204,6 +197,19 @@ def write_samples(run: Run, reference: Reference, model: Lazy[LanguageModel]) ->
         Continuation(prompt=one, before=old, after=new)
         for (one, new), old in zip(after, before, strict=False)
     ]
+
+
+def _scored(
+    run: Run, reference: Reference, validates: bool, measured: Measured, load: Callable[[], LanguageModel]
+) -> Measured:
+    if reference.score is None:
+        return measured
+    data, size = reference.data, sum(one.bytes for one in measured.layers)
+    with run.context.stage("measuring"):
+        found = score(model := load(), data.held_out, size, reference.predictions["held_out"])
+        found = with_exact_match(found, right := Grader(run.setup.source, data.questions).right(model))
+        kl = _validation_kl(model, reference) if validates and len(data.validation) else None
+    return measured.model_copy(update={"score": found, "right": right, "validation_kl": kl})
 
 
 def _validation_kl(model: LanguageModel, reference: Reference) -> float:
