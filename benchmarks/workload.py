@@ -87,8 +87,7 @@ class Workload:
         config = load_config(chosen.config, settings, overrides)
         backend.activate()
         log = PlanLog()
-        native, rounds_gradients = config.quant.kernels == "auto", config.trained_quant.rounds_gradients
-        context = DeviceContext.open(backend, log, config.dtype, native, rounds_gradients)
+        context = DeviceContext.for_config(backend, log, config)
         return config, chosen.prepare(config, RunContext(recipe, context, log))
 
     def peer(self, dtype: str, qat: bool, keep_memory: bool = False) -> Callable[[int], object]:

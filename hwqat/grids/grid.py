@@ -252,9 +252,8 @@ def divide(x: Tensor, by: float) -> Tensor:
 
 
 def away_from_zero(scales: Tensor) -> Tensor:
-    # Ascend has no copysign.
-    sizes = scales.abs().clamp_(min=MIN_SCALE)
-    return torch.where(scales < 0, -sizes, sizes)
+    # Ascend has no copysign, and `where` is slow on a CPU.
+    return scales.abs().clamp_(min=MIN_SCALE).mul_(scales.sign().add_(0.5).sign_())
 
 
 def extremes(groups: Tensor) -> Tensor:

@@ -25,10 +25,11 @@ class _Int8Layer(nn.Module):
         self, load: Callable[[], Tensor], bias: Any, layout: WeightLayout, context: DeviceContext
     ) -> None:
         super().__init__()
-        assert context.int8_linear is not None
+        pack = context.kernels.int8_linear
+        assert pack is not None
         self.register_parameter("bias", bias)
         self.out_features, self.in_features = layout.features
-        self.native = context.int8_linear(layout.matrix(load()).detach().to(context.device, context.dtype))
+        self.native = pack(layout.matrix(load()).detach().to(context.device, context.dtype))
         self._load, self._context = load, context
 
     @cached_property
@@ -49,7 +50,7 @@ def int8_model(source: ModelSource, weights: Weights, context: DeviceContext) ->
     is_streamed = memory.streams_blocks and context.device != HOST
     # Stacks of experts have no such kernel, and a recurrence might add the errors up.
     is_dense = not (structure.experts or structure.routers or structure.is_recurrent)
-    if not (context.int8_linear and is_dense) or source.adapter or is_streamed:
+    if not (context.kernels.int8_linear and is_dense) or source.adapter or is_streamed:
         return None
     names = [name for name in structure.linear if name not in structure.tower_layers]
     keys = [key for name in names if min(structure.shapes[key := f"{name}.weight"]) >= LEAST_INT8_SIDE]

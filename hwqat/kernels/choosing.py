@@ -59,14 +59,19 @@ class KernelChooser:
         return kernels
 
     @property
+    def is_exact(self) -> bool:
+        """Whether even the products that only steer a choice must be exact, as `dtype=fp32` asks."""
+        return self.dtype == torch.float32 and not self.is_int16
+
+    @property
     def int8_linear(self) -> Callable[[Tensor], TensorFunction] | None:
-        """The backend's kernel for products that may be rough. `dtype=fp32` asks for exact ones."""
-        return None if self.dtype == torch.float32 and not self.is_int16 else self.for_model.int8_linear
+        return None if self.is_exact else self.for_model.int8_linear
 
     @cached_property
     def int8_matmul(self) -> Matmul:
-        """The matmul whose large products are by `int8_linear`, if there is one."""
-        return partial(int8_matmul, self.int8_linear, self.matmul) if self.int8_linear else self.matmul
+        """The matmul whose large products are in int8, if the backend has a kernel for that."""
+        kernel = None if self.is_exact else self.for_model.int8_matmul
+        return partial(int8_matmul, kernel, self.matmul) if kernel else self.matmul
 
     @cached_property
     def gradient_matmul(self) -> Matmul:
@@ -78,7 +83,7 @@ class KernelChooser:
         if not (kernels := self.backend.solver_kernels() if self.native else None):
             self.log.decide("solver kernels", "reference")
             return Solver()
-        if self.dtype == torch.float32 and not self.is_int16:  # which asks for exact products
+        if self.is_exact:
             kernels = replace(kernels, add_products=None)
         trial = SolverTrial(self.dtype, self.backend.device)
         kernels = passing(kernels, SOLVER_KERNELS, trial, self._faults, self.log)

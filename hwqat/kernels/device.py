@@ -1,17 +1,17 @@
 """The device that a run computes on, with its checked kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hwqat.backend.discovery import select
 from hwqat.backend.facade import Backend
-from hwqat.backend.hook_results import Matmul, ModelKernels, TensorFunction
+from hwqat.backend.hook_results import Matmul, ModelKernels
+from hwqat.config.schema import RunConfig, TrainingConfig
 from hwqat.errors import UserError
 from hwqat.kernels.checked_backend import CheckedBackend
 from hwqat.kernels.choosing import KernelChooser
@@ -73,6 +73,11 @@ class DeviceContext:
         kernels = KernelChooser(backend, DTYPES[stored], matmul, native, log, bool(int16), rounds_gradients)
         return cls(backend, DTYPES[stored], name, matmul, kernels, MemoryPlan(backend))
 
+    @classmethod
+    def for_config(cls, backend: Backend, log: PlanLog, config: RunConfig) -> "DeviceContext":
+        rounds_gradients = isinstance(config, TrainingConfig) and config.trained_quant.rounds_gradients
+        return cls.open(backend, log, config.dtype, config.quant.kernels == "auto", rounds_gradients)
+
     @property
     def device(self) -> torch.device:
         return self.backend.device
@@ -85,12 +90,8 @@ class DeviceContext:
     def model_kernels(self) -> ModelKernels:
         return self.kernels.for_model
 
-    @property
-    def int8_linear(self) -> Callable[[Tensor], TensorFunction] | None:
-        return self.kernels.int8_linear
-
     def in_int8(self) -> "DeviceContext":
-        """Return the context in which large products are by `int8_linear`, if there is one."""
+        """Return the context in which large products are in int8, if the backend has a kernel for that."""
         return replace(self, matmul=self.kernels.int8_matmul)
 
     @property

@@ -10,14 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwqat.backend.hook_results import Decoder, DecoderBlock, Projection, TensorFunction
+from hwqat.backend.hook_results import Decoder, DecoderBlock, Matmul, Projection, TensorFunction
 from hwqat.grids.activations import fake_quantize_activations
 from hwqat.grids.grid import Grid
 from hwqat.grids.tensors import QuantizedWeight
 from hwqat.kernels import reference
 from hwqat.kernels.self_check import UNCHECKED, Mismatch, Trial
 
-MODEL_KERNELS = ("rms_norm", "swiglu", "rotary", "attention", "token_losses", "decoder", "int8_linear")
+MODEL_KERNELS = (
+    "rms_norm",
+    "swiglu",
+    "rotary",
+    "attention",
+    "token_losses",
+    "decoder",
+    "int8_linear",
+    "int8_matmul",
+)
 FLIPPED = 0.03  # what a few activations that round the other way do to a small model's logits
 
 
@@ -106,12 +115,15 @@ class ModelTrial(Trial):
                     self._compare(found, wanted)
 
     def _try_int8_linear(self, kernel: Callable[[Tensor], TensorFunction]) -> None:
+        self._try_int8_matmul(lambda x, matrix: kernel(matrix.T)(x))
+
+    def _try_int8_matmul(self, kernel: Matmul) -> None:
         width = self.heads * self.head_size + 3
         x, weight = self._sample(self.tokens, width), self._sample(self.head_size + 1, width)
         x[0] = weight[0] = 3  # whose product is the largest that their ranges allow
         bound = 0.04 * torch.outer(x.float().norm(dim=1), weight.float().norm(dim=1))
         for given, stored in product(*((one, one.T.contiguous().T) for one in (x, weight))):
-            found = kernel(stored.to(self.device))(given.to(self.device))
+            found = kernel(given.to(self.device), stored.to(self.device).T)
             self._expect(found, x.float() @ weight.float().T, bound, self.dtype)
 
     def _try_decoder(self, kernel: Callable[[Decoder], Any]) -> None:

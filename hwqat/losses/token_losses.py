@@ -72,6 +72,7 @@ def _sums(
         sums += losses
         if grads is not None:
             grads.add(chunk, logits, grad)
+        del logits, taught, given, grad  # before the next chunk's are made
     return sums
 
 

@@ -55,5 +55,6 @@ class MemoryPlan:
             yield item
         release()
 
-    def release(self) -> None:
-        self.backend.release_memory(self.kept_bytes)
+    def release(self, keeps: bool = True) -> None:
+        """Give freed memory back. If the process `keeps` some, that is only once it has over `kept_bytes`."""
+        self.backend.release_memory(self.kept_bytes if keeps else 0)

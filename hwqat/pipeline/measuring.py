@@ -95,6 +95,7 @@ def kept_rows(
     def write(folder: Path) -> dict[str, Any]:
         with run.context.stage("writing"):
             rows = Corpus(make())
+        run.context.memory.release(keeps=False)  # the next stages need less, but map more files
         lines = (json.dumps({"input_ids": row.table[0].tolist()}) + "\n" for row in rows)
         collectives.on_lead(lambda: (folder / "self.jsonl").write_text("".join(lines)))
         return {}
@@ -175,16 +176,20 @@ def validate_rounding(
     If those and the held-out rows are all `self` text, they are alike. A model that is far behind on the
     held-out ones then cannot win, and is not measured again.
     """
-    if not len(reference.data.validation):
+    if not len(reference.data.validation) or candidates["ptq"].measured.validation_kl is not None:
         return dict(candidates)
     kls = {stage: one.measured.score.kl or 0 for stage, one in candidates.items() if one.measured.score}
     rounded, kl = candidates["ptq"], math.inf
-    has_users_rows = len(run.plan.data.held_out) or len(run.plan.data.validation)
-    if has_users_rows or kls["ptq"] <= FAR_BEHIND * min(kls.values()):
+    if scores_users_rows(run) or kls["ptq"] <= FAR_BEHIND * min(kls.values()):
         with run.context.stage("measuring"):
             kl = _validation_kl(reopened(run, rounded.entry.folder), reference)
     measured = rounded.measured.model_copy(update={"validation_kl": kl})
     return {**candidates, "ptq": replace(rounded, measured=measured)}
+
+
+def scores_users_rows(run: Run) -> bool:
+    """Return whether any held-out or validation row is the user's own, and not `self` text."""
+    return bool(len(run.plan.data.held_out) or len(run.plan.data.validation))
 
 
 def write_samples(run: Run, reference: Reference, model: Lazy[LanguageModel]) -> list[Continuation]:

@@ -16,7 +16,7 @@ from hwqat.models.prediction import LanguageModel
 from hwqat.models.prepare import load_calibration
 from hwqat.output.report import BitAllocation, Experts
 from hwqat.output.stage_cache import StageCache
-from hwqat.pipeline.measuring import Candidate, Reference, candidate
+from hwqat.pipeline.measuring import Candidate, Reference, candidate, scores_users_rows
 from hwqat.pipeline.run import Lazy, Run
 from hwqat.targets.saving import Saved
 from hwqat.terminal import say
@@ -68,7 +68,7 @@ def round_to_nearest(run: Run, reference: Reference) -> Candidate:
             raise UserError(f"{cause}\nIf a layer is named, quant.skip leaves it in float.") from error
 
     keep = partial(run.cache.given(_formats(run)).once, "rounded", lasting=True)
-    return candidate(run, reference, keep, make, validates=False)
+    return candidate(run, reference, keep, make, validates=scores_users_rows(run))
 
 
 def calibrate(run: Run, data: Splits, sensitivity: Lazy[CalibrationSet]) -> list[CalibratedPart]:

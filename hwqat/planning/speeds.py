@@ -33,7 +33,7 @@ class Speeds:
 
     def int8_product(self) -> float:
         """Time a multiply-add that only steers a choice."""
-        if not (pack := self.context.int8_linear):
+        if not (pack := self.context.kernels.int8_linear):
             return self.product()
         return self._seconds(lambda x: partial(pack(own := x.to(self.context.dtype)), own), 3)
 

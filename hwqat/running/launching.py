@@ -55,10 +55,7 @@ def launch(
     savers = SAVERS if isinstance(config, TrainingConfig) else ""
     with explaining(config.output_dir, savers, output.resume_hint), output, _own_randomness(backend):
         output.check()
-        rounds_gradients = isinstance(config, TrainingConfig) and config.trained_quant.rounds_gradients
-        context = DeviceContext.open(
-            backend, log, config.dtype, config.quant.kernels == "auto", rounds_gradients
-        )
+        context = DeviceContext.for_config(backend, log, config)
         for line in request.notes:
             log.note(line)
         given = given_keys(request.settings, request.overrides)

@@ -37,24 +37,21 @@ def test_without_calibration_it_ships_plain_rounding(run):
 
 
 @pytest.mark.parametrize(
-    ("data", "far_behind", "measured"),
+    ("data", "far_behind", "kls", "shipped"),
     [
-        (["data.train=self", "data.eval=self"], 0, 1),
-        (["data.train=self", "data.eval=self"], 99, 2),
-        ([], 0, 2),
+        (["data.train=self", "data.eval=self"], 0, [1.0], "calibrated"),
+        (["data.train=self", "data.eval=self"], 99, [1.0, 0.5], "ptq"),  # which is measured last
+        ([], 0, [0.5, 1.0], "ptq"),  # and here first, while it is loaded anyway
     ],
 )
 @pytest.mark.own_stages
 def test_rounding_is_ruled_out_unmeasured_only_by_text_of_the_same_kind(
-    run, monkeypatch, data, far_behind, measured
+    run, monkeypatch, data, far_behind, kls, shipped
 ):
     monkeypatch.setattr(measuring, "FAR_BEHIND", far_behind)
-    monkeypatch.setattr(measuring, "_validation_kl", Mock(side_effect=[1.0, 0.5]))  # plain rounding is last
-    shipped = run("quantize", *data).report.quality.shipped
-    assert (measuring._validation_kl.call_count, shipped) == (
-        measured,
-        "ptq" if measured == 2 else "calibrated",
-    )
+    monkeypatch.setattr(measuring, "_validation_kl", Mock(side_effect=kls))
+    assert run("quantize", *data).report.quality.shipped == shipped
+    assert measuring._validation_kl.call_count == len(kls)
 
 
 def test_a_run_that_learns_from_labels_ships_what_it_trained_and_warns(run):

@@ -13,7 +13,6 @@ from hwqat.inference.generation import TextGenerator
 from hwqat.inference.int8_model import int8_model
 from hwqat.inference.model import inference_model
 from hwqat.kernels.device import HOST, DeviceContext
-from hwqat.kernels.int8_matmul import int8_matmul
 from hwqat.models.prediction import LanguageModel
 from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.plan_log import PlanLog
@@ -125,19 +124,6 @@ def test_a_run_with_exact_gradients_resumes_under_the_default(run, wide):
 def test_gradients_stay_exact_in_fp32_and_without_a_scheme(run, wide, settings):
     plan = run(*(one.format(wide) for one in settings), dry_run=True).report.plan
     assert "backward" not in plan.decisions
-
-
-def test_a_large_matrix_is_packed_in_parts(monkeypatch):
-    monkeypatch.setattr("hwqat.kernels.int8_matmul.PACKED_AT_ONCE", 128 * 130)
-    a, b = torch.randn(2, 300, 130, generator=torch.Generator().manual_seed(0))
-    packed = []
-
-    def pack(weight):
-        packed.append(weight.shape)
-        return on_cpu("int16").int8_linear(weight)
-
-    assert distance(int8_matmul(pack, torch.mm, a.T, b), a.T @ b) < 0.03
-    assert packed == [(130, 128), (130, 128), (130, 44)]
 
 
 def test_without_the_kernel_int16_is_fp32_and_the_plan_says_so(run):

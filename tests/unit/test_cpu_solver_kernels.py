@@ -11,7 +11,7 @@ from hwqat.kernels.checked_backend import Offer, OfferTrial
 from hwqat.kernels.solver import SOLVER_KERNELS
 from hwqat.kernels.solver_trial import SolverTrial
 from hwqat_cpu import dispatch
-from hwqat_cpu.rounded_product import Int8Linear, int16_matmul
+from hwqat_cpu.rounded_product import Int8Linear, int8_matmul, int16_matmul
 
 HOST = torch.device("cpu")
 SIDES, DEPTHS = st.integers(1, 70), st.sampled_from([1, 15, 64, 65, 300, 576, 2049, 4200])
@@ -19,7 +19,11 @@ SIDES, DEPTHS = st.integers(1, 70), st.sampled_from([1, 15, 64, 65, 300, 576, 20
 
 def products(isa):
     """Each with its bound on the error, as a share of the product's length."""
-    return (partial(int16_matmul, isa), 5e-4), (lambda a, b: Int8Linear(isa, b.T)(a), 0.03)
+    return (
+        (partial(int16_matmul, isa), 5e-4),
+        (partial(int8_matmul, isa), 0.03),
+        (lambda a, b: Int8Linear(isa, b.T)(a), 0.03),
+    )
 
 
 @settings(max_examples=8)

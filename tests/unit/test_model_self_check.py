@@ -24,6 +24,7 @@ SOUND = ModelKernels(
     token_losses=reference.token_losses,
     decoder=lambda model: partial(reference.decode, model),
     int8_linear=lambda weight: lambda x: x @ weight.T,
+    int8_matmul=torch.mm,
 )
 
 
@@ -54,6 +55,7 @@ FAULTS = {
     "no key norm": ("decoder", without_key_norms),
     "does not write the cache": ("decoder", forgetful),
     "overflows": ("int8_linear", lambda weight: lambda x: (x @ weight.T).clamp(max=1000)),
+    "drops the last terms": ("int8_matmul", lambda a, b: a[:, :128] @ b[:128]),
 }
 
 

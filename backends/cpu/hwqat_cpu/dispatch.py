@@ -26,6 +26,7 @@ SCHEMES = (
 WITH_OFFSETS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k", "mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8")
 INTEGER_MATMULS = "integer_product", "int8_input_gradient", "int8_weight_gradient"
 FLOAT_MATMULS = "input_gradient", "weight_gradient"
+MODEL_MATMULS = "attention", "int8_linear", "int8_matmul"
 AVX2 = "avx2", "avxvnni"
 X86 = *AVX2, "avx512"
 NOT_BUILT = "The native CPU kernels were not built, so the reference runs. Reinstall with a C compiler."
@@ -52,8 +53,8 @@ def model_kernels(dtype: torch.dtype) -> ModelKernels | None:
     if not libraries():
         return None
     every = tuple(map(all_model_kernels, libraries()))
-    best = every[-1] if _multiplies_floats(dtype) else replace(every[-1], attention=None, int8_linear=None)
-    return replace(best, variants=every)
+    slower: dict[str, Any] = dict.fromkeys(() if _multiplies_floats(dtype) else MODEL_MATMULS)
+    return replace(every[-1], **slower, variants=every)
 
 
 def solver_kernels() -> SolverKernels | None:
@@ -150,6 +151,7 @@ def all_model_kernels(library: Library) -> ModelKernels:
         token_losses=partial(layers.token_losses, library),
         decoder=partial(decoder, library),
         int8_linear=partial(rounded_product.Int8Linear, library),
+        int8_matmul=partial(rounded_product.int8_matmul, library),
     )
 
 

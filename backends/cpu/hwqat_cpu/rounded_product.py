@@ -20,10 +20,11 @@ def int16_pays(a: Tensor, b: Tensor) -> bool:
 
 
 def int16_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
-    left, right = _lines(a, len(b)), _lines(b.T, len(b))
-    out = torch.empty(len(left), len(right), dtype=torch.float32, device="cpu")
-    library.call("rounded_product", *_fields(left), *_fields(right), len(b), 16, None, out, out.dtype, 0, 0)
-    return out
+    return _matmul(library, a, b, 16, torch.float32)
+
+
+def int8_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
+    return _matmul(library, a, b, 8, a.dtype)
 
 
 def add_products(library: Library, sums: Tensor, a: Tensor | None, b: Tensor, weights: Tensor) -> None:
@@ -54,6 +55,14 @@ class Int8Linear(torch.nn.Module):
         return out
 
 
+def _matmul(library: Library, a: Tensor, b: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    depth, width = b.shape
+    left, right = _lines(a, depth), _lines(b.T, depth)
+    out = torch.empty(a.shape[0], width, dtype=dtype, device="cpu")
+    library.call("rounded_product", *_fields(left), *_fields(right), depth, bits, None, out, dtype, 0, 0)
+    return out
+
+
 def _lines(x: Tensor, depth: int) -> Tensor:
     """Return a (lines, depth) operand as the C reads it."""
     require(x.is_cpu and x.dtype in (torch.float32, torch.bfloat16), "fp32 or bf16 on the host")
@@ -62,4 +71,4 @@ def _lines(x: Tensor, depth: int) -> Tensor:
 
 
 def _fields(x: Tensor, packed: Tensor | None = None) -> tuple[Any, ...]:
-    return x.data_ptr(), packed, len(x), *x.stride(), x.dtype
+    return x.data_ptr(), packed, x.shape[0], *x.stride(), x.dtype
