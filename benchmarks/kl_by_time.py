@@ -19,6 +19,7 @@ from plot import plot_kl
 from quality import run_context
 
 import hwqat
+from hwqat.backend.discovery import select
 from hwqat.config.schema import EvalData
 from hwqat.evaluation.comparison import Reference
 from hwqat.running.comparing import open_rival
@@ -75,7 +76,8 @@ def make_all(given: argparse.Namespace, folder: Path) -> Iterator[Made]:
         yield ours("hwqat, w4a16", tokens, "model", "quant.scheme=w4a16")
     if given.peers:
         script, most, path = HERE / "llm_compressor_gptq.py", max(given.w4a16), folder / "gptq"
-        command = [given.peers, script, given.model, given.text, most // ROW, ROW, path]
+        dtype = "bfloat16" if "bf16" in select(given.device).capabilities.fast_dtypes else "float32"
+        command = [given.peers, script, given.model, given.text, most // ROW, ROW, path, dtype]
         yield made("llm-compressor GPTQ, w4a16", most, path, command)
     if not given.llama_cpp:
         return

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 
-def main(model: str, text: str, rows: int, length: int, folder: str) -> None:
+def main(model: str, text: str, rows: int, length: int, folder: str, dtype: str) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
@@ -19,10 +19,10 @@ def main(model: str, text: str, rows: int, length: int, folder: str) -> None:
     recipe = GPTQModifier(
         config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
     )
-    module = AutoModelForCausalLM.from_pretrained(model)
+    module = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     given = {"dataset": data, "recipe": recipe, "max_seq_length": length, "num_calibration_samples": rows}
     oneshot(model=module, processor=tokenizer, output_dir=folder, **given)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5], sys.argv[6])
