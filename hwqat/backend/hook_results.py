@@ -165,6 +165,9 @@ class QuantKernels:
     fake_quantize_groups: Callable[[Tensor, Tensor | None], Tensor] | None = None
     """For schemes with `input_groups`. Round activations of fp32 or the compute dtype as the function of the
     same name in `hwqat.plugin` does, given NVFP4's stored scale as one fp32 value on the device, or None."""
+    rounded_gradient: Callable[[Tensor, QuantizedWeight | QuantizedActivations], Tensor] | None = None
+    """Multiply a gradient, which may be transposed, by the weight or the activations. It rounds as
+    `ModelKernels.int8_matmul` does and serves the same gradients, but does not expand the codes first."""
 
 
 @dataclass(frozen=True, kw_only=True)

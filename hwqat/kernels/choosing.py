@@ -119,12 +119,12 @@ class KernelChooser:
         key, grid = (scheme, layout, use, activations), grid_of(scheme)
         if key not in self._chosen:
             trial = LayerTrial(self.dtype, self.backend.device, grid, *layout.rows_shape)
-            wanted = [name for name in WANTED[use] if not (self.is_int16 and name in EXACT_GRADIENTS)]
+            wanted = [name for name in WANTED[use] if name not in self._unused_gradients]
             native = self._checked(trial, wanted) if self.native else REFERENCE
             if use == "int8 training" and scheme.name in int8_gradients.SCHEMES:
                 native = self._with_int8_gradients(native, scheme)
             if layout.groups_outputs:  # these multiply along a weight's rows
-                products = "integer_product", "input_gradient", "weight_gradient", "packed_linear"
+                products = "integer_product", *EXACT_GRADIENTS, "rounded_gradient", "packed_linear"
                 native = replace(native, **dict.fromkeys(products, cast(Any, None)))
             activations = activations or ActivationQuantizer.of(scheme)
             self._chosen[key] = LayerKernels(
@@ -132,6 +132,11 @@ class KernelChooser:
             )
             self.log.decide("kernels", ", ".join(sorted({one.native.name for one in self._chosen.values()})))
         return self._chosen[key]
+
+    @property
+    def _unused_gradients(self) -> list[str]:
+        exact = EXACT_GRADIENTS if self.is_int16 else ()
+        return [*exact] if self.is_int16 and self.rounds_gradients else [*exact, "rounded_gradient"]
 
     def _checked(self, trial: LayerTrial, wanted: Sequence[str]) -> QuantKernels:
         backend, scheme = self.backend, trial.grid.scheme

@@ -7,6 +7,10 @@ from hwqat.backend.hook_results import Matmul
 LEAST_INT8_SIDE = 128  # smaller products gain nothing, and have too few terms for their errors to cancel
 
 
+def int8_pays(a: Tensor, b: Tensor) -> bool:
+    return min(*a.shape, *b.shape) >= LEAST_INT8_SIDE
+
+
 def int8_matmul(kernel: Matmul, exact: Matmul, a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b` by the int8 `kernel`, or by `exact` if it is small."""
-    return (exact if min(len(a), *b.shape) < LEAST_INT8_SIDE else kernel)(a, b)
+    return (kernel if int8_pays(a, b) else exact)(a, b)

@@ -10,6 +10,7 @@ from hwqat.grids.grid import Grid
 from hwqat.grids.layout import WeightLayout
 from hwqat.grids.tensors import QuantizedActivations, QuantizedWeight, QuantParams
 from hwqat.kernels.activation_quantizers import ActivationQuantizer
+from hwqat.kernels.int8_matmul import int8_pays
 
 Input = QuantizedActivations | Tensor
 REFERENCE = QuantKernels(name="reference")
@@ -71,17 +72,19 @@ class LayerKernels:
         return self.matmul(self.decode(x), self._matrix(weight).T)
 
     def input_gradient(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        kernel = self.native.input_gradient
-        return (
-            kernel(grad, weight)
-            if kernel
-            else (self.gradient_matmul or self.matmul)(grad, self._matrix(weight))
-        )
+        if self.native.input_gradient:
+            return self.native.input_gradient(grad, weight)
+        if self.native.rounded_gradient and int8_pays(grad, weight.codes):
+            return self.native.rounded_gradient(grad, weight)
+        return (self.gradient_matmul or self.matmul)(grad, self._matrix(weight))
 
     def weight_gradient(self, grad: Tensor, x: Input) -> Tensor:
         """Return the gradient of the rows that the weight is quantized as."""
-        if self.native.weight_gradient and isinstance(x, QuantizedActivations):
-            return self.native.weight_gradient(grad, x)
+        if isinstance(x, QuantizedActivations):
+            if self.native.weight_gradient:
+                return self.native.weight_gradient(grad, x)
+            if self.native.rounded_gradient and int8_pays(grad, x.codes):
+                return self.native.rounded_gradient(grad.T, x)
         left, right = (self.decode(x), grad) if self.layout.groups_outputs else (grad, self.decode(x))
         return (self.gradient_matmul or self.matmul)(left.T, right)
 

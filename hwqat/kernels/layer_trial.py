@@ -26,7 +26,7 @@ FOR_INFERENCE = (
 FOR_TRAINING = (
     *(*FOR_INFERENCE, "quantize_weight", "quantize_on_grid", "quantize_with_offsets"),
     *("integer_product", "input_gradient", "weight_gradient", "scale_gradient"),
-    *("storable_scales", "storable_offsets"),
+    *("storable_scales", "storable_offsets", "rounded_gradient"),
 )
 LAYER_KERNELS = (*FOR_TRAINING, "int8_input_gradient", "int8_weight_gradient")
 ROWS = 19  # no multiple of any tile, and more than the 16 at which matmuls change their method
@@ -197,6 +197,15 @@ class LayerTrial(Trial):
         x, grad = self._tokens(), self._gradient(len(self._small_weight().codes), 0)[0]
         expected, terms = exact_product(grad.T, x.dequantize(torch.float32))
         self._compare_sums(self._run(kernel, grad, x), expected, terms, torch.float32)
+
+    def _try_rounded_gradient(self, kernel: Callable[..., Tensor]) -> None:
+        weight = self._small_weight()
+        grad = self._gradient(len(weight.codes), 0)[0]
+        cases: list[tuple[Tensor, QuantizedWeight | QuantizedActivations]] = [(grad, weight)]
+        for left, right in cases + ([(grad.T, self._tokens())] if self.grid.rounds_tokens else []):
+            a, b = left.float(), right.dequantize(torch.float32)
+            bound = 0.04 * torch.outer(a.norm(dim=1), b.norm(dim=0)) + 1e-20
+            self._expect(self._run(kernel, left, right), a @ b, bound, self.dtype)
 
     def _try_int8_input_gradient(self, kernel: Callable[..., Tensor]) -> None:
         weight = self._small_weight()

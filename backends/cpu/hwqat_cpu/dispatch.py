@@ -25,7 +25,7 @@ SCHEMES = (
 )
 WITH_OFFSETS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k", "mlx2", "mlx3", "mlx4", "mlx5", "mlx6", "mlx8")
 INTEGER_MATMULS = "integer_product", "int8_input_gradient", "int8_weight_gradient"
-FLOAT_MATMULS = "input_gradient", "weight_gradient"
+FLOAT_MATMULS = "input_gradient", "weight_gradient", "rounded_gradient"
 MODEL_MATMULS = "attention", "int8_linear", "int8_matmul"
 AVX2 = "avx2", "avxvnni"
 X86 = *AVX2, "avx512"
@@ -99,6 +99,7 @@ def all_quant_kernels(
     by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
     always_packed &= integer or in_fp32
+    rounds_codes = in_fp32 and (group == width or group % 16 == 0)
     packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed)
     matmuls, on_grid = (
         Matmuls(library, scheme, dtype),
@@ -121,6 +122,7 @@ def all_quant_kernels(
         integer_product=matmuls.product if integer and in_lines else None,
         input_gradient=matmuls.input_gradient if in_fp32 else None,
         weight_gradient=matmuls.weight_gradient if in_fp32 and integer else None,
+        rounded_gradient=partial(rounded_product.rounded_gradient, library) if rounds_codes else None,
         int8_input_gradient=matmuls.int8_input_gradient if integer else None,
         int8_weight_gradient=matmuls.int8_weight_gradient if integer else None,
     )

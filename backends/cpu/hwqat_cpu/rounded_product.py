@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hwqat.plugin import QuantizedActivations, QuantizedWeight
 from hwqat_cpu.float_matmul import is_readable
 from hwqat_cpu.library import Library, require
 
@@ -25,6 +26,19 @@ def int16_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
 
 def int8_matmul(library: Library, a: Tensor, b: Tensor) -> Tensor:
     return _matmul(library, a, b, 8, a.dtype)
+
+
+def rounded_gradient(library: Library, grad: Tensor, b: QuantizedWeight | QuantizedActivations) -> Tensor:
+    """Return `int8_matmul` of a gradient and the values of `b`, which are expanded a run at a time."""
+    (depth, width), (rows, groups) = b.codes.shape, b.scales.shape
+    require(b.codes.dtype == torch.int8 and rows == depth, "int8 codes with scales for each row")
+    require(groups == 1 or width % (16 * groups) == 0, "groups that 16 divides")
+    left, right = _lines(grad, depth), (b.codes, None, width, 1, width, torch.int8)
+    out = torch.empty(grad.shape[0], width, dtype=grad.dtype, device="cpu")
+    product = *_fields(left), *right, depth, 8, None, out, out.dtype, 0, 0
+    zeros = None if b.zero_points is None else b.zero_points.float()
+    library.call("rounded_product_with_codes", *product, b.scales.float(), zeros, groups)
+    return out
 
 
 def add_products(library: Library, sums: Tensor, a: Tensor | None, b: Tensor, weights: Tensor) -> None:

@@ -47,6 +47,13 @@ struct product {
     i64 type, add, lower;
 };
 
+/* A b of type INT8 is (depth, b.lines) codes, and stands for (code - zero) * scale. These two are (depth,
+ * groups), and `zeros` may be null. LANES divides the size of a group, unless there is only one. */
+struct codes {
+    const float *scales, *zeros;
+    i64 groups;
+};
+
 /* For each run, a panel has a row of scales, a row of the values that sums start from, and then rows of
  * words, each with the next 2 or 4 terms of a line. */
 struct layout {
@@ -62,6 +69,7 @@ static struct layout layout_of(const struct product *p) {
 
 struct pass {
     struct product p;
+    struct codes codes;
     struct layout layout;
     i64 first, depth;
     int holds_a; /* one operand is packed whole, and the other by the task that needs it */
@@ -88,6 +96,19 @@ INLINE void read_run(floats to[][2], const struct operand *x, const void *from, 
         }
     if (lines < LINES) memset(to, 0, terms * sizeof *to);
     transpose_words(to, LINES, rows, RUN_16 + 16, lines, terms);
+}
+
+/* The same for b's codes, from its line `column` and its term `first` on. */
+INLINE void expand_run(floats to[][2], const struct pass *s, i64 column, i64 first, i64 terms) {
+    const struct codes c = s->codes;
+    const i64 width = s->p.b.lines;
+    const i64 groups[2] = {column * c.groups / width, least(column + LANES, width - 1) * c.groups / width};
+    for (i64 k = 0; k < terms; k++)
+        for_unrolled (int v = 0; v < 2; v++) {
+            const i64 line = column + v * LANES, g = (first + k) * c.groups + groups[v];
+            const floats codes = get(s->p.b.values, (first + k) * width + line, width - line, INT8);
+            to[k][v] = (codes - splat(c.zeros ? c.zeros[g] : 0)) * splat(c.scales[g]);
+        }
 }
 
 INLINE floats root(floats x) {
@@ -146,7 +167,8 @@ static void pack(int32_t *to, const struct pass *s, int is_right, i64 panel) {
     for (i64 k = 0; k < s->depth; k += s->layout.run, to += s->layout.run_words) {
         const i64 first = s->first + k, terms = least(s->layout.run, s->depth - k), room = padded(terms, 16);
         const void *from = at(x->values, panel * LINES * x->line_stride + first * x->term_stride, x->type);
-        if (x->type == FP32) read_run(values, x, from, lines, terms, FP32);
+        if (x->type == INT8) expand_run(values, s, panel * LINES, first, terms);
+        else if (x->type == FP32) read_run(values, x, from, lines, terms, FP32);
         else read_run(values, x, from, lines, terms, BF16);
         memset(values + terms, 0, (room - terms) * sizeof *values);
         for (i64 i = 0; s->p.factors && i < terms; i++)
@@ -258,9 +280,9 @@ static int run_tasks(const void *job, i64 me, i64 end) {
     return 0;
 }
 
-EXPORTED hwqat_rounded_product(const struct product *p) {
+static int multiply(const struct product *p, struct codes codes) {
     i64 taken;
-    struct pass s = {.p = *p, .layout = layout_of(p), .taken = &taken};
+    struct pass s = {.p = *p, .codes = codes, .layout = layout_of(p), .taken = &taken};
     s.holds_a = !p->b.values || p->a.lines < p->b.lines;
     const i64 held = pieces(s.holds_a ? p->a.lines : p->b.lines, LINES);
     const i64 others = pieces(s.holds_a ? p->b.lines : p->a.lines, LINES);
@@ -274,6 +296,17 @@ EXPORTED hwqat_rounded_product(const struct product *p) {
     }
     free(s.held);
     return failed;
+}
+
+EXPORTED hwqat_rounded_product(const struct product *p) { return multiply(p, (struct codes){0}); }
+
+struct product_with_codes {
+    struct product p;
+    struct codes codes;
+};
+
+EXPORTED hwqat_rounded_product_with_codes(const struct product_with_codes *a) {
+    return multiply(&a->p, a->codes);
 }
 
 /* Fill b.packed from b.values, for many products. If it is null, leave the words that it needs in `out`. */
