@@ -202,7 +202,9 @@ class LayerTrial(Trial):
         weight = self._small_weight()
         grad = self._gradient(len(weight.codes), 0)[0]
         cases: list[tuple[Tensor, QuantizedWeight | QuantizedActivations]] = [(grad, weight)]
-        for left, right in cases + ([(grad.T, self._tokens())] if self.grid.rounds_tokens else []):
+        if self.grid.rounds_tokens:  # of like sizes, or the bound would hide a fault in the small ones
+            cases.append((grad.T, quantize_activations(self._sample(1).cos(), self.grid.scheme)))
+        for left, right in cases:
             a, b = left.float(), right.dequantize(torch.float32)
             bound = 0.04 * torch.outer(a.norm(dim=1), b.norm(dim=0)) + 1e-20
             self._expect(self._run(kernel, left, right), a @ b, bound, self.dtype)

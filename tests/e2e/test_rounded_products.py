@@ -101,10 +101,11 @@ def test_only_auto_takes_gradients_in_int8_and_they_stay_close(wide, scheme, bac
         setup = ModelSetup(source, context, torch.float32, quant=plan_quantization(source, config, log))
         model = setup.build(read_weights(source))
         (loss := Labels()(model, None, batch)["loss"]).backward()
-        first, last = model.module.model.layers[0].mlp.up_proj, model.module.model.norm
-        found.append((loss.item(), first.weight.grad, last.weight.grad))  # the last passes only the head
-    (exact_loss, *exact), (loss, *grads) = found
+        layers = model.module.model.norm, model.module.model.layers[0].mlp.up_proj, model.module.lm_head
+        found.append((loss.item(), *(layer.weight.grad for layer in layers)))
+    (exact_loss, exact_norm, *exact), (loss, norm, *grads) = found
     assert loss == exact_loss
+    assert norm.equal(exact_norm)  # what passes through the head is never rounded
     for apart in map(distance, grads, exact):
         assert 1e-3 < apart < 0.06 if backward == "auto" else apart == 0
 

@@ -7,11 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hwqat.grids.tensors import QuantizedActivations
 from hwqat.kernels.checked_backend import Offer, OfferTrial
 from hwqat.kernels.solver import SOLVER_KERNELS
 from hwqat.kernels.solver_trial import SolverTrial
 from hwqat_cpu import dispatch
-from hwqat_cpu.rounded_product import Int8Linear, int8_matmul, int16_matmul
+from hwqat_cpu.rounded_product import Int8Linear, int8_matmul, int16_matmul, rounded_gradient
 
 HOST = torch.device("cpu")
 SIDES, DEPTHS = st.integers(1, 70), st.sampled_from([1, 15, 64, 65, 300, 576, 2049, 4200])
@@ -59,6 +60,19 @@ def test_a_rounded_product_is_close_at_any_size_and_in_any_layout(isa, rows, dep
     a, b = (x.T.contiguous().T if turn else x for x, turn in ((a, turn_a), (b.T, turn_b)))
     for product, bound in products(isa):
         assert (product(a, b) - a @ b).norm() < bound * (a @ b).norm()
+
+
+@pytest.mark.dot_products
+@settings(max_examples=12)
+@given(SIDES, DEPTHS, st.sampled_from([(1, 37), (3, 16), (5, 48)]), st.booleans())
+def test_a_product_with_codes_equals_that_with_their_values(isa, rows, depth, groups, has_zeros):
+    random, (count, size) = torch.Generator().manual_seed(0), groups
+    grad, scales = torch.randn(depth, rows + count, generator=random).split([rows, count], 1)
+    codes = torch.randint(-128, 128, (depth, count * size), generator=random, dtype=torch.int8)
+    zeros = codes[:, :count].float() * has_zeros
+    values = ((codes.view(depth, count, size) - zeros[..., None]) * scales[..., None]).flatten(1)
+    coded = QuantizedActivations(codes, scales.contiguous(), zeros if has_zeros else None)
+    assert rounded_gradient(isa, grad.T, coded).equal(int8_matmul(isa, grad.T, values))
 
 
 @pytest.mark.dot_products

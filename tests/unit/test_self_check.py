@@ -134,6 +134,17 @@ def without_zero_points(x):
     return replace(x, zero_points=torch.zeros_like(x.zero_points))
 
 
+@pytest.mark.parametrize(
+    "spoil", [lambda b: replace(b, zero_points=None), lambda b: replace(b, scales=b.scales.abs())]
+)
+def test_a_rounded_gradient_that_misreads_the_codes_is_dropped(spoil):
+    scheme = make_scheme("w4a8")
+    offer = discovery.select("cpu").quant_kernels(scheme, 128, 48, torch.float32).variants[-1]
+    faulty = replace(offer, rounded_gradient=lambda grad, b: offer.rounded_gradient(grad, spoil(b)))
+    assert self_check(offer, scheme, 128, "fp32")[0].rounded_gradient
+    assert not self_check(faulty, scheme, 128, "fp32")[0].rounded_gradient
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("kernel", "fault"),

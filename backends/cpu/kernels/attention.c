@@ -133,18 +133,18 @@ struct attention {
 
 struct tasks {
     struct attention a;
-    i64 count, *taken;
+    struct shares *shares;
 };
 
 static int forward_tasks(const void *job, i64 me, i64 end) {
     const struct tasks *tasks = job;
     const struct shape *s = tasks->a.shape;
-    const i64 heads = s->batch * s->heads;
-    (void)me, (void)end;
-    for (i64 task; (task = tasks->count - 1 - take(tasks->taken)) >= 0;) { /* the longest first */
-        const i64 head = task % heads;
+    const i64 parts = pieces(s->length, QUERIES_A_TASK);
+    (void)end;
+    for (i64 task; (task = take_own_first(tasks->shares, me)) >= 0;) {
+        const i64 head = task / parts, part = parts - 1 - task % parts; /* the longest first */
         if (forward_task(tasks->a.x, tasks->a.log_sums + head * s->length, s, head / s->heads,
-                         head % s->heads, task / heads * QUERIES_A_TASK))
+                         head % s->heads, part * QUERIES_A_TASK))
             return 1;
     }
     return 0;
@@ -152,10 +152,9 @@ static int forward_tasks(const void *job, i64 me, i64 end) {
 
 /* x: the queries, keys, values and output. */
 EXPORTED hwqat_attention(const struct attention *a) {
-    i64 taken = 0;
-    const struct tasks tasks = {
-        *a, a->shape->batch * a->shape->heads * pieces(a->shape->length, QUERIES_A_TASK), &taken};
-    return on_all_threads(forward_tasks, &tasks, tasks.count);
+    const struct shape *s = a->shape;
+    struct shares shares = shares_of(s->batch * s->heads * pieces(s->length, QUERIES_A_TASK));
+    return on_all_threads(forward_tasks, &(struct tasks){*a, &shares}, shares.tasks);
 }
 
 static int backward_task(const struct heads x[7], const float *log_sums, const struct shape *s, i64 batch,
@@ -203,8 +202,8 @@ static int backward_task(const struct heads x[7], const float *log_sums, const s
 static int backward_tasks(const void *job, i64 me, i64 end) {
     const struct tasks *tasks = job;
     const struct shape *s = tasks->a.shape;
-    (void)me, (void)end;
-    for (i64 head; (head = take(tasks->taken)) < tasks->count;)
+    (void)end;
+    for (i64 head; (head = take_own_first(tasks->shares, me)) >= 0;)
         if (backward_task(tasks->a.x, tasks->a.log_sums + head * s->length, s, head / s->heads,
                           head % s->heads))
             return 1;
@@ -214,9 +213,8 @@ static int backward_tasks(const void *job, i64 me, i64 end) {
 /* x: the queries, keys and values, the output's gradient, and the gradients of the first three. Those of the
  * keys and values have a head for each query head. */
 EXPORTED hwqat_attention_backward(const struct attention *a) {
-    i64 taken = 0;
-    const struct tasks tasks = {*a, a->shape->batch * a->shape->heads, &taken};
-    return on_all_threads(backward_tasks, &tasks, tasks.count);
+    struct shares shares = shares_of(a->shape->batch * a->shape->heads);
+    return on_all_threads(backward_tasks, &(struct tasks){*a, &shares}, shares.tasks);
 }
 
 INLINE void attend_as(const float *query, const void *keys, const void *values, i64 length, i64 size,

@@ -83,7 +83,8 @@ struct product {
     struct right right;
     void *out;
     int type, small;
-    i64 panels, height, tasks, *taken;
+    i64 panels, height;
+    struct shares *shares;
 };
 
 static int run_tasks(const void *job, i64 me, i64 end) {
@@ -91,11 +92,11 @@ static int run_tasks(const void *job, i64 me, i64 end) {
     const struct right *right = &p->right;
     const i64 lines = p->left->lines, groups = p->left->groups;
     uint32_t *memory = allocate(4 * PANEL * (lines + 2 * groups));
-    (void)me, (void)end;
+    (void)end;
     if (!memory) return 1;
     const struct panel panel = {memory, (float *)memory + PANEL * lines};
     int32_t *minus_sums = (int32_t *)panel.scales + PANEL * groups;
-    for (i64 number; (number = take(p->taken)) < p->tasks;) {
+    for (i64 number; (number = take_own_first(p->shares, me)) >= 0;) {
         const i64 column = number % p->panels * PANEL, row = number / p->panels * p->height;
         if (column + PANEL > right->columns) memset(panel.words, 0, 4 * PANEL * lines);
         for (i64 i = 0; i < PANEL * groups; i++) panel.scales[i] = 1;
@@ -115,11 +116,11 @@ int multiply(struct left left, struct right right, void *out, int type) {
     const i64 height = padded(pieces(left.rows, blocks), STRIP);
     /* Whether a group's codes sum in 16 bits. */
     const int small = right.bits <= 4 && 8 * 4 * right.group_lines < 1 << 15;
-    i64 taken = 0;
-    const struct product p = {&left, right, out, type, small, panels, height, blocks * panels, &taken};
+    struct shares shares = shares_of(blocks * panels);
+    const struct product p = {&left, right, out, type, small, panels, height, &shares};
     left.groups = pieces(left.lines, right.group_lines);
     const int failed =
-        arrange_left(&left, right.group_lines, small) || on_all_threads(run_tasks, &p, p.tasks);
+        arrange_left(&left, right.group_lines, small) || on_all_threads(run_tasks, &p, shares.tasks);
     free(left.words), free(left.splits);
     return failed;
 }

@@ -74,7 +74,8 @@ struct pass {
     i64 first, depth;
     int holds_a; /* one operand is packed whole, and the other by the task that needs it */
     int32_t *held;
-    i64 group, *taken;
+    i64 group;
+    struct shares *shares;
 };
 
 /* Copy some lines' terms into (terms, LINES) floats. */
@@ -259,9 +260,9 @@ static int run_tasks(const void *job, i64 me, i64 end) {
     const struct operand *own = s->holds_a ? &s->p.b : &s->p.a, *other = s->holds_a ? &s->p.a : &s->p.b;
     const i64 panels = pieces(own->lines, LINES), words = s->layout.panel_words;
     int32_t *room = allocate(4 * GROUP * words);
-    (void)me, (void)end;
+    (void)end;
     if (!room) return 1;
-    for (i64 task; (task = s->group * take(s->taken)) < panels;) {
+    for (i64 task; (task = s->group * take_own_first(s->shares, me)) >= 0;) {
         const i64 count = least(s->group, panels - task);
         const i64 first = s->p.lower ? panels - task - count : task; /* a triangle's longest rows first */
         const int32_t *packed = own->values ? room : packed_panels(s) + first * words;
@@ -281,8 +282,8 @@ static int run_tasks(const void *job, i64 me, i64 end) {
 }
 
 static int multiply(const struct product *p, struct codes codes) {
-    i64 taken;
-    struct pass s = {.p = *p, .codes = codes, .layout = layout_of(p), .taken = &taken};
+    struct shares shares;
+    struct pass s = {.p = *p, .codes = codes, .layout = layout_of(p), .shares = &shares};
     s.holds_a = !p->b.values || p->a.lines < p->b.lines;
     const i64 held = pieces(s.holds_a ? p->a.lines : p->b.lines, LINES);
     const i64 others = pieces(s.holds_a ? p->b.lines : p->a.lines, LINES);
@@ -290,7 +291,7 @@ static int multiply(const struct product *p, struct codes codes) {
     s.group = least(GROUP, pieces(others, 8 * thread_count()));
     int failed = !s.held;
     for (; !failed && s.first < p->depth; s.first += s.layout.pass) {
-        s.depth = least(s.layout.pass, p->depth - s.first), taken = 0;
+        s.depth = least(s.layout.pass, p->depth - s.first), shares = shares_of(pieces(others, s.group));
         failed = in_parallel_by_size(pack_held, &s, held, LINES * s.depth) ||
                  on_all_threads(run_tasks, &s, others);
     }
