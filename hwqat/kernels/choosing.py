@@ -75,7 +75,7 @@ class KernelChooser:
 
     @cached_property
     def gradient_matmul(self) -> Matmul:
-        """The matmul for the gradients of quantized layers and of the head."""
+        """The matmul for the gradients of quantized layers and of the head's weight."""
         return self.int8_matmul if self.rounds_gradients and self.is_int16 else self.matmul
 
     @cached_property
@@ -135,8 +135,8 @@ class KernelChooser:
 
     @property
     def _unused_gradients(self) -> list[str]:
-        exact = EXACT_GRADIENTS if self.is_int16 else ()
-        return [*exact] if self.is_int16 and self.rounds_gradients else [*exact, "rounded_gradient"]
+        unused = [*EXACT_GRADIENTS] if self.is_int16 else []
+        return [*unused, "rounded_gradient"] if self.gradient_matmul is self.matmul else unused
 
     def _checked(self, trial: LayerTrial, wanted: Sequence[str]) -> QuantKernels:
         backend, scheme = self.backend, trial.grid.scheme

@@ -31,7 +31,7 @@ class _HeadGradients:
         if p.bias is not None and p.bias.requires_grad:
             self.bias = grad.sum(0) if self.bias is None else self.bias.add_(grad.sum(0))
         grad, matmul = grad.to(p.hidden.dtype), p.gradient_matmul or p.matmul
-        # Rounding would drop the many small probabilities, and so shift every gradient below the same way.
+        # Rounding to int8 would drop the many small probabilities, which biases every layer's gradient.
         self.hidden[chunk] = p.matmul(grad, p.weight)
         if not p.weight.requires_grad:
             return

@@ -65,7 +65,7 @@ class Prediction:
     matmul: Matmul
     kernels: ModelKernels | None = None
     gradient_matmul: Matmul | None = None
-    """If this is None, gradients are by `matmul` too."""
+    """For the gradient of `weight`. If this is None, that is by `matmul` too."""
 
     def with_own_head(self, spill: Spill) -> "Prediction":
         """Return the prediction with a copy of the head on the host, which outlives the model's own."""
