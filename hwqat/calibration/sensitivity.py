@@ -87,6 +87,7 @@ def _measure_round(
     found, noise = Sensitivity(0), torch.Generator().manual_seed(numbers.start)
     own = [batches[number] for number in numbers]
     if held is None:
+        blocks.model.context.memory.release(keeps=False)  # the round's states take that room, in the spill
         reached = _block_by_block(blocks, own, found, noise, advance)
     else:
         head = _head_to_compute(blocks.model)
@@ -140,7 +141,10 @@ def _block_by_block(
         advance("")
     ends = [_Ends(blocks, inputs, own.pop()) for inputs, own in zip(batches, states, strict=True)]
     head = _head_to_compute(model)
-    grads = [end.from_head(head, found, noise) for end in ends]
+    grads = []
+    for end in ends:
+        memory.release(keeps=False)  # the gaps that logits leave would be this stage's peak
+        grads.append(end.from_head(head, found, noise))
     del head
     for place, name in reversed(list(enumerate(blocks.names))):
         block = blocks.float_block(name)
@@ -271,6 +275,7 @@ class _Ends:
             x, squares = hidden[chunk].float(), drawn.square_()
             _add(found.grams, key, (x * squares.sum(1, keepdim=True)).T @ x)
             _add(found.outputs, key, x.square().sum(1) @ squares)
+            del logits, drawn, squares  # before the next chunk's are made
         return torch.autograd.grad(self._final, self._last, grad.to(self._final))[0]
 
     def to_embedding(self, grad: Tensor, found: Sensitivity) -> None:
@@ -296,9 +301,9 @@ def fisher_draw(logits: Tensor, noise: torch.Generator) -> Tensor:
     The gradient for a label drawn from p has that covariance too, but it is tiny at most tokens and large at
     a few. Random signs give each token close to its due weight.
     """
-    p, (count, width) = logits.softmax(-1), logits.shape
-    signs = torch.empty(2 * width).bernoulli_(0.5, generator=noise).mul_(2).sub_(1).to(p.device)
+    roots, (count, width) = logits.softmax(-1).sqrt_(), logits.shape
+    signs = torch.empty(2 * width).bernoulli_(0.5, generator=noise).mul_(2).sub_(1).to(roots.device)
     starts = torch.randint(width, (count,), generator=noise).tolist()
     # A window for each token. Some devices would copy an unfolded view whole: the vocabulary squared.
-    drawn = torch.stack([signs[start : start + width] for start in starts]).mul_(p.sqrt())
-    return drawn.addcmul_(p, drawn.sum(-1, keepdim=True), value=-1)
+    drawn = torch.stack([signs[start : start + width] for start in starts]).mul_(roots)
+    return drawn.addcmul_(roots.square_(), drawn.sum(-1, keepdim=True), value=-1)

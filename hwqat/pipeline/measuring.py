@@ -95,7 +95,6 @@ def kept_rows(
     def write(folder: Path) -> dict[str, Any]:
         with run.context.stage("writing"):
             rows = Corpus(make())
-        run.context.memory.release(keeps=False)  # the next stages need less, but map more files
         lines = (json.dumps({"input_ids": row.table[0].tolist()}) + "\n" for row in rows)
         collectives.on_lead(lambda: (folder / "self.jsonl").write_text("".join(lines)))
         return {}
