@@ -253,7 +253,8 @@ def divide(x: Tensor, by: float) -> Tensor:
 
 def away_from_zero(scales: Tensor) -> Tensor:
     # Ascend has no copysign, and `where` is slow on a CPU.
-    return scales.abs().clamp_(min=MIN_SCALE).mul_(scales.sign().add_(0.5).sign_())
+    sizes = scales.abs().clamp_(min=MIN_SCALE)
+    return sizes.addcmul_(sizes, scales.sign().clamp_(max=0), value=2)
 
 
 def extremes(groups: Tensor) -> Tensor:
