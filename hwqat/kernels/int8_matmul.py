@@ -8,7 +8,7 @@ LEAST_INT8_SIDE = 128  # smaller products gain nothing, and have too few terms f
 
 
 def int8_pays(a: Tensor, b: Tensor) -> bool:
-    return min(*a.shape, *b.shape) >= LEAST_INT8_SIDE
+    return min(a.shape + b.shape) >= LEAST_INT8_SIDE
 
 
 def int8_matmul(kernel: Matmul, exact: Matmul, a: Tensor, b: Tensor) -> Tensor:
