@@ -32,6 +32,12 @@ def test_threads_share_out_long_rows(isa, kernel, on_threads):
     assert on_threads(3, lambda: trial.fault(dispatch.all_model_kernels(isa), kernel)) is None
 
 
+@pytest.mark.parametrize(("sharing", "size"), [(2, 64), (4, 64), (5, 20), (6, 72), (8, 128)])
+def test_query_heads_that_share_a_cache_attend_to_it_together(isa, sharing, size, on_threads):
+    trial = ModelTrial(torch.bfloat16, HOST, 21, size, 2 * sharing, 2)
+    assert on_threads(3, lambda: trial.fault(dispatch.all_model_kernels(isa), "attention")) is None
+
+
 @pytest.mark.dot_products
 @pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4a16", "q8_0"])
 def test_the_decoder_runs_packed_layers(isa, name, on_threads):

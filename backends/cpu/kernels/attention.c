@@ -12,6 +12,7 @@
 #define COLUMNS (VECTORS * LANES)
 #define QUERIES 32
 #define QUERIES_A_TASK 512
+#define SHARING 4 /* the most query heads that read a cache's head together */
 
 /* c (m, n) = a (m, k) times b (k, n), or with `add` plus that. a's rows lie `down` apart and its columns
  * `across`. ROWS divides m, and COLUMNS n. */
@@ -217,58 +218,103 @@ EXPORTED hwqat_attention_backward(const struct attention *a) {
     return on_all_threads(backward_tasks, &(struct tasks){*a, &shares}, shares.tasks);
 }
 
-INLINE void attend_as(const float *query, const void *keys, const void *values, i64 length, i64 size,
-                      i64 stride, int type, float scale, float *scores, float *out) {
-    for (i64 t = 0; t < length; t++) {
-        floats sum = {0};
+/* The keys and values that some query heads share. `next` are the keys that will be read after these. */
+struct cache {
+    const void *keys, *values, *next;
+    i64 length, stride;
+};
+
+/* `count` heads at once, so that the cache is read once for all. Their queries and outputs lie `wide` apart,
+ * and their scores length + LANES. */
+INLINE void attend_as(const float *queries, struct cache c, i64 size, int type, int count, float scale,
+                      float *scores, float *out) {
+    const i64 wide = padded(size, COLUMNS), span = c.length + LANES, line = 64 / size_of(type);
+    for (i64 t = 0; t < c.length; t++) {
+        floats sums[SHARING] = {0};
         for (i64 i = 0; i < size; i += LANES) {
-            __builtin_prefetch(at(values, t * stride + i, type), 0, 2);
-            sum = madd(get(query, i, size - i, FP32), get(keys, t * stride + i, size - i, type), sum);
+            if (i % line == 0) __builtin_prefetch(at(c.values, t * c.stride + i, type), 0, 2);
+            const floats key = get(c.keys, t * c.stride + i, size - i, type);
+            for_unrolled (int h = 0; h < count; h++)
+                sums[h] = madd(get(queries + h * wide, i, size - i, FP32), key, sums[h]);
         }
-        scores[t] = sum_of(sum);
+        for_unrolled (int h = 0; h < count; h++) scores[h * span + t] = sum_of(sums[h]);
     }
-    memset(scores + length, 0, 4 * LANES);
-    const float total = exponentiate(scores, length, length, scale, top_score(scores, length) * scale);
-    for (i64 first = 0; first < size; first += 4 * LANES) {
-        floats sums[4] = {0};
-        for (i64 t = 0; t < length; t++)
-            for_unrolled (int v = 0; v < 4; v++) {
+    float totals[SHARING];
+    for (int h = 0; h < count; h++) {
+        float *own = scores + h * span;
+        memset(own + c.length, 0, 4 * LANES);
+        totals[h] = exponentiate(own, c.length, c.length, scale, top_score(own, c.length) * scale);
+    }
+    const int vectors = count == 1 ? 4 : VECTORS;
+    for (i64 first = 0; first < size; first += vectors * LANES) {
+        floats sums[SHARING][4] = {0};
+        for (i64 t = 0; t < c.length; t++)
+            for_unrolled (int v = 0; v < vectors; v++) {
                 const i64 i = first + v * LANES;
-                if (i < size)
-                    sums[v] = madd(splat(scores[t]), get(values, t * stride + i, size - i, type), sums[v]);
+                if (i >= size) continue;
+                if (c.next && i % line == 0) __builtin_prefetch(at(c.next, t * c.stride + i, type), 0, 2);
+                const floats value = get(c.values, t * c.stride + i, size - i, type);
+                for_unrolled (int h = 0; h < count; h++)
+                    sums[h][v] = madd(splat(scores[h * span + t]), value, sums[h][v]);
             }
-        for_unrolled (int v = 0; v < 4; v++)
-            put(out, first + v * LANES, size - first - v * LANES, FP32, sums[v] / total);
+        for_unrolled (int h = 0; h < count; h++)
+            for_unrolled (int v = 0; v < vectors; v++)
+                put(out + h * wide, first + v * LANES, size - first - v * LANES, FP32,
+                    sums[h][v] / totals[h]);
     }
 }
 
 void attend(const float *query, const void *keys, const void *values, i64 length, i64 size, i64 stride,
             int type, float scale, float *scores, float *out) {
-    if (size == 64 && type == FP32)
-        attend_as(query, keys, values, length, 64, stride, FP32, scale, scores, out);
-    else if (size == 64) attend_as(query, keys, values, length, 64, stride, BF16, scale, scores, out);
-    else attend_as(query, keys, values, length, size, stride, type, scale, scores, out);
+    const struct cache c = {keys, values, NULL, length, stride};
+    if (size == 64 && type == FP32) attend_as(query, c, 64, FP32, 1, scale, scores, out);
+    else if (size == 64) attend_as(query, c, 64, BF16, 1, scale, scores, out);
+    else attend_as(query, c, size, type, 1, scale, scores, out);
+}
+
+INLINE void attend_together(const float *queries, struct cache c, i64 size, i64 count, float scale,
+                            float *scores, float *out) {
+    if (count == 2) attend_as(queries, c, size, BF16, 2, scale, scores, out);
+    else if (count == 3) attend_as(queries, c, size, BF16, 3, scale, scores, out);
+    else attend_as(queries, c, size, BF16, SHARING, scale, scores, out);
+}
+
+/* Returns how many query heads go together. A cache in bf16 is the one that many rows are written with. */
+static i64 heads_together(const struct shape *s) {
+    i64 count = s->type == BF16 ? SHARING : 1;
+    while (s->heads / s->kv_heads % count) count--;
+    return count;
+}
+
+static const void *shared_head(const struct heads *x, const struct shape *s, i64 place) {
+    return head_of(x, place / s->heads, place % s->heads / (s->heads / s->kv_heads), 0, s->type);
 }
 
 static int step_heads(const void *job, i64 first, i64 end) {
     const struct heads *x = ((const struct attention *)job)->x;
     const struct shape *s = ((const struct attention *)job)->shape;
-    const i64 wide = padded(s->size, COLUMNS), type = s->type;
-    float *query = allocate(4 * (2 * wide + s->length + LANES));
-    if (!query) return 1;
-    for (i64 task = first; task < end; task++) {
-        const i64 batch = task / s->heads, head = task % s->heads, shared = head / (s->heads / s->kv_heads);
-        read_rows(query, 1, head_of(x, batch, head, 0, type), 0, 1, s);
-        attend(query, head_of(x + 1, batch, shared, 0, type), head_of(x + 2, batch, shared, 0, type),
-               s->length, s->size, x[1].stride, type, s->scale, query + 2 * wide, query + wide);
-        write_rows(head_of(x + 3, batch, head, 0, type), 0, query + wide, 1, s);
+    const i64 wide = padded(s->size, COLUMNS), count = heads_together(s), type = s->type;
+    float *queries = allocate(4 * count * (2 * wide + s->length + LANES));
+    if (!queries) return 1;
+    float *out = queries + count * wide, *scores = out + count * wide;
+    for (i64 place = first * count; place < end * count; place += count) {
+        const i64 batch = place / s->heads, head = place % s->heads;
+        const struct cache c = {shared_head(x + 1, s, place), shared_head(x + 2, s, place),
+                                shared_head(x + 1, s, least(place + count, end * count - 1)), s->length,
+                                x[1].stride};
+        read_rows(queries, count, head_of(x, batch, head, 0, type), x->head_stride, count, s);
+        if (count == 1)
+            attend(queries, c.keys, c.values, c.length, s->size, c.stride, type, s->scale, scores, out);
+        else if (s->size == 64) attend_together(queries, c, 64, count, s->scale, scores, out);
+        else attend_together(queries, c, s->size, count, s->scale, scores, out);
+        write_rows(head_of(x + 3, batch, head, 0, type), x[3].head_stride, out, count, s);
     }
-    free(query);
+    free(queries);
     return 0;
 }
 
 /* As hwqat_attention, for one query a row and without `log_sums`. It sees all `length` keys, whose stride the
  * values share. */
 EXPORTED hwqat_attention_step(const struct attention *a) {
-    return in_parallel(step_heads, a, a->shape->batch * a->shape->heads, 1);
+    return in_parallel(step_heads, a, a->shape->batch * a->shape->heads / heads_together(a->shape), 1);
 }

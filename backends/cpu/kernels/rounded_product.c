@@ -221,7 +221,7 @@ INLINE void tile(floats out[ROWS][2], const int32_t *a, const ints *b, i64 words
 }
 
 INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, const int32_t *b, i64 column,
-                            int bits) {
+                            int bits, i64 ahead) {
     const i64 width = s->p.b.lines, rows = least(LINES, s->p.a.lines - row), run = s->layout.run;
     const int type = s->p.type, adds = s->p.add || s->first;
     void *out = at(s->p.out, row * width + column, type);
@@ -230,11 +230,14 @@ INLINE void multiply_panels(const struct pass *s, const int32_t *a, i64 row, con
         for_unrolled (int v = 0; v < 2; v++)
             sums[r][v] = splat(0), prefetch(out, size_of(type) * (r * width + v * (LINES - 1)));
     for (i64 k = 0; k < s->depth; k += run, a += s->layout.run_words, b += s->layout.run_words)
-        for (i64 r = 0; r < rows; r += ROWS)
+        for (i64 r = 0; r < rows; r += ROWS) {
+            const i64 share = 4 * s->layout.run_words * ROWS / LINES;
+            for (i64 i = 0; ahead && i < share; i += 64) prefetch(b, ahead + r / ROWS * share + i);
             if (bits == 8 && k + RUN_8 <= s->depth) tile(sums + r, a + r, (const ints *)b, RUN_8 / 4, 8);
             else
                 tile(sums + r, a + r, (const ints *)b, padded(least(run, s->depth - k), 16) * bits / 32,
                      bits);
+        }
     for (i64 r = 0; r < rows; r++)
         for_unrolled (int v = 0; v < 2; v++) {
             const i64 i = r * width + v * LANES, count = width - column - v * LANES;
@@ -273,8 +276,10 @@ static int run_tasks(const void *job, i64 me, i64 end) {
                 const int32_t *a = s->holds_a ? held : mine, *b = s->holds_a ? mine : held;
                 const i64 row = LINES * (s->holds_a ? j : i), column = LINES * (s->holds_a ? i : j);
                 if (s->p.lower && column > row) continue;
-                if (s->p.bits == 8) multiply_panels(s, a, row, b, column, 8);
-                else multiply_panels(s, a, row, b, column, 16);
+                /* Packed panels come from memory, so the next is fetched while one is first read. */
+                const i64 ahead = !own->values && j == 0 ? 4 * words : 0;
+                if (s->p.bits == 8) multiply_panels(s, a, row, b, column, 8, ahead);
+                else multiply_panels(s, a, row, b, column, 16, ahead);
             }
     }
     free(room);
