@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hwqat.calibration.attention_heads import rounds_by_heads, share_left
 from hwqat.calibration.calibration_set import CalibrationSet
 from hwqat.calibration.damping import STRENGTH_OF_ESTIMATES
 from hwqat.calibration.embeddings import embedding_factor
@@ -55,6 +56,11 @@ def estimate_losses(
         sample = SampledRows.of(weight, by_row, model.context)
         sample = replace(sample, weight=smoothing.stretched(sample.weight)) if smoothing else sample
         losses[key] = {one: float(sample.losses(grid_of(one), by_column[None], signed)) for one in schemes}
+        if key in found.attention_heads:
+            share, layout = share_left(found.attention_heads[key]), model.structure.layout(key)
+            losses[key] |= {
+                one: share * losses[key][one] for one in schemes if rounds_by_heads(grid_of(one), layout)
+            }
         if key in by_input:
             energy = (sample.shares @ sample.weight.square()).cpu()
             for one, errors in by_input[key].errors.items():

@@ -62,7 +62,7 @@ def calibrate_block(
     block: nn.Module,
     calls: Sequence[Call],
     inputs: BlockInputs,
-    weights: Mapping[nn.Module, ErrorWeights],
+    known: Mapping[nn.Module, ErrorWeights],
     context: DeviceContext,
     stored: torch.dtype,
 ) -> tuple[BlockInputs, Experts]:
@@ -78,7 +78,9 @@ def calibrate_block(
     probe = calls[0].given(inputs.float_inputs.stored[0][:1, :PROBE_TOKENS], context.device)
     groups, fast = _find_siblings(block, probe, context), with_kernels(block, context)
     layers = (layer for siblings in groups for layer in siblings.layers)
-    weights = {layer: weights.get(layer) or ErrorWeights.even(layer.out_features) for layer in layers}
+    weights: dict[nn.Module, ErrorWeights] = {
+        layer: known.get(layer) or ErrorWeights.even(layer.out_features) for layer in layers
+    }
     passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
     passes.find_last_layers(probe)
     with _in_fp32(block):
@@ -99,7 +101,10 @@ def calibrate_block(
             if (factors := smoothing_factors(floats, readers, context)) is None:
                 continue
             effects = partial(probe.effects, block)
-            siblings.factors = fold(factors, siblings.layers, siblings.earlier, effects, stored)
+            if folded := fold(factors, siblings.layers, siblings.earlier, effects, stored):
+                producer, siblings.factors = folded
+                if producer in weights:
+                    weights[producer] = weights[producer].with_outputs_divided(siblings.factors)
 
     for attention, rounding in cache_roundings(fast).items():
         with context.autocast():

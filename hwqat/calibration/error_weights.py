@@ -1,7 +1,7 @@
 """One layer's part of the model's sensitivity, as the weights that its rounding gives to errors."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,10 +14,19 @@ class ErrorWeights:
     tokens: Tensor
     """At each token, batch after batch."""
     outputs: Tensor
+    attention_heads: Tensor | None = None
+    """How errors in two outputs of one attention head count together, as (heads, size, size)."""
 
     @classmethod
     def even(cls, outputs: int) -> "ErrorWeights":
         return cls(torch.empty(0), torch.ones(outputs))
+
+    def with_outputs_divided(self, factors: Tensor) -> "ErrorWeights":
+        """Return the weights with the heads' sums as they are once smoothing has divided the outputs."""
+        if self.attention_heads is None:
+            return self
+        by_head = factors.cpu().view(len(self.attention_heads), -1, 1)
+        return replace(self, attention_heads=self.attention_heads * by_head * by_head.mT)
 
     def token_weights(self, lengths: Sequence[int]) -> list[Tensor]:
         """Return the weights for batches of those lengths, or equal ones if other tokens were measured.

@@ -1,11 +1,13 @@
 """Rounding prepared linear layers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
 
+from hwqat.calibration.attention_heads import round_heads, rounds_by_heads
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.gptq import Rounded, round_alone, round_rows, round_transposed
 from hwqat.calibration.statistics import LayerStatistics
@@ -25,7 +27,7 @@ def round_together(
     target, factor = gather(joined[None]).solve(max(one.kernels.grid.rounded_together for one in layers))
     del joined
     found, signed, start = list[Rounded](), not layers[0].positive_scales, 0
-    for (grid, transposed, _), same in groupby(layers, _form):
+    for (grid, transposed, _, head_size), same in groupby(layers, lambda one: _form(one, weights.get(one))):
         alike = list(same)
         bounds = list(accumulate((layer.out_features for layer in alike), initial=0))
         own, parts = target[:, start : start + bounds[-1]], list(map(slice, bounds, bounds[1:]))
@@ -34,19 +36,26 @@ def round_together(
             for layer, rows in zip(alike, parts, strict=True):
                 outputs = (weights.get(layer) or ErrorWeights.even(layer.out_features)).outputs
                 found.append(round_transposed(own[0, rows], factor, grid, signed, solver, outputs))
+            continue
+        by_gptq = partial(round_rows, factor=factor, grid=grid, signed=signed, solver=solver)
+        if head_size:
+            grams = [one for layer in alike if (one := weights[layer].attention_heads) is not None]
+            moved, params = round_heads(own[0], torch.cat(grams), grid, by_gptq)
         else:
-            moved, params = round_rows(own, factor, grid, signed, solver)
-            found += [(moved[rows], params.rows(rows)) for rows in parts]
+            moved, params = by_gptq(own)
+        found += [(moved[rows], params.rows(rows)) for rows in parts]
     return found
 
 
-def _form(layer: QatLinear) -> tuple[Grid, bool, QatLinear | None]:
+def _form(layer: QatLinear, weights: ErrorWeights | None) -> tuple[Grid, bool, QatLinear | None, int]:
     """Return what layers must share to be rounded as one. No block of scales may reach into the next."""
-    grid = layer.kernels.grid
+    grid, layout = layer.kernels.grid, layer.kernels.layout
+    heads = weights.attention_heads if weights and rounds_by_heads(grid, layout) else None
     return (
         grid,
-        layer.kernels.layout.groups_outputs,
+        layout.groups_outputs,
         layer if layer.out_features % grid.rows_together else None,
+        0 if heads is None else heads.shape[1],
     )
 
 

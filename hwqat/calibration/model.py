@@ -89,7 +89,10 @@ def _calibrate(
     if calls:
         layers = {f"{inner}.weight": layer for inner, layer in block.named_modules(prefix=name)}
         known = layers.keys() & found.tokens
-        weights = {layers[key]: ErrorWeights(found.tokens[key], found.outputs[key]) for key in known}
+        weights = {
+            layers[key]: ErrorWeights(found.tokens[key], found.outputs[key], found.attention_heads.get(key))
+            for key in known
+        }
         inputs, experts = calibrate_block(block, calls, inputs, weights, context, model.config.dtype)
     else:
         search_scales(block, context.solver)

@@ -1,5 +1,6 @@
 """What rounding a matrix would cost, from a few of its rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,14 @@ class SampledRows:
         shares = draws * (float(running[-1]) / count) / energy[rows]
         sample = weight[rows.to(weight.device)].to(context.device, torch.float32)
         return cls(sample, shares.to(context.device), context)
+
+    @classmethod
+    def join(cls, parts: Sequence["SampledRows"]) -> "SampledRows":
+        """Return the rows of several matrices of one width, whose losses then add up."""
+        if len(parts) == 1:
+            return parts[0]
+        weight, shares = torch.cat([one.weight for one in parts]), torch.cat([one.shares for one in parts])
+        return cls(weight, shares, parts[0].context)
 
     def losses(self, grid: Grid, importance: Tensor, signed: bool, factors: Tensor | None = None) -> Tensor:
         """Estimate the matrix's squared errors, each weighted by its row and its column's `importance`.

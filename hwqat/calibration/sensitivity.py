@@ -2,8 +2,8 @@
 
 Near the float model, the KL that an error e in a layer's output causes is half the mean of (g . e)^2, where g
 is the gradient there of a random function of the logits whose covariance is their Fisher matrix. The pass
-keeps only sums of g^2: one number for each token and one for each output. So it too can do with one block on
-the device at a time.
+keeps only sums of g^2, one for each token and one for each output, and sums of products within each attention
+head. So it too can do with one block on the device at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from hwqat.calibration.attention_heads import head_grams, head_sizes
 from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
@@ -26,7 +27,7 @@ from hwqat.models.prediction import LanguageModel, LogitTransform, Prediction
 from hwqat.terminal import progress
 
 TOKENS_A_ROUND = 4096  # whose inputs to every block wait on the host, or in the spill, for the backward pass
-KINDS = "tokens", "outputs", "grams", "experts"
+KINDS = "tokens", "outputs", "attention_heads", "grams", "experts"
 NOT_FINITE = "Calibration met activations that are not finite. Try dtype=fp32, or quant.init=rtn."
 
 
@@ -40,6 +41,8 @@ class Sensitivity:
     """For a linear layer, |g|^2 at each token, in one tensor: many small ones would pin a CPU's heap."""
     outputs: dict[str, Tensor] = field(default_factory=dict)
     """For a linear layer or an embedding, the share of the loss that each output's row has."""
+    attention_heads: dict[str, Tensor] = field(default_factory=dict)
+    """For a linear layer that feeds attention heads, the (heads, size, size) sums of `head_grams`."""
     grams: dict[str, Tensor] = field(default_factory=dict)
     """For an embedding, the (in, in) matrix H for which an error d in every row costs d.T @ H @ d / 2."""
     experts: dict[str, Tensor] = field(default_factory=dict)
@@ -198,6 +201,7 @@ class _BlockPass:
             for stack in self._stacks.values():
                 stack.requires_grad_()
             self.output = Call(self._hidden.clone(), call.args, call.kwargs).run(block)
+        self._head_sizes = head_sizes(block, name, (key.removesuffix(".weight") for key in self._layers))
 
     def backward(self, grad: Tensor, found: Sensitivity) -> Tensor:
         """Add the block's sums, given the gradient at its output, and return that at its input."""
@@ -214,7 +218,10 @@ class _BlockPass:
             own = torch.zeros_like(stack) if own is None else own
             _add(found.experts, key, self._structure.layout(key).to_rows(own).float().square().sum(0))
         for (key, (_, shape)), own in zip(self._layers.items(), grads, strict=True):
-            squares = rows(torch.zeros(shape) if own is None else own).float().square()
+            own = rows(torch.zeros(shape) if own is None else own).float()
+            if (size := self._head_sizes.get(key.removesuffix(".weight"))) and shape[-1] % size == 0:
+                _add(found.attention_heads, key, head_grams(own, size))
+            squares = own.square()
             found.tokens[key] = torch.cat([found.tokens.get(key, torch.empty(0)), squares.sum(1).to(HOST)])
             _add(found.outputs, key, squares.sum(0))
         entering: Tensor = first * counts

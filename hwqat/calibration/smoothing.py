@@ -45,10 +45,11 @@ def smoothing_factors(
     logs -= logs.mean(1, keepdim=True)
     candidates = torch.cat([0 * logs[:1], *(power * logs for power in POWERS)]).exp().clamp(1 / MOST, MOST)
     losses = torch.zeros_like(candidates[:, 0])
-    for layer in readers:
-        if not layer.kernels.layout.groups_outputs:  # else a channel has scales of its own
-            rows, signed = SampledRows.of(layer.matrix, by_row[layer], context), not layer.positive_scales
-            losses += rows.losses(layer.kernels.grid, importance / candidates**2, signed, candidates)
+    # Where groups run along the outputs, a channel has scales of its own.
+    grouped = [layer for layer in readers if not layer.kernels.layout.groups_outputs]
+    for grid, same in groupby(grouped, lambda layer: layer.kernels.grid):
+        rows = SampledRows.join([SampledRows.of(layer.matrix, by_row[layer], context) for layer in same])
+        losses += rows.losses(grid, importance / candidates**2, not grouped[0].positive_scales, candidates)
     for activations, same in groupby(readers, lambda layer: layer.kernels.activations):
         if activations:
             layers, x = list(same), next(iter(sample))[:TOKENS_AT_ONCE]
@@ -93,12 +94,12 @@ def fold(
     earlier: Sequence[nn.Module],
     output: Callable[[], Tensor],
     dtype: torch.dtype,
-) -> Tensor | None:
+) -> tuple[nn.Module, Tensor] | None:
     """Divide the input of `readers` by about `factors`, and multiply their weights to match.
 
     Which of the `earlier` modules can take the division, be it a norm or a linear layer, differs from
-    family to family. So each is tried, and kept if the block's float `output` stays the same. Returns the
-    factors that were applied, which keep a norm's weight exact in the saved `dtype`, or None.
+    family to family. So each is tried, and kept if the block's float `output` stays the same. Returns that
+    module and the factors that were applied, which keep a norm's weight exact in the saved `dtype`, or None.
     """
     before = output()
     for producer in reversed(earlier):
@@ -112,7 +113,7 @@ def fold(
             for reader in readers:
                 reader.matrix.mul_(applied)
             if (applied != 1).any() and (output() - before).norm() <= 1e-4 * before.norm():
-                return applied
+                return producer, applied
             for parameter, original in zip(changed, originals, strict=True):
                 parameter.copy_(original)
     return None

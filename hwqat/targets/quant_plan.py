@@ -14,7 +14,7 @@ from hwqat.targets.assigning import assign
 from hwqat.targets.registry import SERVED
 from hwqat.targets.saving import store_of
 
-MIN_TOKENS = 8192
+MIN_TOKENS = 4096
 MIN_TOKENS_IF_SMALL = 16384  # under a size budget or below 4 bits, where more tokens do most
 TOKENS_PER_INPUT = 4  # with fewer, compensation fits the sample and not the layer
 

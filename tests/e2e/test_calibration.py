@@ -46,7 +46,7 @@ def test_smoothing_finds_its_places_and_leaves_the_function_alone(
     )
     model = make_model(tmp_path / "source", family, **FAMILIES[family])
     quality = quantize(f"model={model}", "quant.scheme=w8a16", "quant.calibration_tokens=256").report.quality
-    assert sum(factors is not None for factors in applied) == 2 * folds
+    assert sum(folded is not None for folded in applied) == 2 * folds
     assert quality.result.kl < 1e-3
 
 
@@ -135,8 +135,8 @@ def test_a_calibrated_lora_run_saves_no_adapter_and_the_plan_says_so(run):
 
 
 @pytest.mark.default_tokens
-def test_calibration_takes_8192_tokens_and_twice_that_for_a_budget_or_below_4_bits(run):
-    for settings, tokens in ([], "8,192"), (["quant.bits=12"], "16,384"), (["quant.scheme=w3a16"], "16,384"):
+def test_calibration_takes_4096_tokens_and_more_for_a_budget_or_below_4_bits(run):
+    for settings, tokens in ([], "4,096"), (["quant.bits=12"], "16,384"), (["quant.scheme=w3a16"], "16,384"):
         assert f"up to {tokens} tokens" in run("qat", *settings, dry_run=True).report.plan.decisions["init"]
 
 

@@ -51,6 +51,11 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     for name in structure.linear:
         torch.testing.assert_close(found.tokens[f"{name}.weight"], squares[name].sum(1), **close)
         torch.testing.assert_close(found.outputs[f"{name}.weight"], squares[name].sum(0), **close)
+    by_name = dict(zip(seen, grads, strict=True))
+    for key, grams in found.attention_heads.items():
+        own = by_name[key.removesuffix(".weight")].flatten(0, 1)
+        whole, size = own.T @ (own / own.norm(dim=1, keepdim=True).clamp(min=1e-30)), grams.shape[1]
+        torch.testing.assert_close(grams[-1], whole[-size:, -size:], rtol=1e-3, atol=1e-5)
     hidden = seen[structure.head][0][0].detach().flatten(0, 1)
     expected = hidden.T @ (hidden * squares[structure.head].sum(1, keepdim=True))
     torch.testing.assert_close(found.grams[f"{structure.head}.weight"], expected, rtol=1e-3, atol=1e-4)

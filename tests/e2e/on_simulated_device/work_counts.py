@@ -1,5 +1,7 @@
 """The simulated device's count of work, and what the kernels cost by it. test_simulation.py runs these."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -8,6 +10,7 @@ from hwqat.backend import discovery
 from hwqat.calibration.block import BlockInputs, calibrate_block
 from hwqat.calibration.block_sequence import Call
 from hwqat.calibration.calibration_set import tokens_at_once
+from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
@@ -174,8 +177,17 @@ def test_calibrating_a_large_block_takes_few_launches_and_waits(
         model.get_submodule(router).register_forward_hook(
             lambda _, __, out, all=chosen: (*out[:2], all[: len(out[0])])
         )
+    weights = {
+        layer: replace(
+            ErrorWeights.even(layer.out_features),
+            attention_heads=torch.eye(config.head_dim).repeat(layer.out_features // config.head_dim, 1, 1),
+        )
+        for layer in (block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj)
+    }
     with counting(skip_above=2**15) as work:
-        _, experts = calibrate_block(block, calls, BlockInputs(hidden, hidden), {}, context, torch.bfloat16)
+        _, experts = calibrate_block(
+            block, calls, BlockInputs(hidden, hidden), weights, context, torch.bfloat16
+        )
     assert (experts.total, experts.unreached) == (sizes.get("num_experts", 0), 0)
     assert work.launches.total() <= launches
     assert work.waits.total() <= waits
