@@ -205,8 +205,8 @@ class ModelKernels:
     as `packed_linear` does. Either may be transposed, and both may be rounded to 8 bits, in groups of at most
     128. It writes `self` text, except under `dtype=fp32`."""
     int8_matmul: Matmul | None = None
-    """Compute `a @ b` of the compute dtype, with the same rounding. It measures sensitivity, except under
-    `dtype=fp32`. Under `dtype=int16` it also computes the gradients of `quant.backward=auto`."""
+    """Compute `a @ b` of the compute dtype, with the same rounding. It measures sensitivity and computes the
+    gradients of `quant.backward=auto`, except under `dtype=fp32`. Offer it only where it is the faster."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -200,7 +200,7 @@ class Quantization(Kernels):
     init: Literal["auto", "rtn", "calibrated"] = "auto"
     """How the codes start. rtn rounds to nearest, and calibrated fits them to data. auto prefers that."""
     calibration_tokens: Positive | None = None
-    """Tokens to calibrate on. null means 8192, or more with a budget, below 4 bits or for wide models."""
+    """Tokens to calibrate on. null means 4096, or more with a budget, below 4 bits or for wide models."""
     positive_scales: bool = False
     """Keep the scales positive and in bf16, which is all that ExecuTorch's XNNPACK takes."""
     skip: Names = []
@@ -243,8 +243,8 @@ class TrainedQuantization(Quantization):
     start_step: Count = 0
     """Steps to train in float before quantization starts."""
     backward: Literal["auto", "exact", "int8"] = "auto"
-    """How gradients are computed. exact uses the run's dtype. auto is the same, except that under dtype=int16
-    it rounds their operands to int8 in groups. int8 uses integers for w4a8 and w8a8 layers in any dtype."""
+    """How gradients are computed. exact uses the run's dtype. auto rounds their operands to int8 in groups
+    if that is faster, except under dtype=fp32. int8 uses integers for w4a8 and w8a8 layers in any dtype."""
     learn: Literal["auto", "weights", "scales", "units", "gains"] = "auto"
     """What is trained. All but weights keep the codes fixed: scales trains each group's scale, units a factor
     for each block of scales, and gains one for each row. The first two also train norms and biases."""

@@ -210,8 +210,8 @@ class Grid(ABC):
         bits = self.packed_bits
 
         def codes(rows: slice) -> Tensor:
-            parts = [(packed[rows] >> bits * number) & (2**bits - 1) for number in range(8 // bits)]
-            return self.from_indexes(torch.cat(parts, 1)[:, :width].contiguous())
+            parts = [packed[rows], *(packed[rows] >> bits * number for number in range(1, 8 // bits))]
+            return self.from_indexes(torch.cat(parts, 1)[:, :width] & (2**bits - 1))
 
         return by_rows(codes, packed)
 

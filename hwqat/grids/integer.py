@@ -30,7 +30,8 @@ class IntegerGrid(Grid):
         return (codes.short() - int(self.limits[0])).to(torch.uint8)
 
     def from_indexes(self, indexes: Tensor) -> Tensor:
-        return (indexes.short() + int(self.limits[0])).to(torch.int8)
+        wide = torch.int16 if self.packed_bits == 8 else torch.int8
+        return indexes.to(wide).add_(int(self.limits[0])).to(torch.int8)
 
     def _search_start(self, groups: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
         # There is one more negative code than positive. A signed scale gives it to the extreme weight.

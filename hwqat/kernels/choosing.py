@@ -76,7 +76,7 @@ class KernelChooser:
     @cached_property
     def gradient_matmul(self) -> Matmul:
         """The matmul for the gradients of quantized layers and of the head's weight."""
-        return self.int8_matmul if self.rounds_gradients and self.is_int16 else self.matmul
+        return self.int8_matmul if self.rounds_gradients else self.matmul
 
     @cached_property
     def solver(self) -> Solver:

@@ -91,13 +91,15 @@ def test_training_in_int16_follows_fp32_and_either_resumes_the_other(run, wide):
 
 
 @pytest.mark.parametrize("backward", ["auto", "exact"])
-@pytest.mark.parametrize("scheme", ["w4a8", "q4_0"])
-def test_only_auto_takes_gradients_in_int8_and_they_stay_close(wide, scheme, backward):
+@pytest.mark.parametrize(("scheme", "dtype"), [("w4a8", "int16"), ("q4_0", "int16"), ("w4a8", "bf16")])
+def test_only_auto_takes_gradients_in_int8_and_they_stay_close(wide, scheme, dtype, backward):
+    if not on_cpu(dtype).model_kernels.int8_matmul:
+        pytest.skip("int8 is not faster here")
     source, found = ModelSource(wide), []
     config = TrainedQuantization(scheme=scheme, init="rtn", backward=backward)
     batch = Batch.of([Sample.of(row) for row in IDS.tolist()], HOST, False)
     for rounds_gradients in False, config.rounds_gradients:
-        context = DeviceContext.open(select("cpu"), log := PlanLog(), "int16", True, rounds_gradients)
+        context = DeviceContext.open(select("cpu"), log := PlanLog(), dtype, True, rounds_gradients)
         setup = ModelSetup(source, context, torch.float32, quant=plan_quantization(source, config, log))
         model = setup.build(read_weights(source))
         (loss := Labels()(model, None, batch)["loss"]).backward()

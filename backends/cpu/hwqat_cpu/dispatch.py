@@ -99,7 +99,7 @@ def all_quant_kernels(
     by_range, in_lines = scheme.scales == "range", group % 8 == 0 and group <= MAX_GROUP
     integer, in_fp32 = scheme.activations is not None, dtype == torch.float32
     always_packed &= integer or in_fp32
-    rounds_codes = in_fp32 and (group == width or group % 16 == 0)
+    rounds_codes = group == width or group % 16 == 0
     packer = partial(PackedLayer, quantizer=quantizer, matmul=matmul, always_packed=always_packed)
     matmuls, on_grid = (
         Matmuls(library, scheme, dtype),
