@@ -16,7 +16,9 @@ NAMES = {
     "trained": "training",
 }
 NO_GAP = 1e-7  # a KL that fp32 cannot tell from zero
-NOISE = 1.02  # a ratio of two scores that a few thousand tokens cannot tell from 1
+# The ratios of two scores that a few thousand tokens cannot tell from 1. Where activations are rounded, the
+# least change of a weight rounds them all anew, which moves a KL by about 2% either way.
+KL_NOISE, PERPLEXITY_NOISE = 1.05, 1.02
 TRAINING_SLACK = 1.01  # a short training gains less than the validation rows can resolve
 PREFERENCE_SLACK = 2  # preference training lowers the likelihood even of the chosen responses
 Models = Mapping[Stage, Measured]
@@ -66,21 +68,21 @@ def warnings(plan: RunPlan, models: Models, shipped: Stage, path: Path, quality:
 
 def _imitation_harm(plan: RunPlan, models: Models, shipped: Stage) -> Iterator[str]:
     kls = {stage: max(one.validation_kl or 0, NO_GAP) for stage, one in models.items()}
-    if kls.get("calibrated", 0) > NOISE * kls["ptq"]:
+    if kls.get("calibrated", 0) > KL_NOISE * kls["ptq"]:
         yield (
             f"Calibration did harm: on the validation text its KL is {kls['calibrated']:.3g}, against plain "
             f"rounding's {kls['ptq']:.3g}. More varied data.train may help, and quant.init=rtn leaves it out."
         )
-    if kls.get("trained", 0) > NOISE * kls[shipped]:
+    if kls.get("trained", 0) > KL_NOISE * kls[shipped]:
         yield (
             f"Training did harm: on the validation text it ends at a KL of {kls['trained']:.3g}, against "
             f"{kls[shipped]:.3g} from {NAMES[shipped]}. {_advice(plan)}"
         )
-    if kls[plan.stages[-1]] > NOISE * kls[shipped]:
+    if kls[plan.stages[-1]] > KL_NOISE * kls[shipped]:
         yield f"So the saved model is the one from {NAMES[shipped]}."
     reported = {stage: one.score.kl for stage, one in models.items() if one.score and one.score.kl}
     closest = min(reported, key=reported.__getitem__, default=shipped)
-    if reported.get(shipped, 0) > max(NOISE * reported.get(closest, 0), NO_GAP):
+    if reported.get(shipped, 0) > max(KL_NOISE * reported.get(closest, 0), NO_GAP):
         yield (
             f"The saved model was the best on the validation text, but on the report's text {NAMES[closest]} "
             "came closer. With more rows like the report's, in data.eval or data.train, the run can "
@@ -95,7 +97,7 @@ def _learning_harm(plan: RunPlan, quality: Quality | None) -> Iterator[str]:
     starts = {"calibrated": quality.calibrated, "ptq": quality.ptq, "float": quality.float}
     stage, start = next((stage, score) for stage, score in starts.items() if score)
     if quality.result.perplexity > start.perplexity * (
-        PREFERENCE_SLACK if plan.training.objective.pairs else NOISE
+        PREFERENCE_SLACK if plan.training.objective.pairs else PERPLEXITY_NOISE
     ):
         yield (
             f"Training did harm: the held-out perplexity is {quality.result.perplexity:.4g}, against "
