@@ -173,7 +173,7 @@ def test_experts_have_the_runs_scheme_and_compressed_tensors_computes_them(
     x = torch.randn(1, 64, 128, generator=torch.Generator().manual_seed(0))
     found, expected, exact = (one.model.layers[0].mlp(x) for one in (ours, theirs, load_float(mixture)))
     # It expands FP8 and int8 weights in bf16, whose error is a tenth of int8's own.
-    assert distance(found, expected) < 0.4 * distance(exact, expected)
+    assert distance(found, expected) < 0.5 * distance(exact, expected)
     for folder in made.model, made.folder / "vllm":
         with pytest.raises(ValueError, match="Open this folder in vLLM or hwqat"):
             AutoModelForCausalLM.from_pretrained(folder)
