@@ -77,14 +77,14 @@ def calibrate_block(
     memory, count = context.memory, len(inputs.float_inputs)
     probe = calls[0].given(inputs.float_inputs.stored[0][:1, :PROBE_TOKENS], context.device)
     groups, fast = _find_siblings(block, probe, context), with_kernels(block, context)
-    layers = (layer for siblings in groups for layer in siblings.layers)
+    layers = [layer for siblings in groups for layer in siblings.layers]
     weights: dict[nn.Module, ErrorWeights] = {
         layer: known.get(layer) or ErrorWeights.even(layer.out_features) for layer in layers
     }
     passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
     passes.find_last_layers(probe)
     with _in_fp32(block):
-        writers = passes.stream_writers(block, probe)
+        writers = sorted(passes.stream_writers(block, probe), key=layers.index)
     stream = ResidualStream(writers, inputs.float_inputs, inputs.quantized_inputs, memory)
     with ExitStack() as hooks, stream.recording(), context.autocast():
         for siblings in groups:
@@ -142,7 +142,7 @@ def _round_siblings(
         passes.run()
     is_followed = [x.shape[:-1].numel() for x in seen.stored] == floats.lengths
     first, lengths = siblings.layers[0], floats.lengths
-    writes_stream = is_followed and siblings.layers == [first] and stream.is_written_by(first)
+    writes_stream = is_followed and siblings.layers == [first] and first in stream.writers
 
     if storing := [layer for layer in siblings.layers if layer.kernels.grid.stores_input_scale]:
         scale = agreed(lambda: input_scale(storing[0].kernels, seen))
@@ -152,14 +152,14 @@ def _round_siblings(
     def gather(layers: list[QatLinear], matrices: Tensor) -> LayerStatistics:
         sums = LayerStatistics(matrices, context, strength=strength_for(layers[0].kernels.grid))
         tokens = joint_token_weights([weights[layer] for layer in layers], lengths)
-        if writes_stream:
-            for x, wanted, own in zip(seen, stream.wanted(first), tokens, strict=True):
-                wanted = wanted if first.bias is None else wanted - first.bias
-                sums.add_with_outputs(first.round_input(rows(x)), wanted, own)
-            return sums
+        gaps = stream.gaps()
         for x, f, own in zip(seen if is_followed else floats, floats, tokens, strict=True):
             f = f if siblings.factors is None else f / siblings.factors
-            sums.add(layers[0].round_input(rows(x) if is_followed else f), f, own)
+            x = layers[0].round_input(rows(x) if is_followed else f)
+            if writes_stream:
+                sums.add_with_gaps(x, f, next(gaps), own)
+            else:
+                sums.add(x, f, own)
         return sums
 
     def rounded(layers: list[QatLinear]) -> list[Rounded]:

@@ -34,7 +34,7 @@ class Passes:
         self._block, self._calls, self._count, self._context = block, calls, count, context
         self._finished: dict[str, tuple[ActivationStore, int | None]] = {}
         """Each one's outputs, and if it returns a tuple, how many Nones follow them."""
-        self._ends: dict[nn.Module, tuple[str, int | None]] = {}
+        self._ends: dict[QatLinear, tuple[str, int | None]] = {}
         """The layers whose output a part returns as it is, with the part's name and its Nones."""
 
     def find_last_layers(self, probe: Call) -> None:
@@ -56,7 +56,7 @@ class Passes:
                 if isinstance(layer, QatLinear) and identities.get(layer) == identities[part]:
                     self._ends[layer] = name, _nones(outputs[part][0])
 
-    def stream_writers(self, block: nn.Module, probe: Call) -> list[nn.Module]:
+    def stream_writers(self, block: nn.Module, probe: Call) -> list[QatLinear]:
         """Return the layers that end a part, if the block only adds its parts' outputs to its input.
 
         `block` is the twin without the backend's kernels, which computes in fp32.
@@ -77,7 +77,7 @@ class Passes:
             return []
         return [layer for layer, (name, _) in self._ends.items() if name in dict(added)]
 
-    def finish(self, layer: nn.Module, inputs: ActivationStore) -> ActivationStore | None:
+    def finish(self, layer: QatLinear, inputs: ActivationStore) -> ActivationStore | None:
         """If a newly rounded layer ends a part, return that part's outputs for the layer's `inputs`."""
         name, nones = self._ends.get(layer, ("", None))
         if name and len(inputs) == self._count and _is_rounded(self._block.get_submodule(name)):

@@ -4,7 +4,7 @@ Such a layer can undo more than the errors in its own input: it can also take ba
 earlier layers have left in the stream.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,13 +21,14 @@ class ResidualStream:
 
     def __init__(
         self,
-        writers: Iterable[nn.Module],
+        writers: Sequence[nn.Module],
         exact: ActivationStore,
         rounded: ActivationStore,
         memory: MemoryPlan,
     ) -> None:
-        """Start at the block's inputs. The outputs of the `writers` are added to the stream as they are."""
-        self._added = {layer: memory.activations() for layer in writers}
+        """Start at the block's inputs. The `writers` add their outputs to the stream, in that order."""
+        self.writers = writers
+        self._added = {layer: memory.activations() for layer in writers[:-1]}
         self._inputs, self._memory = (exact, rounded), memory
         self._gaps: ActivationStore | None = None
 
@@ -39,20 +40,16 @@ class ResidualStream:
                 hooks.enter_context(layer.register_forward_hook(partial(_keep, added)))
             yield
 
-    def is_written_by(self, layer: nn.Module) -> bool:
-        return layer in self._added and len(self._added[layer]) == len(self._inputs[0])
-
-    def wanted(self, layer: nn.Module) -> Iterator[Tensor]:
-        """Yield for each batch the (tokens, out) output by which a writer would close the gap."""
-        gaps = self._gaps or (exact.float() - rounded for exact, rounded in zip(*self._inputs, strict=True))
-        return (rows(gap) + added for gap, added in zip(gaps, self._added[layer], strict=True))
+    def gaps(self) -> Iterator[Tensor]:
+        """Yield for each batch the (tokens, width) float stream less the quantized one."""
+        pairs = zip(*self._inputs, strict=True)
+        return map(rows, self._gaps or (exact.float() - rounded for exact, rounded in pairs))
 
     def advance(self, layer: nn.Module, outputs: ActivationStore | None) -> None:
         """Go past a writer, given what it adds now that it is rounded, if that is known."""
-        if outputs and len(self._added) > 1:
-            pairs = zip(self.wanted(layer), outputs, strict=True)
-            self._gaps = self._memory.activations(wanted - rows(given) for wanted, given in pairs)
-        del self._added[layer]
+        if (added := self._added.pop(layer, None)) and outputs:
+            parts = zip(self.gaps(), added, outputs, strict=True)
+            self._gaps = self._memory.activations(gap + exact - rows(given) for gap, exact, given in parts)
 
 
 def _keep(added: ActivationStore, _: nn.Module, __: Any, output: Tensor) -> None:

@@ -7,7 +7,7 @@ head. So it too can do with one block on the device at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hwqat.calibration.attention_heads import head_grams, head_sizes
 from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
+from hwqat.calibration.copies import saving_originals
+from hwqat.calibration.fisher import fisher_draw, sample_vocabulary
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
 from hwqat.kernels.device import HOST
@@ -65,9 +67,10 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
     memory = blocks.model.context.memory
     found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
     rounds = list(_rounds(batches))
-    held = [*map(blocks.float_block, blocks.names)] if memory.holds_blocks else None
+    is_held = memory.keeps_graph and blocks.model.context.device != HOST
+    held = {name: blocks.float_block(name) for name in blocks.names if is_held}
     leads = rounds[:: collectives.size()]  # only the lead shows its progress
-    steps = sum(map(len, leads)) if held else 2 * len(leads) * len(blocks.names)
+    steps = sum(map(len, leads)) if memory.keeps_graph else 2 * len(leads) * len(blocks.names)
     with progress("Measuring sensitivity", steps) as advance:
         for part in collectives.shared(partial(_measure_round, blocks, batches, held, advance), rounds):
             for key, weights in part.tokens.items():
@@ -83,13 +86,13 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
 def _measure_round(
     blocks: BlockSequence,
     batches: Sequence[Inputs],
-    held: Sequence[nn.Module] | None,
+    held: Mapping[str, nn.Module],
     advance: Callable[[str], None],
     numbers: range,
 ) -> Sensitivity:
     found, noise = Sensitivity(0), torch.Generator().manual_seed(numbers.start)
     own = [batches[number] for number in numbers]
-    if held is None:
+    if not blocks.model.context.memory.keeps_graph:
         blocks.model.context.memory.release(keeps=False)  # the round's states take that room, in the spill
         reached = _block_by_block(blocks, own, found, noise, advance)
     else:
@@ -106,16 +109,21 @@ def _measure_round(
 def _whole_batch(
     blocks: BlockSequence,
     inputs: Inputs,
-    held: Sequence[nn.Module],
+    held: Mapping[str, nn.Module],
     head: Tensor,
     found: Sensitivity,
     noise: torch.Generator,
 ) -> tuple["_Ends", Tensor]:
-    """Add one batch's sums, with every block `held` on the device. Return the gradient at the first."""
+    """Add one batch's sums from one forward pass, and return the gradient at the first block's input.
+
+    An accelerator has every block `held`. The host has the stored weights, and widens them in each pass.
+    """
     calls, passes = blocks.calls(inputs), list[_BlockPass]()
     hidden = calls[0].hidden
-    for name, block, call in zip(blocks.names, held, calls, strict=True):
-        passes.append(_BlockPass(blocks, name, block, call.given(hidden, blocks.model.context.device)))
+    for name, call in zip(blocks.names, calls, strict=True):
+        block = held[name] if held else blocks.float_block(name)
+        with nullcontext() if held else saving_originals(block, blocks.blocks[name]):
+            passes.append(_BlockPass(blocks, name, block, call.given(hidden, blocks.model.context.device)))
         hidden = passes[-1].output.detach()
     end = _Ends(blocks, inputs, hidden)
     grad = end.from_head(head, found, noise)
@@ -273,15 +281,19 @@ class _Ends:
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
         for chunk in prediction.chunks():
             logits = prediction.logits(chunk)
-            drawn = fisher_draw(logits, noise).mul_(transform.scale)
+            words, chances = sample_vocabulary(logits, noise)
+            logits = logits.index_select(1, words)
+            drawn = fisher_draw(logits - chances.log(), noise).mul_(transform.scale)
             if in_images.any():  # what a model predicts there, it never learnt
                 drawn *= ~in_images[chunk, None]
             if transform.cap is not None:
                 drawn *= 1 - (logits / transform.cap).square()
-            grad[chunk] = context.matmul(drawn.to(context.dtype), weight)
+            grad[chunk] = context.matmul(drawn.to(context.dtype), weight.index_select(0, words))
             x, squares = hidden[chunk].float(), drawn.square_()
             _add(found.grams, key, (x * squares.sum(1, keepdim=True)).T @ x)
-            _add(found.outputs, key, x.square().sum(1) @ squares)
+            _add(
+                found.outputs, key, x.new_zeros(len(weight)).index_add_(0, words, x.square().sum(1) @ squares)
+            )
             del logits, drawn, squares  # before the next chunk's are made
         return torch.autograd.grad(self._final, self._last, grad.to(self._final))[0]
 
@@ -300,17 +312,3 @@ class _Ends:
 
     def _key(self, embedding: str) -> str:
         return self._model.structure.ties.get(f"{embedding}.weight", f"{embedding}.weight")
-
-
-def fisher_draw(logits: Tensor, noise: torch.Generator) -> Tensor:
-    """Return for each token a random vector whose covariance is diag(p) - p @ p.T, with p the softmax.
-
-    The gradient for a label drawn from p has that covariance too, but it is tiny at most tokens and large at
-    a few. Random signs give each token close to its due weight.
-    """
-    roots, (count, width) = logits.softmax(-1).sqrt_(), logits.shape
-    signs = torch.empty(2 * width).bernoulli_(0.5, generator=noise).mul_(2).sub_(1).to(roots.device)
-    starts = torch.randint(width, (count,), generator=noise).tolist()
-    # A window for each token. Some devices would copy an unfolded view whole: the vocabulary squared.
-    drawn = torch.stack([signs[start : start + width] for start in starts]).mul_(roots)
-    return drawn.addcmul_(roots.square_(), drawn.sum(-1, keepdim=True), value=-1)

@@ -46,19 +46,17 @@ class LayerStatistics:
             return
         if self._drift is None:
             self._drift = self._gram.new_zeros((self._matrices if self._projects else self._gram).shape)
-        gaps = (f - x).to(context.dtype)
-        if self._projects:
-            gaps = context.matmul(gaps, self._matrices[matrix].to(context.dtype).T)
+        gaps = self._projected(f - x, matrix) if self._projects else (f - x).to(context.dtype)
         context.solver.add_products(self._drift[matrix], gaps.contiguous(), x, weights)
 
-    def add_with_outputs(self, x: Tensor, wanted: Tensor, weights: Tensor) -> None:
-        """Add inputs of the only matrix, with the (tokens, out) outputs that it should give for them.
+    def add_with_gaps(self, x: Tensor, f: Tensor, gaps: Tensor, weights: Tensor) -> None:
+        """Add inputs of the only matrix, which should give its float outputs plus the (tokens, out) `gaps`.
 
-        Much of what those outputs hold may not follow from x, so `solve` fits only the share that does.
+        Much of what those gaps hold may not follow from x, so `solve` fits only the share that does.
         """
         context, weights = self._context, weights.to(x.device)
         self.add(x := x.to(context.dtype).contiguous(), None, weights)
-        gaps = (wanted - context.matmul(x, self._matrices[0].to(x.dtype).T)).to(x.dtype)
+        gaps = self._projected(f - x, 0).add_(gaps)
         some = gaps[:, :: max(1, gaps.shape[1] // COMPARED_ROWS)].clone(memory_format=torch.contiguous_format)
         some[len(some) // 2 :].neg_()
         if self._drift is None or self._noise is None:
@@ -68,6 +66,11 @@ class LayerStatistics:
             self._projects = True
         context.solver.add_products(self._drift[0], gaps, x, weights)
         context.solver.add_products(self._noise[0], some, x, weights)
+
+    def _projected(self, gaps: Tensor, matrix: int) -> Tensor:
+        """Return what gaps in the inputs do to the outputs. int8 is enough, as it errs by a share of them."""
+        dtype = self._context.dtype
+        return self._context.kernels.int8_matmul(gaps.to(dtype), self._matrices[matrix].to(dtype).T)
 
     def solve(self, together: int = 1) -> tuple[Tensor, Factor]:
         """Return the weights that best give the float outputs from x, and the Gram matrices' factor.

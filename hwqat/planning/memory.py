@@ -21,7 +21,7 @@ def _placed(
 ) -> tuple[ModelSetup, dict[str, float]]:
     """Return the setup with the quickest memory plan that fits, and the peak of each stage under that.
 
-    `step` is the peak of a training step. Holding all blocks, and on a CPU the whole float model, gain too
+    `step` is the peak of a training step. Keeping a graph, and on a CPU the whole float model, gain too
     little to be worth a peak that the run would not have anyway. They are worth it only beside training, with
     plenty to spare and no layer packed to save memory.
     """
@@ -30,7 +30,10 @@ def _placed(
     anyway = step or room.process + max(stage_bytes(setup, streamed, measures).values(), default=0)
     cheap = min(room.size, max(anyway, room.size / 4 if step and not setup.packs_base else 0))
     usual = streamed if is_host and setup.sharding else whole
-    options = [(replace(usual, holds_blocks=True), cheap), (usual, cheap if is_host else room.size)]
+    # The graph of a scan is many times the size of its layers' inputs and outputs.
+    with_graphs = () if setup.source.structure.is_recurrent else (usual, streamed) if is_host else (usual,)
+    options = [(replace(one, keeps_graph=True), cheap) for one in with_graphs]
+    options.append((usual, cheap if is_host else room.size))
     for memory in (streamed,) if is_host else (whole,) if setup.sharding else (whole, streamed):
         options += [(memory, room.size), (replace(memory, spills_activations=True), room.size)]
     for memory, most in options:

@@ -80,10 +80,9 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     if tokens:
         block = 4 * (sizes.parameters + 3 * sizes.stack)  # a stack's gradient or rounded copy is made whole
         backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        held = len(structure.blocks) * (
-            4 * sizes.parameters + itemsize * batch * (sizes.inputs + sizes.outputs)
-        )
-        stages["measuring sensitivity"] = block + backward + held * memory.holds_blocks
+        graph = len(structure.blocks) * itemsize * batch * (sizes.inputs + sizes.outputs)
+        graph += 4 * (sizes.experts if is_host else sizes.in_blocks)
+        stages["measuring sensitivity"] = block + backward + graph * memory.keeps_graph
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
         # Eight hidden states wait, and each layer's input in the float model. Siblings share theirs.
         waiting = tokens * (8 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)

@@ -105,7 +105,8 @@ def test_wanted_outputs_are_fitted_only_as_far_as_they_follow_from_the_inputs(fo
     x, change = torch.randn(8000, 96, generator=random), torch.randn(32, 96, generator=random)
     more = x @ change.T if follows else (x @ change.T)[torch.randperm(8000, generator=random)]
     sums = LayerStatistics(WEIGHT[None], on_cpu("fp32"))
-    sums.add_with_outputs(x, x @ WEIGHT.T + more, torch.ones(8000))
+    f = x + x.roll(1, 1)
+    sums.add_with_gaps(x, f, more - (f - x) @ WEIGHT.T, torch.ones(8000))
     assert least <= (sums.solve()[0][0] - WEIGHT).norm() / change.norm() <= most
 
 

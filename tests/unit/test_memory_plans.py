@@ -13,7 +13,7 @@ from hwqat import host
 from hwqat.backend.discovery import select
 from hwqat.backend.facade import Backend
 from hwqat.backend.hook_results import MemoryStats
-from hwqat.calibration.sensitivity import fisher_draw
+from hwqat.calibration.fisher import fisher_draw
 from hwqat.config.schema import Lora
 from hwqat.kernels.device import DeviceContext
 from hwqat.pipeline.model_setup import ModelSetup

@@ -1,12 +1,15 @@
 """The backward pass a block at a time, against autograd on the whole model."""
 
 from dataclasses import replace
+from math import nan
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from hwqat.calibration import sensitivity
+from hwqat.calibration import fisher, sensitivity
 from hwqat.calibration.block_sequence import BlockSequence
+from hwqat.calibration.copies import float_copy, saving_originals
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
@@ -18,14 +21,43 @@ FAMILIES = {"llama": {}, "gemma2": {"head_dim": 16, "final_logit_softcapping": 2
 
 def test_the_draws_have_the_fisher_matrix_as_their_covariance():
     logits, noise = torch.tensor([2.0, 0.5, 0.0, -1.0, 1.0]), torch.Generator().manual_seed(0)
-    drawn = torch.cat([sensitivity.fisher_draw(logits.expand(2, 5), noise) for _ in range(4000)])
+    drawn = torch.cat([fisher.fisher_draw(logits.expand(2, 5), noise) for _ in range(4000)])
     p = logits.softmax(0)
     torch.testing.assert_close(drawn.T @ drawn / len(drawn), p.diag() - p.outer(p), atol=0.01, rtol=0)
+
+
+def test_a_small_sample_of_the_vocabulary_gives_each_token_its_sensitivity():
+    random = torch.Generator().manual_seed(0)
+    logits = 1.5 * torch.randn(32, 20_000, generator=random) - torch.arange(1, 20_001).log()
+    head = torch.randn(20_000, 16, generator=random) * torch.linspace(1, 3, 20_000)[:, None]
+
+    def spread(logits, head):
+        return logits.softmax(-1) @ head.square().sum(1) - (logits.softmax(-1) @ head).square().sum(1)
+
+    words, chances = fisher.sample_vocabulary(logits, random)
+    assert len(words) < 2500
+    found = spread(logits[:, words] - chances.log(), head[words])
+    torch.testing.assert_close(found, spread(logits, head), rtol=0.15, atol=0)
+    logits[3, 5] = nan
+    assert 5 in fisher.sample_vocabulary(logits, random)[0]
+
+
+def test_a_graph_gives_the_same_gradient_without_keeping_the_widened_weights():
+    layers = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3)).bfloat16()
+    x, copied = torch.randn(5, 6, requires_grad=True), float_copy(layers, on_cpu())
+    (expected,) = torch.autograd.grad(copied(x).sum(), x)
+    with saving_originals(copied, layers):
+        total = copied(x).sum()
+    widened = StorageWeakRef(copied[2].weight.untyped_storage())
+    del copied
+    assert widened.expired()
+    assert torch.autograd.grad(total, x)[0].equal(expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch, family):
     monkeypatch.setattr(sensitivity, "fisher_draw", lambda logits, _: logits.softmax(-1) - 0.002)
+    monkeypatch.setattr(fisher, "SURELY_SAMPLED", 1e-9)
     monkeypatch.setattr(sensitivity, "TOKENS_A_ROUND", 40)
     source = ModelSource(make_model(tmp_path, family, tie_word_embeddings=False, **FAMILIES[family]))
     ids = torch.randint(2, 320, (6, 10), generator=torch.Generator().manual_seed(0))
@@ -33,7 +65,7 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     with torch.no_grad():
         blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
         found = sensitivity.measure_sensitivity(blocks, batches)
-        context = replace(on_cpu(), memory=replace(on_cpu().memory, holds_blocks=True))
+        context = replace(on_cpu(), memory=replace(on_cpu().memory, keeps_graph=True))
         held = sensitivity.measure_sensitivity(
             BlockSequence.of(LanguageModel(model, source, context), batches), batches
         )

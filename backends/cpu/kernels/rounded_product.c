@@ -23,6 +23,7 @@
 #define LENGTH_16 32760.f
 #define LENGTH_8 178.f
 #ifdef SATURATING_DOT
+#define LARGEST_16 16380.f /* so that two terms add up in 16 bits; see add_pairs */
 #define LARGEST_8 90
 #define ZERO_8 90 /* what the right operand's codes have added */
 #else
@@ -125,14 +126,24 @@ INLINE uints rounded(floats x, floats inverse, float zero) {
 /* These two write every second vector of a run's rows, from every second vector of x. */
 INLINE void round_to_16(ints *to, const floats *x, i64 terms) {
     floats squares[4] = {splat(TINY * TINY)};
+    ints top = {0}, start = {0};
     for (i64 k = 0; k < terms; k += 4)
-        for_unrolled (int i = 0; i < 4; i++) squares[i] = madd(x[2 * (k + i)], x[2 * (k + i)], squares[i]);
-    const floats scale = root(squares[0] + squares[1] + squares[2] + squares[3]) / LENGTH_16,
-                 inverse = 1 / scale;
-    to[0] = (ints)scale, to[2] = (ints){0};
-    for (i64 k = 0; k < terms; k += 2)
-        to[4 + k] =
-            (ints)((rounded(x[2 * k], inverse, 0) & 0xffff) | rounded(x[2 * k + 2], inverse, 0) << 16);
+        for_unrolled (int i = 0; i < 4; i++)
+            top = greater(top, x[2 * (k + i)]), squares[i] = madd(x[2 * (k + i)], x[2 * (k + i)], squares[i]);
+    floats scale = root(squares[0] + squares[1] + squares[2] + squares[3]) / LENGTH_16;
+#ifdef SATURATING_DOT
+    scale = larger((floats)top / LARGEST_16, scale);
+#endif
+    const floats inverse = 1 / scale;
+    for (i64 k = 0; k < terms; k += 4) {
+        for_unrolled (int i = 0; i < 4; i += 2)
+            to[4 + k + i] = (ints)((rounded(x[2 * (k + i)], inverse, 0) & 0xffff) |
+                                   rounded(x[2 * (k + i) + 2], inverse, 0) << 16);
+#ifdef SATURATING_DOT
+        start -= (ints)_mm256_madd_epi16((__m256i)to[4 + k], (__m256i)to[6 + k]);
+#endif
+    }
+    to[0] = (ints)scale, to[2] = start;
 }
 
 INLINE void round_to_8(ints *to, const floats *x, i64 terms, int is_right) {
@@ -200,11 +211,33 @@ INLINE ints add_terms(ints sum, ints left, ints right, int bits) {
 #endif
 }
 
+#ifdef SATURATING_DOT
+/* Add two words' products by Winograd's inner product: (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1.
+ *
+ * The sums start from minus the last two, and may wrap on the way. That takes as many instructions as the
+ * plain products, but half as many multiplications, for which AMD before Zen 3 has only one unit. */
+INLINE void add_pairs(ints sums[ROWS][2], const int32_t *a, const ints *b) {
+    const ints columns[4] = {b[0], b[1], b[2], b[3]};
+    for_unrolled (int r = 0; r < ROWS; r++) {
+        const __m256i first = _mm256_set1_epi32(a[r]), second = _mm256_set1_epi32(a[LINES + r]);
+        for_unrolled (int v = 0; v < 2; v++)
+            sums[r][v] = add_terms(sums[r][v], (ints)_mm256_add_epi16(first, (__m256i)columns[2 + v]),
+                                   (ints)_mm256_add_epi16(second, (__m256i)columns[v]), 16);
+    }
+}
+#endif
+
 /* Add one run's sums for the ROWS lines from `a` on. */
 INLINE void tile(floats out[ROWS][2], const int32_t *a, const ints *b, i64 words, int bits) {
     ints sums[ROWS][2];
     for_unrolled (int r = 0; r < ROWS; r++) sums[r][0] = sums[r][1] = a[LINES + r] - (ints){0};
-    for (i64 k = 2; k < 2 + words; k += 4)
+    i64 k = 2;
+#ifdef SATURATING_DOT
+    for_unrolled (int r = 0; bits == 16 && r < ROWS; r++) sums[r][0] += b[2], sums[r][1] += b[3];
+    for (; bits == 16 && k < 2 + words; k += 4)
+        for_unrolled (int i = 0; i < 4; i += 2) add_pairs(sums, a + (k + i) * LINES, b + 2 * (k + i));
+#endif
+    for (; k < 2 + words; k += 4)
         for_unrolled (int i = 0; i < 4; i++) {
             const ints columns[2] = {b[2 * (k + i)], b[2 * (k + i) + 1]};
             for_unrolled (int r = 0; r < ROWS; r++) {
