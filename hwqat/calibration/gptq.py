@@ -14,6 +14,7 @@ from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.solver import MOST_COLUMNS, Solver
 
 SEARCHED_AT_ONCE = 8
+TURNS_A_PANEL = 8  # of the kernel. They share the launches that gather their scales and store their errors
 
 Rounded = tuple[Tensor, QuantParams]
 """Each weight as it stood when it was rounded, which gives its code, and the scales."""
@@ -34,8 +35,11 @@ def round_rows(matrices: Tensor, factor: Factor, grid: Grid, signed: bool, solve
     by_group = torch.stack([part.view(count, height, groups).mT for part in parts]).flatten(1, 2)
     places = factor.order // (width // groups) + groups * torch.arange(count, device=matrices.device)[:, None]
 
-    def params_of(inputs: slice, _: Tensor) -> tuple[Tensor, Tensor | None]:
-        scales, *zeros = by_group[:, places[:, inputs]].contiguous()
+    panels = (by_group[:, some] for some in places.split(TURNS_A_PANEL * MOST_COLUMNS, 1))
+    turns = (turn for panel in panels for turn in panel.split(MOST_COLUMNS, 2))
+
+    def params_of(_: Tensor) -> tuple[Tensor, Tensor | None]:
+        scales, *zeros = (part.contiguous() for part in next(turns))
         return scales, next(iter(zeros), None)
 
     return _compensate(matrices, factor, grid, solver, params_of, MOST_COLUMNS).flatten(0, 1), params
@@ -55,7 +59,7 @@ def round_transposed(
     """Round an (out, in) weight into an (in, out) one, whose groups run along the weighted `outputs`."""
     importance, found = normalize_weights(outputs).to(matrix.device), []
 
-    def search(_: slice, moved: Tensor) -> tuple[Tensor, Tensor | None]:
+    def search(moved: Tensor) -> tuple[Tensor, Tensor | None]:
         """Search these inputs' own scales, now that the earlier errors have moved their weights."""
         found.append(grid.search(moved[0], importance, signed, solver.residual_sums))
         each = found[-1].map(lambda part: part.repeat_interleave(len(matrix) // part.shape[1], dim=1)[None])
@@ -70,26 +74,29 @@ def _compensate(
     factor: Factor,
     grid: Grid,
     solver: Solver,
-    params_of: Callable[[slice, Tensor], tuple[Tensor, Tensor | None]],
+    params_of: Callable[[Tensor], tuple[Tensor, Tensor | None]],
     at_once: int,
 ) -> Tensor:
     """Round the weights input by input, and return them as each error moved the later inputs.
 
-    `params_of` gets the next places in the factor's order, and their (matrices, inputs, out) weights as they
+    `params_of` gets the (matrices, inputs, out) weights of the next inputs in the factor's order, as they
     stand. It returns a scale and any zero point for each.
     """
     ordered = in_order(matrices, factor.order).mT.contiguous()
     errors, feed, levels = ordered.clone(), factor.feed, grid.levels  # the targets, until they are rounded
-    for start, own_feed in zip(
-        range(0, ordered.shape[1], at_once), factor.feeds_within(at_once), strict=True
-    ):
-        inputs = slice(start, start + at_once)
-        moved = (own := ordered[:, inputs]).contiguous()
+    feeds, width = iter(factor.feeds_within(at_once)), ordered.shape[1]
+    for start in range(0, width, TURNS_A_PANEL * at_once):
+        end, found = min(width, start + TURNS_A_PANEL * at_once), []
         if start:
-            moved.baddbmm_(feed[:, inputs, :start], errors[:, :start])
-        target = errors[:, inputs].contiguous()
-        errors[:, inputs] = solver.round_columns(target, moved, own_feed, *params_of(inputs, moved), levels)
-        if moved is not own:
-            own.copy_(moved)
-    del errors, target
+            ordered[:, start:end].baddbmm_(feed[:, start:end, :start], errors[:, :start])
+        for first in range(start, end, at_once):
+            inputs, later = slice(first, first + at_once), slice(first + at_once, end)
+            target, moved = errors[:, inputs].contiguous(), (own := ordered[:, inputs]).contiguous()
+            found.append(solver.round_columns(target, moved, next(feeds), *params_of(moved), levels))
+            if moved is not own:
+                own.copy_(moved)
+            if later.start < end:
+                ordered[:, later].baddbmm_(feed[:, later, inputs], found[-1])
+        torch.cat(found, 1, out=errors[:, start:end])
+    del errors, target, found
     return in_order(ordered.mT, factor.order.argsort(1)).contiguous()

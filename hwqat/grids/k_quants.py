@@ -42,15 +42,19 @@ class Multiples:
     def split(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the nearest (out, blocks, 1) units and (out, blocks, count) multiples, in fp32."""
         blocks = torch.unflatten(values if self.signed else values.abs(), 1, (-1, self.count))
-        largest = extremes(blocks).unsqueeze(-1)
-        exact = divide(largest, self.extreme)
-        size = exact.abs().clamp_(0 if self.has_zero else LEAST_FP16, GREATEST_FP16).half().float()
-        units = torch.where(exact < 0, -size, size)
-        x = blocks / torch.where(units == 0, 1, units)
-        multiples = x.round().clamp_(*self.limits)
-        if not self.has_zero:
+        largest = extremes(blocks).unsqueeze(-1) if self.signed else blocks.amax(-1, keepdim=True)
+        exact, is_largest = divide(largest, self.extreme), blocks == largest
+        units = exact.abs().clamp_(0 if self.has_zero else LEAST_FP16, GREATEST_FP16).half().float()
+        units = torch.where(exact < 0, -units, units) if self.signed else units
+        if self.has_zero:
+            multiples = (blocks / units.masked_fill(units == 0, 1)).round_().clamp_(*self.limits)
+            is_largest &= units != 0
+        elif self.signed:
+            multiples = (x := blocks / units).round().clamp_(*self.limits)
             multiples = torch.where(multiples == 0, torch.where(x < 0, -1, 1), multiples)
-        return units, torch.where((blocks == largest) & (units != 0), self.extreme, multiples)
+        else:
+            multiples = (blocks / units).round_().clamp_(1, self.extreme)
+        return units, multiples.masked_fill_(is_largest, self.extreme)
 
     def nearest(self, values: Tensor) -> Tensor:
         units, multiples = self.split(values)

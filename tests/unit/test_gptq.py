@@ -40,7 +40,7 @@ def rounded(weight, x, f, name, transposed=False, weights=None, native=True):
     return grid.encode(moved, params).dequantize(torch.float32), params
 
 
-@pytest.mark.parametrize("at_once", [40, 128])
+@pytest.mark.parametrize("at_once", [5, 40, 128])
 def test_the_codes_are_those_of_the_textbook_algorithm(monkeypatch, at_once):
     monkeypatch.setattr(gptq, "MOST_COLUMNS", at_once)
     values, params = rounded(WEIGHT, X, X, "w4a16", native=False)

@@ -11,6 +11,8 @@ from hwqat.calibration.block import BlockInputs, calibrate_block
 from hwqat.calibration.block_sequence import Call
 from hwqat.calibration.calibration_set import tokens_at_once
 from hwqat.calibration.error_weights import ErrorWeights
+from hwqat.calibration.passes import Passes
+from hwqat.calibration.smoothing import smoothing_factors
 from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
@@ -143,14 +145,24 @@ QWEN_30B |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
 @pytest.mark.parametrize(
     ("family", "sizes", "name", "launches", "waits"),
     [
-        ("llama", LLAMA_8B, "q4_k", 5000, 25),
-        ("qwen3_moe", QWEN_30B, "w4a16", 20_000, 70),
+        ("llama", LLAMA_8B, "q4_k", 5000, 35),
+        ("qwen3_moe", QWEN_30B, "w4a16", 20_000, 75),
     ],
 )
 def test_calibrating_a_large_block_takes_few_launches_and_waits(
-    backend, family, sizes, name, launches, waits
+    backend, monkeypatch, family, sizes, name, launches, waits
 ):
-    """On 16,384 tokens. Large tensors hold no values, so smoothing finds nothing to try on the block."""
+    """On 16,384 tokens. Large tensors hold no values, so what values would decide is given."""
+
+    def smoothing(inputs, *rest):
+        smoothing_factors(inputs, *rest)
+        return torch.full(inputs.stored[0].shape[1:], 2.0, device=backend.device)
+
+    def stream_writers(passes, *rest, find=Passes.stream_writers):
+        return find(passes, *rest) or list(passes._ends)
+
+    monkeypatch.setattr("hwqat.calibration.block.smoothing_factors", smoothing)
+    monkeypatch.setattr(Passes, "stream_writers", stream_writers)
     config = AutoConfig.for_model(family, num_hidden_layers=1, vocab_size=8, **sizes)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
