@@ -17,6 +17,7 @@ from hwqat.grids.layout import WeightLayout
 from hwqat.grids.schemes import GRIDS, grid_of, make_scheme
 from hwqat.kernels.activation_quantizers import Int8Blocks
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.layer_trial import LayerTrial
 from hwqat.kernels.solver import Solver
 from hwqat.layers.code_cache import keeping_codes
 from hwqat.layers.packed import PackedLinear
@@ -162,6 +163,7 @@ def test_calibrating_a_large_block_takes_few_launches_and_waits(
         return find(passes, *rest) or list(passes._ends)
 
     monkeypatch.setattr("hwqat.calibration.block.smoothing_factors", smoothing)
+    monkeypatch.setattr(LayerTrial, "_try_packed_linear", lambda *_: None)  # it is slow, and unused here
     monkeypatch.setattr(Passes, "stream_writers", stream_writers)
     config = AutoConfig.for_model(family, num_hidden_layers=1, vocab_size=8, **sizes)
     with torch.device("meta"):
