@@ -202,7 +202,7 @@ def test_layers_that_add_to_the_stream_take_back_its_error(run, tmp_path, monkey
         "quant.scheme=w8a16",
         "quant.layers=layers.0.self_attn=w2a16",
     )
-    settings += "quant.calibration_tokens=2048", "data.max_eval_tokens=400"
+    settings += "quant.calibration_tokens=2048", "data.max_eval_tokens=2000"
     fitted = run("quantize", *settings).report.quality.calibrated.kl
     monkeypatch.setattr(Passes, "stream_writers", lambda *_: [])
     plain = run("quantize", *settings).report.quality.calibrated.kl
