@@ -84,7 +84,8 @@ def calibrate_block(
     passes = Passes(fast, partial(given, inputs.quantized_inputs), count, context)
     passes.find_last_layers(probe)
     with _in_fp32(block):
-        writers = sorted(passes.stream_writers(block, probe), key=layers.index)
+        writers = passes.stream_writers(block, probe)
+    writers = [layer for layer in layers if layer in writers]  # in the order in which they run
     stream = ResidualStream(writers, inputs.float_inputs, inputs.quantized_inputs, memory)
     with ExitStack() as hooks, stream.recording(), context.autocast():
         for siblings in groups:

@@ -1,12 +1,10 @@
 """Working copies of a float model's parts, on the device and in fp32."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 
 from hwqat.grids.grid import Grid
@@ -35,21 +33,6 @@ def float_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
     """Return a frozen fp32 copy with the backend's kernels."""
     use_kernels(block := fp32_copy(block, context.device), context)
     return block.requires_grad_(False)
-
-
-def saving_originals(copied: nn.Module, original: nn.Module) -> saved_tensors_hooks:
-    """Return a context in which a graph keeps no frozen weight of a `float_copy`, but copies it anew."""
-    stored = dict(original.named_parameters())
-    by_address = {x.untyped_storage().data_ptr(): stored[name] for name, x in copied.named_parameters()}
-
-    def pack(x: Tensor) -> Callable[[], Tensor]:
-        source = None if x.requires_grad else by_address.get(x.untyped_storage().data_ptr())
-        if source is None:
-            return x.detach().detach  # x itself may be its node's output, which would make a cycle
-        kind, view = (x.device, x.dtype), (x.shape, x.stride(), x.storage_offset())
-        return lambda: source.detach().to(*kind, copy=True).as_strided(*view)
-
-    return saved_tensors_hooks(pack, lambda make: make())
 
 
 def with_kernels(block: nn.Module, context: DeviceContext) -> nn.Module:

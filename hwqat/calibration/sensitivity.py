@@ -7,8 +7,8 @@ head. So it too can do with one block on the device at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hwqat.calibration.attention_heads import head_grams, head_sizes
 from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
-from hwqat.calibration.copies import saving_originals
 from hwqat.calibration.fisher import fisher_draw, sample_vocabulary
+from hwqat.calibration.saved_tensors import saving
 from hwqat.distributed import collectives
 from hwqat.errors import RunError, UserError
 from hwqat.kernels.device import HOST
@@ -67,10 +67,10 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
     memory = blocks.model.context.memory
     found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
     rounds = list(_rounds(batches))
-    is_held = memory.keeps_graph and blocks.model.context.device != HOST
+    is_held = memory.graph_bytes and blocks.model.context.device != HOST
     held = {name: blocks.float_block(name) for name in blocks.names if is_held}
     leads = rounds[:: collectives.size()]  # only the lead shows its progress
-    steps = sum(map(len, leads)) if memory.keeps_graph else 2 * len(leads) * len(blocks.names)
+    steps = sum(map(len, leads)) if memory.graph_bytes else 2 * len(leads) * len(blocks.names)
     with progress("Measuring sensitivity", steps) as advance:
         for part in collectives.shared(partial(_measure_round, blocks, batches, held, advance), rounds):
             for key, weights in part.tokens.items():
@@ -92,7 +92,7 @@ def _measure_round(
 ) -> Sensitivity:
     found, noise = Sensitivity(0), torch.Generator().manual_seed(numbers.start)
     own = [batches[number] for number in numbers]
-    if not blocks.model.context.memory.keeps_graph:
+    if not blocks.model.context.memory.graph_bytes:
         blocks.model.context.memory.release(keeps=False)  # the round's states take that room, in the spill
         reached = _block_by_block(blocks, own, found, noise, advance)
     else:
@@ -114,21 +114,32 @@ def _whole_batch(
     found: Sensitivity,
     noise: torch.Generator,
 ) -> tuple["_Ends", Tensor]:
-    """Add one batch's sums from one forward pass, and return the gradient at the first block's input.
+    """Add one batch's sums, and return the gradient at the first block's input.
 
-    An accelerator has every block `held`. The host has the stored weights, and widens them in each pass.
+    Blocks keep their graphs while the memory plan has room for that, and the others run twice. An accelerator
+    has every block `held`. The host has the stored weights, and widens them in each pass.
     """
-    calls, passes = blocks.calls(inputs), list[_BlockPass]()
-    hidden = calls[0].hidden
+    context, calls, sizes = blocks.model.context, blocks.calls(inputs), dict[int, int]()
+    hidden, passes = calls[0].hidden, dict[str, _BlockPass | Call]()
+
+    def block_of(name: str) -> nn.Module:
+        return held[name] if held else blocks.float_block(name)
+
     for name, call in zip(blocks.names, calls, strict=True):
-        block = held[name] if held else blocks.float_block(name)
-        with nullcontext() if held else saving_originals(block, blocks.blocks[name]):
-            passes.append(_BlockPass(blocks, name, block, call.given(hidden, blocks.model.context.device)))
-        hidden = passes[-1].output.detach()
+        block, call = block_of(name), call.given(hidden, context.device)
+        if sum(sizes.values()) < context.memory.graph_bytes:
+            with saving(block, None if held else blocks.blocks[name], sizes):
+                passes[name] = own = _BlockPass(blocks, name, block, call)
+            hidden = own.output.detach()
+        else:
+            with context.autocast():
+                passes[name], hidden = call, replace(call, hidden=call.hidden.clone()).run(block)
     end = _Ends(blocks, inputs, hidden)
     grad = end.from_head(head, found, noise)
     while passes:
-        grad = passes.pop().backward(grad, found)
+        name, kept = passes.popitem()
+        own = _BlockPass(blocks, name, block_of(name), kept) if isinstance(kept, Call) else kept
+        grad = own.backward(grad, found)
     return end, grad
 
 

@@ -26,8 +26,8 @@ class MemoryPlan:
     """Whether a model that is only run has just one block on the device at a time."""
     spills_activations: bool = False
     """Whether the activations that calibration will read again wait on disk."""
-    keeps_graph: bool = False
-    """Whether sensitivity is measured with a batch's graph through all blocks, which saves a forward pass."""
+    graph_bytes: int = 0
+    """The most for a batch's graph through the blocks, which spares sensitivity a second forward pass."""
     whole_on_each_rank: bool = False
     """Whether the float model is left unsharded while it is only run."""
     kv_cache_bytes: float = inf

@@ -75,7 +75,7 @@ def _stage_seconds(plan: RunPlan, held_out: int) -> dict[str, float]:
         solved = sizes.widest**3 / 3 + 2 * sizes.widest * sizes.matrix + 2 * sizes.width * sizes.parameters
         factors = depth * solved * speeds.factoring()
         rounding = structure.parameters * speeds.rounding(grid_of(setup.quant.assignment.main))
-        stages["weighing"] = tokens * ((3 - setup.context.memory.keeps_graph) * int8_blocks + 2 * head)
+        stages["weighing"] = tokens * ((2 if setup.context.memory.graph_bytes else 3) * int8_blocks + head)
         stages["calibrating"] = tokens * (2 * (blocks + between) + sums) + factors + rounding
         stages["budgeting"] = (tokens * (blocks + sums) / 4 + rounding) * bool(plan.budget)
     return stages

@@ -10,7 +10,7 @@ from hwqat.pipeline.model_setup import ModelSetup
 from hwqat.planning.context import RunContext
 from hwqat.planning.methods import LEARN, Method
 from hwqat.planning.room import Room, gigabytes
-from hwqat.planning.stage_memory import held_bytes, host_bytes, loading_bytes, stage_bytes
+from hwqat.planning.stage_memory import graph_bytes, held_bytes, host_bytes, loading_bytes, stage_bytes
 from hwqat.planning.step_memory import Estimate, Settings, as_overrides
 
 KEPT_SHARE = 0.7  # of the peak. The rest is for tensors that fit into none of the gaps
@@ -30,9 +30,8 @@ def _placed(
     anyway = step or room.process + max(stage_bytes(setup, streamed, measures).values(), default=0)
     cheap = min(room.size, max(anyway, room.size / 4 if step and not setup.packs_base else 0))
     usual = streamed if is_host and setup.sharding else whole
-    # The graph of a scan is many times the size of its layers' inputs and outputs.
-    with_graphs = () if setup.source.structure.is_recurrent else (usual, streamed) if is_host else (usual,)
-    options = [(replace(one, keeps_graph=True), cheap) for one in with_graphs]
+    with_graphs = (usual, streamed) if is_host else (usual,)
+    options = [(replace(one, graph_bytes=graph_bytes(setup)), cheap) for one in with_graphs]
     options.append((usual, cheap if is_host else room.size))
     for memory in (streamed,) if is_host else (whole,) if setup.sharding else (whole, streamed):
         options += [(memory, room.size), (replace(memory, spills_activations=True), room.size)]

@@ -80,9 +80,8 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     if tokens:
         block = 4 * (sizes.parameters + 3 * sizes.stack)  # a stack's gradient or rounded copy is made whole
         backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        graph = len(structure.blocks) * itemsize * batch * (sizes.inputs + sizes.outputs)
-        graph += 4 * (sizes.experts if is_host else sizes.in_blocks)
-        stages["measuring sensitivity"] = block + backward + graph * memory.keeps_graph
+        held = 4 * sizes.in_blocks if memory.graph_bytes and not is_host else 0
+        stages["measuring sensitivity"] = block + backward + held + memory.graph_bytes
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
         # Eight hidden states wait, and each layer's input in the float model. Siblings share theirs.
         waiting = tokens * (8 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
@@ -102,6 +101,14 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
         return stages
     on_host = host_bytes(setup)
     return {name: size + on_host.get(name, held_bytes(setup)) for name, size in stages.items()}
+
+
+def graph_bytes(setup: ModelSetup) -> int:
+    """Return the size of a calibration batch's graph through all blocks, if they are of the usual kind."""
+    structure, context = setup.source.structure, setup.context
+    sizes, batch = BlockSizes.of(structure), min(setup.calibration_tokens, TOKENS_AT_ONCE)
+    values = len(structure.blocks) * batch * (sizes.inputs + sizes.outputs)
+    return context.dtype.itemsize * values + 4 * sizes.experts * (context.device == HOST)
 
 
 def host_bytes(setup: ModelSetup) -> dict[str, float]:

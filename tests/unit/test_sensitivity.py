@@ -9,7 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from hwqat.calibration import fisher, sensitivity
 from hwqat.calibration.block_sequence import BlockSequence
-from hwqat.calibration.copies import float_copy, saving_originals
+from hwqat.calibration.copies import float_copy
+from hwqat.calibration.saved_tensors import saving
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
@@ -46,11 +47,12 @@ def test_a_graph_gives_the_same_gradient_without_keeping_the_widened_weights():
     layers = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3)).bfloat16()
     x, copied = torch.randn(5, 6, requires_grad=True), float_copy(layers, on_cpu())
     (expected,) = torch.autograd.grad(copied(x).sum(), x)
-    with saving_originals(copied, layers):
+    with saving(copied, layers, sizes := {}):
         total = copied(x).sum()
     widened = StorageWeakRef(copied[2].weight.untyped_storage())
     del copied
     assert widened.expired()
+    assert list(sizes.values()) == [4 * 5 * 4]  # the output of the tanh
     assert torch.autograd.grad(total, x)[0].equal(expected)
 
 
@@ -65,11 +67,13 @@ def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch,
     with torch.no_grad():
         blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
         found = sensitivity.measure_sensitivity(blocks, batches)
-        context = replace(on_cpu(), memory=replace(on_cpu().memory, keeps_graph=True))
-        held = sensitivity.measure_sensitivity(
-            BlockSequence.of(LanguageModel(model, source, context), batches), batches
-        )
-    torch.testing.assert_close(held.flat(), found.flat(), rtol=0, atol=0)
+        for room, passes in (10**9, 1), (1, 2):
+            context, ran = replace(on_cpu(), memory=replace(on_cpu().memory, graph_bytes=room)), []
+            blocks = BlockSequence.of(LanguageModel(model, source, context), batches)
+            with blocks.blocks[blocks.names[-1]].mlp.register_forward_hook(lambda *_, to=ran: to.append(1)):
+                kept = sensitivity.measure_sensitivity(blocks, batches)
+            torch.testing.assert_close(kept.flat(), found.flat(), rtol=0, atol=0)
+            assert len(ran) == passes * len(batches)
 
     structure, seen = source.structure, {}
     for name in *structure.linear, structure.head:
