@@ -80,8 +80,8 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     if tokens:
         block = 4 * (sizes.parameters + 3 * sizes.stack)  # a stack's gradient or rounded copy is made whole
         backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        held = 4 * sizes.in_blocks if memory.graph_bytes and not is_host else 0
-        stages["measuring sensitivity"] = block + backward + held + memory.graph_bytes
+        held = HEAP_GAPS * memory.graph_bytes if is_host else 4 * sizes.in_blocks + memory.graph_bytes
+        stages["measuring sensitivity"] = block + backward + held * bool(memory.graph_bytes)
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
         # Eight hidden states wait, and each layer's input in the float model. Siblings share theirs.
         waiting = tokens * (8 * sizes.width * 4 + (sizes.inputs + sizes.widest) * itemsize)
