@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE, BlockSequence, Call, Inputs, probe_of
-from hwqat.calibration.sensitivity import Sensitivity, measure_sensitivity
+from hwqat.calibration.measuring_sensitivity import measure_sensitivity
+from hwqat.calibration.sensitivity import Sensitivity
 from hwqat.kernels.device import HOST
 from hwqat.layers.replacing import holding
 from hwqat.memory.activation_store import ActivationStore

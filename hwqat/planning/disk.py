@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
-from hwqat.calibration.sensitivity import TOKENS_A_ROUND
+from hwqat.calibration.measuring_sensitivity import TOKENS_A_ROUND
 from hwqat.distributed import collectives, world
 from hwqat.errors import RunError
 from hwqat.inference.model import frozen_dtype

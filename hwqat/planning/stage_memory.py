@@ -7,6 +7,7 @@ from transformers.core_model_loading import WeightConverter
 
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE
 from hwqat.calibration.calibration_set import tokens_at_once
+from hwqat.calibration.measuring_sensitivity import tokens_in_a_graph
 from hwqat.inference.model import frozen_dtype
 from hwqat.kernels.device import HOST
 from hwqat.memory.plan import MemoryPlan
@@ -72,7 +73,7 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     """Return the bytes in the device's memory at the peak of each stage, but for training."""
     source, context, structure = setup.source, setup.context, setup.source.structure
     sizes, tokens, is_host = BlockSizes.of(structure), setup.calibration_tokens, context.device == HOST
-    batch = min(tokens, TOKENS_AT_ONCE)
+    batch = min(tokens, tokens_in_a_graph(context.device))
     head = sizes.vocabulary * sizes.width
     itemsize = context.dtype.itemsize
     logits = max(MIN_TOKENS_AT_ONCE * sizes.vocabulary, LOGITS_AT_ONCE)
@@ -106,7 +107,7 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
 def graph_bytes(setup: ModelSetup) -> int:
     """Return the size of a calibration batch's graph through all blocks, if they are of the usual kind."""
     structure, context = setup.source.structure, setup.context
-    sizes, batch = BlockSizes.of(structure), min(setup.calibration_tokens, TOKENS_AT_ONCE)
+    sizes, batch = BlockSizes.of(structure), min(setup.calibration_tokens, tokens_in_a_graph(context.device))
     values = len(structure.blocks) * batch * (sizes.inputs + sizes.outputs)
     return context.dtype.itemsize * values + 4 * sizes.experts * (context.device == HOST)
 

@@ -5,7 +5,7 @@ import torch
 
 from hwqat.backend.discovery import select
 from hwqat.calibration.block_sequence import BlockSequence
-from hwqat.calibration.sensitivity import measure_sensitivity
+from hwqat.calibration.measuring_sensitivity import measure_sensitivity
 from hwqat.config.schema import TrainedQuantization
 from hwqat.data.batches import Batch
 from hwqat.data.samples import Sample

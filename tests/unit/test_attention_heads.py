@@ -10,7 +10,7 @@ from hwqat.calibration.attention_heads import head_grams, round_heads, share_lef
 from hwqat.calibration.block_sequence import BlockSequence
 from hwqat.calibration.error_weights import ErrorWeights
 from hwqat.calibration.factor import Factor
-from hwqat.calibration.sensitivity import measure_sensitivity
+from hwqat.calibration.measuring_sensitivity import measure_sensitivity
 from hwqat.grids.schemes import grid_of, make_scheme
 from hwqat.kernels.device import HOST
 from hwqat.models.prediction import LanguageModel

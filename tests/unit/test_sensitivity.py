@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hwqat.calibration import fisher, sensitivity
+from hwqat.calibration import backward_pass, fisher, measuring_sensitivity
 from hwqat.calibration.block_sequence import BlockSequence
 from hwqat.calibration.copies import float_copy
+from hwqat.calibration.measuring_sensitivity import measure_sensitivity
 from hwqat.calibration.saved_tensors import saving
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.source import ModelSource
@@ -58,20 +59,20 @@ def test_a_graph_gives_the_same_gradient_without_keeping_the_widened_weights():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(sensitivity, "fisher_draw", lambda logits, _: logits.softmax(-1) - 0.002)
+    monkeypatch.setattr(backward_pass, "fisher_draw", lambda logits, _: logits.softmax(-1) - 0.002)
     monkeypatch.setattr(fisher, "SURELY_SAMPLED", 1e-9)
-    monkeypatch.setattr(sensitivity, "TOKENS_A_ROUND", 40)
+    monkeypatch.setattr(measuring_sensitivity, "TOKENS_A_ROUND", 40)
     source = ModelSource(make_model(tmp_path, family, tie_word_embeddings=False, **FAMILIES[family]))
     ids = torch.randint(2, 320, (6, 10), generator=torch.Generator().manual_seed(0))
     model, batches = load_float(source.name), [{"input_ids": some} for some in ids.split(2)]
     with torch.no_grad():
         blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), batches)
-        found = sensitivity.measure_sensitivity(blocks, batches)
+        found = measure_sensitivity(blocks, batches)
         for room, passes in (10**9, 1), (1, 2):
             context, ran = replace(on_cpu(), memory=replace(on_cpu().memory, graph_bytes=room)), []
             blocks = BlockSequence.of(LanguageModel(model, source, context), batches)
             with blocks.blocks[blocks.names[-1]].mlp.register_forward_hook(lambda *_, to=ran: to.append(1)):
-                kept = sensitivity.measure_sensitivity(blocks, batches)
+                kept = measure_sensitivity(blocks, batches)
             torch.testing.assert_close(kept.flat(), found.flat(), rtol=0, atol=0)
             assert len(ran) == passes * len(batches)
 
@@ -109,6 +110,6 @@ def test_a_token_that_was_never_trained_does_not_drown_the_others(tmp_path):
         with torch.no_grad():
             model.get_input_embeddings().weight[310] *= factor
             blocks = BlockSequence.of(LanguageModel(model, source, on_cpu()), [{"input_ids": ids}])
-            found = sensitivity.measure_sensitivity(blocks, [{"input_ids": ids}])
+            found = measure_sensitivity(blocks, [{"input_ids": ids}])
         totals.append({key: float(sums.sum()) for key, sums in found.outputs.items()})
     assert totals[1] == pytest.approx(totals[0], rel=0.3)
