@@ -203,9 +203,9 @@ class ModelKernels:
     int8_linear: Callable[[Tensor], TensorFunction] | None = None
     """Pack an (out, in) float weight, and return a faster function for its product with (tokens, in) inputs,
     as `packed_linear` does. Either may be transposed, and both may be rounded to 8 bits, in groups of at most
-    128. It writes `self` text, except under `dtype=fp32`."""
+    128. It writes `self` text and measures sensitivity, except under `dtype=fp32`."""
     int8_matmul: Matmul | None = None
-    """Compute `a @ b` of the compute dtype, with the same rounding. It measures sensitivity and computes the
+    """Compute `a @ b` of the compute dtype, with the same rounding. It serves calibration and computes the
     gradients of `quant.backward=auto`, except under `dtype=fp32`. Offer it only where it is the faster."""
 
 

@@ -1,6 +1,5 @@
 """One batch's way forward through a model and back, a block at a time, which gives its sensitivity."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -8,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from hwqat.calibration.attention_heads import head_grams, head_sizes
 from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
 from hwqat.calibration.fisher import fisher_draw, sample_vocabulary
-from hwqat.calibration.saved_tensors import saving
 from hwqat.calibration.sensitivity import Sensitivity, add_to, append_to
 from hwqat.errors import UserError
-from hwqat.kernels.device import HOST
+from hwqat.kernels.device import HOST, DeviceContext
 from hwqat.layers.dense import rows
 from hwqat.layers.replacing import standing_in
 from hwqat.models.prediction import LogitTransform, Prediction
@@ -36,12 +34,11 @@ class BatchPass:
         self._kept: dict[str, _BlockPass | Tensor] = {}
         self._graph_sizes: dict[int, int] = {}
 
-    def forward(self, name: str, block: nn.Module, original: nn.Module | None = None) -> None:
-        """Run a float block. If it is a passing copy of an `original`, no graph keeps its weights alive."""
+    def forward(self, name: str, block: nn.Module) -> None:
         context = self._blocks.model.context
         call = self._calls[name].given(self._state, context.device)
         if sum(self._graph_sizes.values()) < context.memory.graph_bytes:
-            with saving(block, original, self._graph_sizes):
+            with _counting_saved(block, self._graph_sizes):
                 self._kept[name] = own = _BlockPass(self._blocks, name, block, call)
             self._state = own.output.detach()
             return
@@ -55,15 +52,27 @@ class BatchPass:
         self._ends = _Ends(self._blocks, self._inputs, self._state)
         self._state = self._ends.from_head(weight, self._found, noise)
 
-    def backward(self, name: str, float_block: Callable[[], nn.Module]) -> None:
+    def backward(self, name: str, block: nn.Module) -> None:
         """Go back through a block, and after the first one to the embedding."""
         kept = self._kept.pop(name)
         if isinstance(kept, Tensor):
             call = self._calls[name].given(kept, self._blocks.model.context.device)
-            kept = _BlockPass(self._blocks, name, float_block(), call)
+            kept = _BlockPass(self._blocks, name, block, call)
         self._state = kept.backward(self._state, self._found)
         if not self._kept:
             self._ends.to_embedding(self._state, self._found)
+
+
+def _counting_saved(block: nn.Module, sizes: dict[int, int]) -> saved_tensors_hooks:
+    """Return a context that notes in `sizes` the bytes that a graph keeps alive, by their address."""
+    weights = {x.untyped_storage().data_ptr() for x in block.parameters()}
+
+    def pack(x: Tensor) -> Tensor:
+        if (storage := x.untyped_storage()).data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return x.detach()  # x itself may be its node's output, which would make a cycle
+
+    return saved_tensors_hooks(pack, lambda x: x)
 
 
 class _BlockPass:
@@ -114,6 +123,12 @@ class _BlockPass:
         return entering
 
 
+def _centred_product(context: DeviceContext, hidden: Tensor, matrix: Tensor) -> Tensor:
+    """Return `hidden @ matrix`, with the mean row's share exact: in int8, large channels drown the rest."""
+    mean = hidden.mean(0, keepdim=True)
+    return context.matmul(hidden - mean, matrix).add_(context.kernels.matmul(mean, matrix))
+
+
 class _Ends:
     """What the model does with one batch before its first block and after its last."""
 
@@ -153,26 +168,27 @@ class _Ends:
         context, transform, key = self._model.context, self._transform, self._key(self._model.structure.head)
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
-        prediction = Prediction(hidden, weight, bias, transform, context.kernels.matmul)  # never in int8
+        exact = Prediction(hidden, weight, bias, transform, context.kernels.matmul)
+        rough = replace(exact, matmul=partial(_centred_product, context))  # which only picks the sample
         grad = torch.empty_like(hidden)
         image_token = getattr(self._model.module.config, "image_token_id", None)
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
-        for chunk in prediction.chunks():
-            logits = prediction.logits(chunk)
-            words, chances = sample_vocabulary(logits, noise)
-            logits = logits.index_select(1, words)
+        for chunk in exact.chunks():
+            words, chances = sample_vocabulary(rough.logits(chunk), noise)
+            some = weight.index_select(0, words)
+            logits = replace(exact, weight=some, bias=None if bias is None else bias[words]).logits(chunk)
             drawn = fisher_draw(logits - chances.log(), noise).mul_(transform.scale)
             if in_images.any():  # what a model predicts there, it never learnt
                 drawn *= ~in_images[chunk, None]
             if transform.cap is not None:
                 drawn *= 1 - (logits / transform.cap).square()
-            grad[chunk] = context.matmul(drawn.to(context.dtype), weight.index_select(0, words))
+            grad[chunk] = context.matmul(drawn.to(context.dtype), some)
             x, squares = hidden[chunk].float(), drawn.square_()
             add_to(found.grams, key, (x * squares.sum(1, keepdim=True)).T @ x)
             add_to(
                 found.outputs, key, x.new_zeros(len(weight)).index_add_(0, words, x.square().sum(1) @ squares)
             )
-            del logits, drawn, squares  # before the next chunk's are made
+            del some, logits, drawn, squares  # before the next chunk's are made
         return torch.autograd.grad(self._final, self._last, grad.to(self._final))[0]
 
     def to_embedding(self, grad: Tensor, found: Sensitivity) -> None:

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hwqat.grids.grid import Grid
+from hwqat.grids.layout import WeightLayout
 from hwqat.grids.tensors import QuantParams
 from hwqat.kernels.device import DeviceContext
+from hwqat.kernels.int8_matmul import LEAST_INT8_SIDE
+from hwqat.layers.dense import FastConv1D, FastLinear
 from hwqat.layers.fused import use_kernels
+from hwqat.layers.int8_linear import Int8Linear
 from hwqat.layers.weight_quantizer import Rounding, quantizer_of
 
 
@@ -33,6 +37,19 @@ def float_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
     """Return a frozen fp32 copy with the backend's kernels."""
     use_kernels(block := fp32_copy(block, context.device), context)
     return block.requires_grad_(False)
+
+
+def int8_copy(block: nn.Module, context: DeviceContext) -> nn.Module:
+    """Return a `float_copy` whose large layers are packed for both passes, if the backend can do that."""
+    twin = float_copy(block, context)
+    for name, layer in list(twin.named_modules()) if context.kernels.int8_linear else ():
+        if isinstance(layer, FastLinear | FastConv1D) and min(layer.weight.shape) >= LEAST_INT8_SIDE:
+            stored = block.get_parameter(f"{name}.weight")
+            layout = WeightLayout(stored.shape, inputs_first=isinstance(layer, FastConv1D))
+            twin.set_submodule(
+                name, Int8Linear(stored.detach, layer.bias, layout, context, passes_gradients=True)
+            )
+    return twin
 
 
 def with_kernels(block: nn.Module, context: DeviceContext) -> nn.Module:

@@ -1,18 +1,19 @@
 """Measuring sensitivity on all batches, in the order that the memory plan has room for."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from hwqat.calibration.backward_pass import BatchPass
 from hwqat.calibration.block_sequence import TOKENS_AT_ONCE, BlockSequence, Inputs
+from hwqat.calibration.copies import int8_copy
 from hwqat.calibration.sensitivity import NOT_FINITE, Sensitivity
 from hwqat.distributed import collectives
 from hwqat.errors import RunError
 from hwqat.kernels.device import HOST
 from hwqat.models.prediction import LanguageModel
+from hwqat.models.structure import ModelStructure
 from hwqat.terminal import progress
 
 TOKENS_A_ROUND = 4096  # whose inputs to every block wait on the host, or in the spill, for the backward pass
@@ -20,13 +21,15 @@ TOKENS_A_ROUND = 4096  # whose inputs to every block wait on the host, or in the
 
 def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sensitivity:
     """Return the sums of squared gradients over all batches. The ranks share the work."""
-    memory, device = blocks.model.context.memory, blocks.model.context.device
-    batches = [part for inputs in batches for part in _split(inputs, tokens_in_a_graph(device))]
-    found, rounds = (
-        Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches)),
-        list(_rounds(batches)),
-    )
-    held = {name: blocks.float_block(name) for name in blocks.names if memory.graph_bytes and device != HOST}
+    context = blocks.model.context
+    memory, device = context.memory, context.device
+    size = tokens_in_a_graph(blocks.model.structure, device)
+    batches = [part for inputs in batches for part in _split(inputs, size)]
+    found = Sensitivity(sum(inputs["input_ids"].numel() for inputs in batches))
+    rounds = list(_rounds(batches))
+    if memory.graph_bytes and device == HOST:
+        memory.release(keeps=False)  # what follows would not fit the gaps that earlier stages left
+    held = {name: int8_copy(block, context) for name, block in blocks.blocks.items() if memory.graph_bytes}
     leads = rounds[:: collectives.size()]  # only the lead shows its progress
     steps = sum(map(len, leads)) if memory.graph_bytes else 2 * len(leads) * len(blocks.names)
 
@@ -44,9 +47,13 @@ def measure_sensitivity(blocks: BlockSequence, batches: Sequence[Inputs]) -> Sen
     return found
 
 
-def tokens_in_a_graph(device: torch.device) -> int:
-    """Return the size of a batch here. A CPU is about as fast on small ones, whose graph fits more often."""
-    return TOKENS_AT_ONCE // 2 if device == HOST else TOKENS_AT_ONCE
+def tokens_in_a_graph(structure: ModelStructure, device: torch.device) -> int:
+    """Return the size of a batch here. A CPU is as fast on small ones, whose graph fits more often.
+
+    On an accelerator, and for a narrow model, the fixed cost of each operator would outweigh that.
+    """
+    is_narrow = structure.shapes[f"{structure.embedding}.weight"][1] < 512
+    return TOKENS_AT_ONCE // 4 if device == HOST and not is_narrow else TOKENS_AT_ONCE
 
 
 def _batch_by_batch(
@@ -56,24 +63,15 @@ def _batch_by_batch(
     noise: torch.Generator,
     advance: Callable[[str], None],
 ) -> Sensitivity:
-    """Return the batches' sums, with one batch's graph alive at a time.
-
-    An accelerator has every block `held`. The host has the stored weights, and widens them in each pass.
-    """
-
-    def block_of(name: str) -> nn.Module:
-        return held[name] if held else blocks.float_block(name)
-
-    if not held:
-        blocks.model.context.memory.release(keeps=False)  # a graph would not fit the gaps that others left
+    """Return the batches' sums, with every block `held` on the device and one batch's graph at a time."""
     found, head = Sensitivity(0), _head_to_compute(blocks.model)
     for inputs in batches:
         batch = BatchPass(blocks, inputs, found)
-        for name in blocks.names:
-            batch.forward(name, block_of(name), None if held else blocks.blocks[name])
+        for name, block in held.items():
+            batch.forward(name, block)
         batch.through_head(head, noise)
         for name in reversed(blocks.names):
-            batch.backward(name, partial(block_of, name))
+            batch.backward(name, held[name])
         advance("")
     return found
 
@@ -86,7 +84,7 @@ def _block_by_block(
     memory.release(keeps=False)  # the round's states take that room, in the spill
     passes = [BatchPass(blocks, inputs, found) for inputs in batches]
     for name in memory.each(blocks.names):
-        block = blocks.float_block(name)
+        block = int8_copy(blocks.blocks[name], blocks.model.context)
         for batch in passes:
             batch.forward(name, block)
         del block
@@ -97,9 +95,10 @@ def _block_by_block(
         batch.through_head(head, noise)
     del head
     for name in reversed(blocks.names):
-        float_block = cache(partial(blocks.float_block, name))
+        block = int8_copy(blocks.blocks[name], blocks.model.context)
         for batch in memory.each(passes):
-            batch.backward(name, float_block)
+            batch.backward(name, block)
+        del block
         advance("")
     return found
 

@@ -16,6 +16,7 @@ from hwqat.models.structure import ModelStructure
 from hwqat.pipeline.model_setup import ModelSetup
 
 HEAP_GAPS = 2  # on a CPU, the tensors that wait lie among those that pass, which takes so many times the room
+PACKED_TWICE = 2.25  # bytes for a weight and its transpose in int8, with their scales
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     """Return the bytes in the device's memory at the peak of each stage, but for training."""
     source, context, structure = setup.source, setup.context, setup.source.structure
     sizes, tokens, is_host = BlockSizes.of(structure), setup.calibration_tokens, context.device == HOST
-    batch = min(tokens, tokens_in_a_graph(context.device))
+    batch = min(tokens, tokens_in_a_graph(structure, context.device))
     head = sizes.vocabulary * sizes.width
     itemsize = context.dtype.itemsize
     logits = max(MIN_TOKENS_AT_ONCE * sizes.vocabulary, LOGITS_AT_ONCE)
@@ -81,7 +82,8 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
     if tokens:
         block = 4 * (sizes.parameters + 3 * sizes.stack)  # a stack's gradient or rounded copy is made whole
         backward = max(4 * batch * (sizes.inputs + 3 * sizes.outputs), 4 * 5 * logits)
-        held = HEAP_GAPS * memory.graph_bytes if is_host else 4 * sizes.in_blocks + memory.graph_bytes
+        weights = (PACKED_TWICE if context.kernels.int8_linear else 4) * (sizes.in_blocks - sizes.experts)
+        held = weights + 4 * sizes.experts + memory.graph_bytes * (HEAP_GAPS if is_host else 1)
         stages["measuring sensitivity"] = block + backward + held * bool(memory.graph_bytes)
         stages["measuring sensitivity"] += 0 if is_host else head * itemsize
         # Eight hidden states wait, and each layer's input in the float model. Siblings share theirs.
@@ -107,9 +109,9 @@ def stage_bytes(setup: ModelSetup, memory: MemoryPlan, measures: bool) -> dict[s
 def graph_bytes(setup: ModelSetup) -> int:
     """Return the size of a calibration batch's graph through all blocks, if they are of the usual kind."""
     structure, context = setup.source.structure, setup.context
-    sizes, batch = BlockSizes.of(structure), min(setup.calibration_tokens, tokens_in_a_graph(context.device))
-    values = len(structure.blocks) * batch * (sizes.inputs + sizes.outputs)
-    return context.dtype.itemsize * values + 4 * sizes.experts * (context.device == HOST)
+    sizes = BlockSizes.of(structure)
+    batch = min(setup.calibration_tokens, tokens_in_a_graph(structure, context.device))
+    return context.dtype.itemsize * len(structure.blocks) * batch * (sizes.inputs + sizes.outputs)
 
 
 def host_bytes(setup: ModelSetup) -> dict[str, float]:

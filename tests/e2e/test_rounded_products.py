@@ -1,10 +1,13 @@
 """Products in int16 and int8, on a model that is wide enough to get them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from hwqat.backend.discovery import select
 from hwqat.calibration.block_sequence import BlockSequence
+from hwqat.calibration.copies import int8_copy
 from hwqat.calibration.measuring_sensitivity import measure_sensitivity
 from hwqat.config.schema import TrainedQuantization
 from hwqat.data.batches import Batch
@@ -64,19 +67,31 @@ def test_a_cache_in_bf16_gives_nearly_the_same_logits(wide):
     assert 0 < distance(logits[1], logits[0]) < 0.03
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 @torch.no_grad()
-def test_sensitivity_in_int8_is_close_to_the_exact_one(wide):
-    source, batches = ModelSource(wide), [{"input_ids": IDS}]
-    exact, rough = (
-        measure_sensitivity(
-            BlockSequence.of(LanguageModel(load_float(wide), source, on_cpu(dtype)), batches).in_int8(),
-            batches,
-        )
-        for dtype in ("fp32", "int16")
-    )
+def test_sensitivity_in_int8_is_close_to_the_exact_one_whatever_the_memory_plan(tmp_path, family):
+    source, batches = ModelSource(make_model(tmp_path, family, hidden_size=128)), [{"input_ids": IDS}]
+
+    def measure(dtype, graph_bytes=0):
+        context = replace(on_cpu(dtype), memory=replace(on_cpu().memory, graph_bytes=graph_bytes))
+        blocks = BlockSequence.of(LanguageModel(load_float(tmp_path), source, context), batches)
+        return measure_sensitivity(blocks.in_int8(), batches)
+
+    exact, rough = measure("fp32"), measure("int16")
     for key in exact.tokens:
         assert 1e-3 < distance(rough.tokens[key], exact.tokens[key]) < 0.25
         assert distance(rough.outputs[key], exact.outputs[key]) < 0.1
+    torch.testing.assert_close(measure("int16", 10**9).flat(), rough.flat(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_a_packed_layer_gives_the_float_ones_output_and_gradient(tokens):
+    torch.manual_seed(0)
+    block, x = torch.nn.Sequential(torch.nn.Linear(128, 192)), torch.randn(tokens, 128, requires_grad=True)
+    packed, grad = int8_copy(block, on_cpu("int16").in_int8()), torch.randn(tokens, 192)
+    found, exact = ([y, *torch.autograd.grad(y, x, grad)] for y in (packed(x), block(x)))
+    assert [name for name, _ in packed.named_parameters()] == ["0.bias"]
+    torch.testing.assert_close(found, exact, rtol=0, atol=0.05)
 
 
 def test_training_in_int16_follows_fp32_and_either_resumes_the_other(run, wide):

@@ -5,13 +5,10 @@ from math import nan
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from hwqat.calibration import backward_pass, fisher, measuring_sensitivity
 from hwqat.calibration.block_sequence import BlockSequence
-from hwqat.calibration.copies import float_copy
 from hwqat.calibration.measuring_sensitivity import measure_sensitivity
-from hwqat.calibration.saved_tensors import saving
 from hwqat.models.prediction import LanguageModel
 from hwqat.sources.source import ModelSource
 from hwqat.testing import make_model
@@ -42,19 +39,6 @@ def test_a_small_sample_of_the_vocabulary_gives_each_token_its_sensitivity():
     torch.testing.assert_close(found, spread(logits, head), rtol=0.15, atol=0)
     logits[3, 5] = nan
     assert 5 in fisher.sample_vocabulary(logits, random)[0]
-
-
-def test_a_graph_gives_the_same_gradient_without_keeping_the_widened_weights():
-    layers = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3)).bfloat16()
-    x, copied = torch.randn(5, 6, requires_grad=True), float_copy(layers, on_cpu())
-    (expected,) = torch.autograd.grad(copied(x).sum(), x)
-    with saving(copied, layers, sizes := {}):
-        total = copied(x).sum()
-    widened = StorageWeakRef(copied[2].weight.untyped_storage())
-    del copied
-    assert widened.expired()
-    assert list(sizes.values()) == [4 * 5 * 4]  # the output of the tanh
-    assert torch.autograd.grad(total, x)[0].equal(expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -113,3 +97,19 @@ def test_a_token_that_was_never_trained_does_not_drown_the_others(tmp_path):
             found = measure_sensitivity(blocks, [{"input_ids": ids}])
         totals.append({key: float(sums.sum()) for key, sums in found.outputs.items()})
     assert totals[1] == pytest.approx(totals[0], rel=0.3)
+
+
+@torch.no_grad()
+def test_a_wide_models_batch_is_split_without_reordering_its_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(backward_pass, "fisher_draw", lambda logits, _: logits.softmax(-1) - 0.002)
+    monkeypatch.setattr(fisher, "SURELY_SAMPLED", 1e-9)
+    source, sizes = ModelSource(make_model(tmp_path, hidden_size=512, num_hidden_layers=1)), []
+    batches = [{"input_ids": torch.randint(2, 320, (10, 32), generator=torch.Generator().manual_seed(0))}]
+    blocks = BlockSequence.of(LanguageModel(load_float(source.name), source, on_cpu()), batches)
+    blocks.blocks[blocks.names[0]].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    split = measure_sensitivity(blocks, batches)
+    assert set(sizes) == {8, 2}
+    monkeypatch.setattr(measuring_sensitivity, "tokens_in_a_graph", lambda *_: 320)
+    torch.testing.assert_close(
+        split.tokens, measure_sensitivity(blocks, batches).tokens, rtol=1e-3, atol=1e-6
+    )
