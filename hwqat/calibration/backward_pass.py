@@ -14,7 +14,7 @@ from hwqat.calibration.block_sequence import BlockSequence, Call, Inputs
 from hwqat.calibration.fisher import fisher_draw, sample_vocabulary
 from hwqat.calibration.sensitivity import Sensitivity, add_to, append_to
 from hwqat.errors import UserError
-from hwqat.kernels.device import HOST, DeviceContext
+from hwqat.kernels.device import HOST
 from hwqat.layers.dense import rows
 from hwqat.layers.replacing import standing_in
 from hwqat.models.prediction import LogitTransform, Prediction
@@ -123,12 +123,6 @@ class _BlockPass:
         return entering
 
 
-def _centred_product(context: DeviceContext, hidden: Tensor, matrix: Tensor) -> Tensor:
-    """Return `hidden @ matrix`, with the mean row's share exact: in int8, large channels drown the rest."""
-    mean = hidden.mean(0, keepdim=True)
-    return context.matmul(hidden - mean, matrix).add_(context.kernels.matmul(mean, matrix))
-
-
 class _Ends:
     """What the model does with one batch before its first block and after its last."""
 
@@ -169,7 +163,7 @@ class _Ends:
         hidden = self._final.detach().to(context.device, context.dtype)
         bias = None if self._head.bias is None else self._head.bias.to(context.device)
         exact = Prediction(hidden, weight, bias, transform, context.kernels.matmul)
-        rough = replace(exact, matmul=partial(_centred_product, context))  # which only picks the sample
+        rough = replace(exact, matmul=context.matmul)  # in int8, which is enough to pick the sample
         grad = torch.empty_like(hidden)
         image_token = getattr(self._model.module.config, "image_token_id", None)
         in_images = self._ids.flatten().to(context.device) == (-1 if image_token is None else image_token)
