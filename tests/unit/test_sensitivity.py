@@ -41,6 +41,17 @@ def test_a_small_sample_of_the_vocabulary_gives_each_token_its_sensitivity():
     assert 5 in fisher.sample_vocabulary(logits, random)[0]
 
 
+def test_a_graph_is_counted_without_its_weights_and_gives_the_same_gradient():
+    layers = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Tanh(), torch.nn.Linear(4, 3))
+    layers.requires_grad_(False)
+    x = torch.randn(5, 6, requires_grad=True)
+    (expected,) = torch.autograd.grad(layers(x).sum(), x)
+    with backward_pass._counting_saved(layers, sizes := {}):
+        total = layers(x).sum()
+    assert list(sizes.values()) == [4 * 5 * 4]  # the output of the tanh
+    assert torch.autograd.grad(total, x)[0].equal(expected)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sums_are_those_of_the_whole_models_gradients(tmp_path, monkeypatch, family):
     monkeypatch.setattr(backward_pass, "fisher_draw", lambda logits, _: logits.softmax(-1) - 0.002)
